@@ -1,0 +1,27 @@
+"""Build, check, split, simulate and launch models for Graphcore IPUs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from ipu import sdk
+from ipu.errors import Error
+from ipu.nested import NestedMap
+
+__version__ = "0.1.0"
+__all__ = ["Bundle", "Error", "NestedMap", "Session", "compile", "load"]
+
+# Imported on first use, so that `import ipu` and `ipu --help` stay quick.
+_HOMES = {"Session": "runtime", "Bundle": "compiler", "compile": "compiler", "load": "compiler"}
+_SUBPACKAGES = ("builder", "custom_ops", "data", "infeed", "metrics", "models", "sim", "testing", "torch")
+
+sdk.import_before_onnx()
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"ipu.{_HOMES[name]}"), name)
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"ipu.{name}")
+    raise AttributeError(f"module 'ipu' has no attribute {name!r}")

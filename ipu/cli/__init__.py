@@ -1,0 +1,71 @@
+"""The `ipu` command. Each subcommand is the `command` of a module here, imported only when it runs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import click
+
+import ipu
+
+
+class _LazyGroup(click.Group):
+    def __init__(self, name: str, summaries: dict[str, str], prefix: str = "", **options: Any) -> None:
+        super().__init__(name, **options)
+        self.summaries, self.prefix = summaries, prefix
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.summaries)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in self.commands or cmd_name not in self.summaries:
+            return self.commands.get(cmd_name)
+        return importlib.import_module(f"ipu.cli.{self.prefix}{cmd_name.replace('-', '_')}").command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(self.summaries.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ipu.Error, OSError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+_COMMANDS = {
+    "demo": "Detect objects in a few sample photographs.",
+    "detect": "Detect objects in photographs, folders or TFRecords.",
+    "check": "List everything that keeps a model off an IPU.",
+    "plan": "Split a model over IPUs, and estimate memory and speed.",
+    "compile": "Turn an ONNX model into a bundle that PopART loads.",
+    "verify": "Compare a compiled model with the original.",
+    "run": "Run a bundle on the arrays in an .npz file.",
+    "train": "Train a detector.",
+    "score": "Score lines of text with a language model.",
+    "eval": "Compute COCO, VOC, KITTI, Waymo or mean-IoU metrics.",
+    "data": "Prepare datasets.",
+    "build-ops": "Compile the custom ops.",
+    "sim": "Run a PopART or PopTorch script with no SDK.",
+    "doctor": "Inspect and self-test this machine.",
+}
+_EVAL = {
+    "coco": "COCO box AP.",
+    "voc": "Pascal VOC AP, 11-point and area.",
+    "kitti": "KITTI 3D AP, by the official protocol and by Lingvo's.",
+    "waymo": "Waymo AP and APH.",
+    "miou": "Mean IoU of label maps.",
+}
+_DATA = {
+    "to-tfrecord": "Write a COCO or VOC dataset as TFRecords.",
+    "kitti-db": "Build KITTI's ground-truth object database.",
+    "asr-features": "Write log-mel features of a LibriSpeech-style archive.",
+}
+
+main = _LazyGroup("ipu", _COMMANDS, help=ipu.__doc__, context_settings={"help_option_names": ["-h", "--help"]})
+main.add_command(_LazyGroup("eval", _EVAL, "eval_", help=_COMMANDS["eval"]))
+main.add_command(_LazyGroup("data", _DATA, "data_", help=_COMMANDS["data"]))
+click.version_option(ipu.__version__, prog_name="ipu-deploy")(main)

@@ -1,0 +1,31 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import click
+
+
+def _ipus(ctx: click.Context, param: click.Parameter, value: str | None) -> int | str | None:
+    if value is None or value == "auto":
+        return value
+    if not value.isdecimal() or int(value) < 1:
+        raise click.BadParameter(f"{value!r} is neither a positive number nor 'auto'")
+    return int(value)
+
+
+device_option = click.option(
+    "--device",
+    type=click.Choice(["auto", "sim", "ipu", "ipu-model"]),
+    default="auto",
+    show_default=True,
+    help="auto is the IPU when an SDK is enabled, and the simulator otherwise.",
+)
+ipus_option = click.option(
+    "--ipus", metavar="N|auto", callback=_ipus, help="IPUs to split each replica over; auto is the fewest that fit."
+)
+replicas_option = click.option(
+    "--replicas", type=click.IntRange(min=1), default=1, help="Copies of the model, over all instances."
+)
+precision_option = click.option(
+    "--precision", type=click.Choice(["float32", "float16"]), default="float32", show_default=True
+)

@@ -1,0 +1,37 @@
+"""The errors that ipu-deploy raises on purpose."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+
+class Error(Exception):
+    """Base of every deliberate error. The command line prints it without a traceback."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes, dtypes or arguments that do not fit together."""
+
+
+class DataError(Error, ValueError):
+    """A user's file or array that cannot be read as what it should be."""
+
+
+class CompileError(Error):
+    """A graph that PopART could not run, or that does not fit the IPUs."""
+
+
+class DeviceError(Error):
+    """The SDK, a device or a compiler is missing or unusable."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Error(
+            f"{module} is needed for this and could not be imported ({error}). "
+            f'In the ipu-deploy checkout, run: pip install ".[{extra}]"'
+        ) from error

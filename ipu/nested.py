@@ -1,0 +1,37 @@
+"""Nested dictionaries with attribute access, for feeds and fetches."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Dict, Iterator, Mapping
+
+
+class NestedMap(Dict[str, Any]):
+    """A dict whose keys are also attributes: `result["y"]` is `result.y`."""
+
+    def __getattr__(self, key: str) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            raise AttributeError(f"no {key!r} here; the keys are {list(self)}") from None
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        self[key] = value
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` to the leaves of nested mappings, lists and tuples. Mappings become NestedMaps."""
+    if isinstance(tree, Mapping):
+        return NestedMap({key: map_leaves(function, value) for key, value in tree.items()})
+    if isinstance(tree, (list, tuple)):
+        items = [map_leaves(function, value) for value in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return function(tree)
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield (dotted path, leaf) in the order that `map_leaves` visits them."""
+    if isinstance(tree, (Mapping, list, tuple)):
+        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from leaves(value, f"{path}.{key}" if path else str(key))
+    else:
+        yield path, tree

@@ -1,0 +1,50 @@
+"""Finding the Poplar SDK's `popart` module."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from contextlib import suppress
+from types import ModuleType
+
+from ipu.errors import DeviceError
+
+
+def enabled() -> bool:
+    """Whether the SDK's `enable` script has been sourced in this environment."""
+    return bool(os.environ.get("POPLAR_SDK_ENABLED"))
+
+
+def import_popart() -> ModuleType:
+    """Return the SDK's PopART, or say why it cannot be had."""
+    if not enabled():
+        raise DeviceError(
+            "The Poplar SDK is not enabled (POPLAR_SDK_ENABLED is not set). Run `source <sdk>/enable` or "
+            '`./run_ipu.sh --sdk <sdk> ...`, or use device="sim" to run on the simulator.'
+        )
+    # Without this, a fork after the RDMA driver has started hangs, and PopART never sets it.
+    os.environ.setdefault("RDMAV_FORK_SAFE", "1")
+    try:
+        popart = importlib.import_module("popart")
+    except (ImportError, RuntimeError) as error:
+        if isinstance(error, RuntimeError):
+            remedy = "Use the Python that the SDK was built for (3.8 for Ubuntu 20.04)."
+        elif "onnx" in sys.modules and not isinstance(error, ModuleNotFoundError):
+            remedy = "PopART must be imported before onnx, so put `import ipu` first in your program."
+        else:
+            remedy = "Source enable.sh in the SDK's popart-* folder as well as in poplar-*."
+        raise DeviceError(f"Poplar is enabled, but importing popart failed: {error}. {remedy}") from error
+    if not hasattr(popart, "InferenceSession"):
+        raise DeviceError(
+            f"The popart at {getattr(popart, '__file__', None)} is not Graphcore's: the one on PyPI is an "
+            "unrelated project. Run `pip uninstall popart`; the SDK brings its own."
+        )
+    return popart
+
+
+def import_before_onnx() -> None:
+    """PopART refuses to load after onnx. A failure is reported later, when a device is asked for."""
+    if enabled():
+        with suppress(DeviceError):
+            import_popart()
