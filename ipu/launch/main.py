@@ -1,0 +1,161 @@
+"""run_ipu.sh's command line."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Mapping
+
+from ipu.errors import Error
+from ipu.launch import poplar
+from ipu.launch.environment import Environment
+from ipu.launch.job import Job, slurm_hosts
+
+ROOT = Path(__file__).resolve().parents[2]
+
+# Commands whose instances share the work. Any other would do all of it once in each.
+_SHARING = ("detect", "demo", "train")
+# The extra that a command needs, by its first words.
+_EXTRAS = {("demo",): "demo", ("test",): "test", ("data", "asr-features"): "audio"}
+_VIPU = {
+    "partition": "IPUOF_VIPU_API_PARTITION_ID",
+    "allocation": "VIPU_ALLOCATION_ID",
+    "server-host": "IPUOF_VIPU_API_HOST",
+    "server-port": "IPUOF_VIPU_API_PORT",
+}
+_MISSING = {
+    "mpirun": "Several instances need Open MPI. On Debian or Ubuntu: apt install openmpi-bin libopenmpi-dev.",
+    "poprun": "It comes with the Poplar SDK: check that the SDK is fully unpacked.",
+}
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser(environ: Mapping[str, str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="run_ipu.sh",
+        usage="%(prog)s [OPTIONS] [COMMAND [ARGS...]]",
+        description="Install ipu-deploy in .venv (or $IPU_VENV) if needed, and run `ipu COMMAND ARGS`.",
+        epilog="The counts of replicas and of IPUs per replica are the command's own --replicas and --ipus.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--sdk", metavar="DIR", default=environ.get("IPU_SDK"), help="the Poplar SDK's folder, or `none`")
+    add("--hosts", metavar="A,B", help="the hosts to run on (default: Slurm's, or this one)")
+    add(
+        "--instances",
+        metavar="N",
+        type=_count,
+        help="processes in all (default: Slurm's tasks, or one a host)",
+    )
+    for name, variable in _VIPU.items():
+        flags = [f"--vipu-{name}", *(["--partition"] if name == "partition" else [])]
+        add(*flags, metavar=name.split("-")[-1].upper(), help=f"for poprun (default: ${variable})")
+    add("--launcher-arg", metavar="ARG", action="append", default=[], help="passed to poprun or mpirun")
+    add("--dry-run", action="store_true", help="print the command; install and run nothing")
+    add("--version", action="store_true", help="print ipu-deploy's version")
+    add(
+        "command",
+        metavar="COMMAND",
+        nargs=argparse.REMAINDER,
+        help="demo (the default), test (runs pytest), help (lists the rest), or any command of `ipu`",
+    )
+    return parser
+
+
+def _command_options(command: list[str]) -> argparse.Namespace:
+    """The options of the `ipu` command that the launcher has to know too."""
+    parser = argparse.ArgumentParser(
+        prog="run_ipu.sh", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False
+    )
+    parser.add_argument("--replicas", type=_count, default=1)
+    parser.add_argument("--ipus", type=lambda text: None if text == "auto" else _count(text), default=1)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("-h", "--help", action="store_true")
+    return parser.parse_known_args(command)[0]
+
+
+def _placement(options: argparse.Namespace, environ: Mapping[str, str]) -> tuple[list[str], int]:
+    """The hosts and the number of instances. Slurm's count only when nothing was asked for."""
+    if options.hosts is not None:
+        hosts = [host.strip() for host in options.hosts.split(",")]
+        return hosts, options.instances or len(hosts)
+    if int(environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise Error(
+            "run_ipu.sh starts the instances itself. Call it once from the batch script, without srun."
+        )
+    hosts = slurm_hosts(environ.get("SLURM_JOB_NODELIST", ""))
+    instances = options.instances or int(environ.get("SLURM_NTASKS", 0)) or len(hosts) or 1
+    return hosts[:instances] if len(hosts) > 1 and instances > 1 else [], instances
+
+
+def _launcher(
+    options: argparse.Namespace, has_sdk: bool, environ: Mapping[str, str]
+) -> tuple[list[str], int]:
+    """The words that go before `ipu`, none if it runs by itself, and the number of instances."""
+    vipu = {name: getattr(options, f"vipu_{name.replace('-', '_')}") for name in _VIPU}
+    asked = options.hosts is not None or (options.instances or 1) > 1 or any(vipu.values())
+    if options.command[0] not in _SHARING:
+        if asked:
+            raise Error(
+                f"`{options.command[0]}` runs as one process. --hosts, --instances and --vipu-* are for "
+                f"{', '.join(_SHARING)}."
+            )
+        return [], 1
+    own = _command_options(options.command)
+    hosts, instances = _placement(options, environ)
+    on_ipus = has_sdk and own.device in ("auto", "ipu")
+    replicated = on_ipus and own.replicas > 1 and own.ipus is not None
+    if own.help or not (hosts or instances > 1 or replicated or (on_ipus and asked)):
+        return [], 1
+    job = Job(hosts, instances, instances if own.replicas == 1 else own.replicas, own.ipus)
+    vipu = {name: value or environ.get(_VIPU[name]) for name, value in vipu.items()}
+    return (job.poprun(vipu, environ) if on_ipus else job.mpirun(environ)) + options.launcher_arg, instances
+
+
+def launch(arguments: list[str], environ: Mapping[str, str]) -> None:
+    """Refuse what cannot work, then install what is missing, then become the command."""
+    options = _parser(environ).parse_args(arguments)
+    words = options.command = ["--version"] if options.version else options.command or ["demo"]
+    sdk = None if options.sdk == "none" else poplar.find(options.sdk, environ)
+    if sdk:
+        print(f"Using the Poplar SDK in {sdk}", file=sys.stderr)
+        environ = poplar.enable(sdk, environ)
+    else:
+        environ = {name: value for name, value in environ.items() if name != "POPLAR_SDK_ENABLED"}
+    folder = Path(environ.get("IPU_VENV") or ROOT / ".venv").expanduser().resolve()
+    environment = Environment(folder, ROOT, sdk, environ)
+    environ = {**environ, "PATH": f"{folder / 'bin'}{os.pathsep}{environ.get('PATH', os.defpath)}"}
+
+    launcher, instances = _launcher(options, sdk is not None, environ)
+    if words[0] == "test":
+        command = [str(environment.python), "-m", "pytest", *words[1:]]
+    else:
+        command = [*launcher, str(folder / "bin" / "ipu"), *(["--help"] if words == ["help"] else words)]
+    if options.dry_run:
+        sys.stdout.buffer.write(os.fsencode(shlex.join(command) + "\n"))
+        return
+    if launcher and not shutil.which(launcher[0], path=environ["PATH"]):
+        raise Error(f"{launcher[0]} was not found. {_MISSING[launcher[0]]}")
+    extras = {extra for start, extra in _EXTRAS.items() if tuple(words[: len(start)]) == start}
+    environment.prepare(extras | {"mpi"} if instances > 1 else extras)
+    if words[0] == "test":
+        os.chdir(ROOT)
+    os.execvpe(command[0], command, environ)
+
+
+def main() -> None:
+    try:
+        launch(sys.argv[1:], os.environ)
+    except (Error, OSError) as error:
+        sys.exit(f"run_ipu.sh: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

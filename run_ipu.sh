@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Set up ipu-deploy and run it, on this machine or across a pod. See ./run_ipu.sh --help and docs/pods.md.
+set -euo pipefail
+
+root=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+
+# The launcher needs only the standard library, so any recent Python will do to start it.
+for python in "${IPU_PYTHON:-python3}" python3.{14,13,12,11,10,9,8}; do
+    if "$python" -IS -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null; then
+        start='import sys; sys.path.insert(0, sys.argv.pop(1)); from ipu.launch.main import main; main()'
+        exec "$python" -IS -c "$start" "$root" "$@"
+    fi
+done
+echo "run_ipu.sh: found no Python 3.8 or later. Install one, or name it in IPU_PYTHON." >&2
+exit 1
