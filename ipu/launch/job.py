@@ -55,16 +55,17 @@ class Job:
         needed = local * ipus
         if needed & (needed - 1) or needed > _MOST_IPUS_PER_INSTANCE:
             raise Error(
-                f"Each instance would need {local} replicas x {ipus} IPUs = {needed} IPUs, but a process takes "
-                f"a power of two, {_MOST_IPUS_PER_INSTANCE} at most. Change --replicas, --ipus or --instances."
+                f"Each instance would need {local} replicas x {ipus} IPUs = {needed} IPUs, "
+                f"but a process takes a power of two, {_MOST_IPUS_PER_INSTANCE} at most. "
+                "Change --replicas, --ipus or --instances."
             )
 
     def poprun(self, vipu: Mapping[str, str | None], environ: Mapping[str, str]) -> list[str]:
         """The start of a poprun command. `vipu` holds the values of its --vipu-* options."""
         if self.ipus is None:
             raise Error(
-                "poprun must know the IPUs per replica before the model is built, so --ipus auto will not do. "
-                "Find the number with `ipu plan`, and give it."
+                "poprun must know the IPUs per replica before the model is built, so --ipus auto will not "
+                "do. Find the number with `ipu plan`, and give it."
             )
         options = {
             "host": ",".join(self.hosts),
