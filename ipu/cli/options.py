@@ -21,7 +21,10 @@ device_option = click.option(
     help="auto is the IPU when an SDK is enabled, and the simulator otherwise.",
 )
 ipus_option = click.option(
-    "--ipus", metavar="N|auto", callback=_ipus, help="IPUs to split each replica over; auto is the fewest that fit."
+    "--ipus",
+    metavar="N|auto",
+    callback=_ipus,
+    help="IPUs to split each replica over; auto is the fewest that fit.",
 )
 replicas_option = click.option(
     "--replicas", type=click.IntRange(min=1), default=1, help="Copies of the model, over all instances."

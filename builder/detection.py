@@ -1,0 +1,97 @@
+"""Non-maximum suppression, through the `ai.graphcore.Nms` op in custom_ops/nms."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from ipu.builder.dtypes import FLOAT32, INT32
+from ipu.builder.graph import op
+from ipu.builder.ir import GRAPHCORE
+from ipu.builder.ops.elementwise import cast, detach, where
+from ipu.builder.tensor import Tensor, as_tensor, emit_many
+from ipu.errors import ShapeError
+
+
+class Detections(NamedTuple):
+    """The kept boxes, best first. Rows past `count` are padding: index -1, score and box 0, class 2**31 - 1."""
+
+    indices: Tensor
+    scores: Tensor
+    boxes: Tensor
+    classes: Tensor
+    count: Tensor  # type: ignore[assignment]
+
+
+@op
+def batched_nms(
+    scores: Any,
+    boxes: Any,
+    classes: Any = None,
+    *,
+    threshold: float = 0.5,
+    max_detections: int = 100,
+    score_threshold: float | None = None,
+    sigma: float = 0.0,
+) -> Detections:
+    """Keep the best boxes that no better box of their class overlaps by an IoU above `threshold`.
+
+    Args:
+        scores: [B, N], or [B, N, C] to let every box stand for every class. Without B, one image.
+        boxes: [B, N, 4] as (x1, y1, x2, y2), with the corners in either order.
+        classes: [B, N] integers; without them all boxes are of one class.
+        score_threshold: only scores strictly above it count.
+        sigma: above 0, Gaussian soft-NMS: a score is multiplied by exp(-IoU² / sigma) instead.
+    """
+    inputs = [as_tensor(value) for value in (scores, boxes, classes) if value is not None]
+    if inputs[1].ndim == 2:
+        inputs = [x[None] for x in inputs]
+    if not 0 <= threshold <= 1 or not sigma >= 0 or max_detections < 1 or math.isnan(score_threshold or 0):
+        raise ShapeError(
+            "needs a threshold from 0 to 1, a sigma of 0 or more, room for a detection and a score threshold "
+            f"that is a number, not {threshold}, {sigma}, {max_detections} and {score_threshold}"
+        )
+    if classes is not None and inputs[2].info.dtype.kind == "f":
+        raise ShapeError("the classes must be integers")
+    dtype = inputs[0].dtype if inputs[0].dtype == inputs[1].dtype else FLOAT32
+    outputs = emit_many(
+        "Nms",
+        [*(detach(cast(x, dtype)) for x in inputs[:2]), *(cast(x, INT32) for x in inputs[2:])],
+        len(Detections._fields),
+        GRAPHCORE,
+        threshold=float(threshold),
+        numDetections=int(max_detections),
+        scoreThreshold=None if score_threshold is None else float(score_threshold),
+        sigma=float(sigma),
+    )
+    return Detections(*outputs)
+
+
+@op
+def nms(
+    input_scores: Any,
+    input_boxes: Any,
+    threshold: float = 0.7,
+    numDetections: int = 300,
+    score_threshold: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One-class NMS with Graphcore's signature: (boxes [B,K,4], keep [B,K], num_valids [B]).
+
+    Takes scores [B, N] and boxes [B, N, 4], or one image without B. Boxes without area are dropped. Rows
+    past `num_valids` hold zeros and -1.
+    """
+    scores, boxes = as_tensor(input_scores), as_tensor(input_boxes)
+    scores, boxes = scores[None] if scores.ndim == 1 else scores, boxes[None] if boxes.ndim == 2 else boxes
+    if scores.ndim != 2 or boxes.shape != (*scores.shape, 4):
+        raise ShapeError("needs scores [B,N] and boxes [B,N,4]")
+    # Compared side by side, because the product could underflow. The op never keeps a NaN score.
+    x1, y1, x2, y2 = (boxes[..., corner] for corner in range(4))
+    has_area = ((x2 > x1) & (y2 > y1)) | ((x2 < x1) & (y2 < y1))
+    kept = batched_nms(
+        where(has_area, scores, math.nan),
+        boxes,
+        threshold=threshold,
+        max_detections=numDetections,
+        score_threshold=score_threshold,
+    )
+    return kept.boxes, kept.indices, kept.count

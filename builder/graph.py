@@ -1,0 +1,129 @@
+"""The Graph that bF calls add to, and the scopes that name and place what they add."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Callable, ContextManager, Iterator, Mapping, TypeVar, cast
+
+import numpy as np
+
+from ipu.builder.builder import Builder
+from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model
+from ipu.errors import Error, ShapeError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_open_graphs: ContextVar[tuple[Graph, ...]] = ContextVar("open_graphs", default=())
+_inside_op: ContextVar[bool] = ContextVar("inside_op", default=False)
+
+
+class Graph:
+    """A model under construction. Inside `with graph:`, this thread's bF calls add to it."""
+
+    def __init__(self, model: Model | None = None) -> None:
+        self.builder = Builder(model)
+        self.frozen: set[str] = set()  # variables that no optimizer may change
+        self.infeeds: list[Any] = []  # the queues that fill some of the placeholders
+        self.layers: list[str] = []  # the names given to `layer`, in order
+        self.subgraphs: dict[str, tuple[Any, Any]] = {}  # name to (fetches, feeds)
+
+    @property
+    def model(self) -> Model:
+        return self.builder.model
+
+    def __enter__(self) -> Graph:
+        _open_graphs.set((*_open_graphs.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _open_graphs.set(_open_graphs.get()[:-1])
+
+    def add_subgraph(self, name: str, fetches: Any, feeds: Any = None) -> None:
+        """Offer a named way to run the model: nested tensors to fetch, and nested placeholders to feed."""
+        if name in self.subgraphs:
+            raise Error(f"add_subgraph: the graph already has a subgraph {name!r}")
+        self.subgraphs[name] = (fetches, feeds)
+
+    def copy(self) -> Graph:
+        """A graph with the same tensor names and weights, to which nodes can be added apart."""
+        model = self.model
+        nodes = [replace(node, attrs=dict(node.attrs)) for node in model.nodes]
+        tables = (model.inputs, model.outputs, model.variables, model.constants, model.info)
+        twin = Graph(Model(nodes, *(table.copy() for table in tables), model.opset))  # type: ignore[arg-type]
+        twin.frozen, twin.infeeds, twin.layers = set(self.frozen), list(self.infeeds), list(self.layers)
+        twin.subgraphs = dict(self.subgraphs)
+        return twin
+
+
+class HostOp:
+    """Work that `Session.run` does on the calling thread instead of the device, such as an enqueue."""
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> None:
+        raise NotImplementedError
+
+
+def current_graph() -> Graph:
+    graphs = _open_graphs.get()
+    if not graphs:
+        raise Error("There is no graph to add to. Build inside `with bF.Graph() as graph:`, on the same thread.")
+    return graphs[-1]
+
+
+def name_scope(name: str) -> ContextManager[None]:
+    """Put `name/` before the name of every tensor made in the block."""
+    return current_graph().builder.nameScope(name)
+
+
+def stage(index: int, ipu: int | None = None) -> ContextManager[None]:
+    """Run the block's ops in pipeline stage `index`, on the IPU of that number unless `ipu` names another."""
+    ipu = index if ipu is None else ipu
+    if not all(isinstance(number, (int, np.integer)) and number >= 0 for number in (index, ipu)):
+        raise ShapeError(f"stage: stages and IPUs count from 0; got stage {index!r} on IPU {ipu!r}")
+    return current_graph().builder.settings({PIPELINE_STAGE: int(index), IPU_NUMBER: int(ipu)})
+
+
+@contextmanager
+def layer(name: str) -> Iterator[None]:
+    """A name scope that also counts as one layer when a model is split by layers per IPU."""
+    graph = current_graph()
+    graph.layers.append(graph.builder.getNameScope(name))
+    with name_scope(name):
+        yield
+
+
+def _graph_of(values: Any) -> Graph | None:
+    for value in values:
+        found = _graph_of(value[:1]) if isinstance(value, (list, tuple)) else getattr(value, "graph", None)
+        if isinstance(found, Graph):
+            return found
+    return None
+
+
+def op(function: F) -> F:
+    """Make a public op: it builds in its tensors' graph, takes `debugContext=`, and opens errors with its name."""
+
+    @functools.wraps(function)
+    def call(*args: Any, debugContext: str = "", **kwargs: Any) -> Any:
+        if _inside_op.get() and not debugContext:
+            return function(*args, **kwargs)
+        with ExitStack() as stack:
+            stack.enter_context(_graph_of((*args, *kwargs.values())) or current_graph())
+            if debugContext:
+                stack.enter_context(name_scope(debugContext))
+            stack.callback(_inside_op.reset, _inside_op.set(True))
+            try:
+                return function(*args, **kwargs)
+            except ShapeError as error:
+                name, message = function.__name__, str(error)
+                if message.lower().startswith(name.replace("_", "") + ": "):  # the ONNX op of the same name
+                    message = message.split(": ", 1)[1]
+                if "; got " not in message:
+                    given = [str(value.info) for value in (*args, *kwargs.values()) if hasattr(value, "info")]
+                    message += f"; got {', '.join(given)}" if given else ""
+                error.args = (message if message.startswith(name + ": ") else f"{name}: {message}",)
+                raise
+
+    return cast(F, call)

@@ -1,0 +1,1 @@
+"""The ops of bF, by family. `ipu.builder` exports them."""
