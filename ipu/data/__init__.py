@@ -5,10 +5,48 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-__all__ = ["find_photos", "read_photo"]
+__all__ = [
+    "find_photos",
+    "read_photo",
+    "open_dataset",
+    "Dataset",
+    "Annotation",
+    "Sample",
+    "read_tfrecords",
+    "write_tfrecords",
+    "make_example",
+    "parse_example",
+    "TfExampleDecoder",
+    "parallel_map",
+    "log_mel",
+    "read_kitti_labels",
+    "read_kitti_calibration",
+    "read_kitti_scan",
+    "write_kitti_database",
+    "KittiDatabase",
+]
 
 # Imported on first use: `ipu detect` starts through this package and needs little of it.
-_HOMES = {"find_photos": "photos", "read_photo": "pixels"}
+_HOMES = {
+    "find_photos": "photos",
+    "read_photo": "pixels",
+    "open_dataset": "datasets",
+    "Dataset": "samples",
+    "Annotation": "samples",
+    "Sample": "samples",
+    "read_tfrecords": "tfrecord",
+    "write_tfrecords": "tfrecord",
+    "make_example": "example",
+    "parse_example": "example",
+    "TfExampleDecoder": "decoder",
+    "parallel_map": "parallel",
+    "log_mel": "mel",
+    "read_kitti_labels": "kitti",
+    "read_kitti_calibration": "kitti",
+    "read_kitti_scan": "kitti",
+    "write_kitti_database": "kitti_db",
+    "KittiDatabase": "kitti_db",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,9 +10,7 @@ from numpy.typing import ArrayLike
 from ipu.errors import DataError, ShapeError
 
 
-def numbers(
-    name: str, values: ArrayLike, shape: tuple[int | None, ...], dtype: Any = np.float32
-) -> np.ndarray:
+def numbers(name: str, values: ArrayLike, shape: tuple[int | None, ...], dtype: Any = np.float32) -> np.ndarray:
     """Finite numbers of the given shape, in which None stands for any number of rows."""
     try:
         with np.errstate(over="ignore"):

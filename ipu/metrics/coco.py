@@ -57,11 +57,11 @@ def coco_ap(
             f'{dataset_name}: expected COCO annotations, an object with "images" and "categories". '
             "Annotations come first, and detections second."
         )
-    images = set(_each(dataset["images"], f"{dataset_name}, image", lambda image: _id(image["id"])))
+    images = set(_each(dataset["images"], f"{dataset_name}, image", lambda image: normal_id(image["id"])))
     names = dict(_each(dataset["categories"], f"{dataset_name}, category", _category))
     truths = _each(dataset.get("annotations") or [], f"{dataset_name}, annotation", _truth)
     results = read_results(detections)
-    chosen = images if image_ids is None else {_id(image) for image in image_ids}
+    chosen = images if image_ids is None else {normal_id(image) for image in image_ids}
     strangers = (chosen | {result["image_id"] for result in results}) - images
     if strangers:
         raise DataError(
@@ -105,7 +105,7 @@ def _each(entries: Any, where: str, parse: Callable[[Any], Any]) -> list[Any]:
     return parsed
 
 
-def _id(value: Any) -> int | str:
+def normal_id(value: Any) -> int | str:
     """Tools write one id as 7, 7.0 or "7"."""
     if isinstance(value, str):
         return int(value) if value.isdecimal() else value
@@ -121,14 +121,14 @@ def _finite(value: Any, field: str) -> float:
 
 
 def _category(entry: Mapping[str, Any]) -> tuple[int | str, str]:
-    return _id(entry["id"]), str(entry.get("name", entry["id"]))
+    return normal_id(entry["id"]), str(entry.get("name", entry["id"]))
 
 
 def _box(entry: Mapping[str, Any]) -> dict[str, Any]:
     bbox = [_finite(value, "bbox") for value in entry["bbox"]]
     if len(bbox) != 4:
         raise ValueError(f"bbox is {bbox}; expected [left, top, width, height]")
-    ids = {key: _id(entry[key]) for key in ("image_id", "category_id")}
+    ids = {key: normal_id(entry[key]) for key in ("image_id", "category_id")}
     return {**ids, "bbox": bbox, "area": bbox[2] * bbox[3]}
 
 

@@ -91,9 +91,7 @@ def kitti_algorithm(scene: Scene, threshold: float, points: int) -> AveragePreci
     precision = np.zeros(points)
     precision[: len(cutoffs)] = ratio(matched[~shielded].sum(axis=0), total, otherwise=1)
     # Unlike KITTI's, this AP is taken before the running maximum.
-    return AveragePrecision3D(
-        float(precision.mean()), _columns(envelope(precision), recalls), _columns(score, hit)
-    )
+    return AveragePrecision3D(float(precision.mean()), _columns(envelope(precision), recalls), _columns(score, hit))
 
 
 def voc_algorithm(scene: Scene, threshold: float, points: int) -> AveragePrecision3D:
@@ -116,9 +114,7 @@ def voc_algorithm(scene: Scene, threshold: float, points: int) -> AveragePrecisi
 
     best = np.append(envelope(hits / np.arange(1, len(hits) + 1)), 0)
     levels = np.arange(points, -1, -1)
-    precision = best[
-        np.searchsorted(hits.astype(np.float32) / np.float32(truths) * np.float32(points), levels)
-    ]
+    precision = best[np.searchsorted(hits.astype(np.float32) / np.float32(truths) * np.float32(points), levels)]
     return AveragePrecision3D(float(precision.mean()), _columns(precision, levels / points)[:-1], unused)
 
 

@@ -36,12 +36,8 @@ def match_greedily(
 
 def kitti_first_pass(pairs: Pairs, truth_frame: np.ndarray, score: np.ndarray) -> Pairs:
     """The matches made when each truth, in order, takes its highest-scoring free candidate."""
-    pairs = pairs.take(
-        np.lexsort((pairs.prediction, -score[pairs.prediction], pairs.truth, truth_frame[pairs.truth]))
-    )
-    return pairs.take(
-        match_greedily(pairs, truth_frame[pairs.truth], np.ones((len(pairs.iou), 1), bool))[:, 0]
-    )
+    pairs = pairs.take(np.lexsort((pairs.prediction, -score[pairs.prediction], pairs.truth, truth_frame[pairs.truth])))
+    return pairs.take(match_greedily(pairs, truth_frame[pairs.truth], np.ones((len(pairs.iou), 1), bool))[:, 0])
 
 
 def kitti_cutoffs(scores: np.ndarray, truths: int, recalls: np.ndarray) -> np.ndarray:
@@ -95,14 +91,10 @@ def match_optimally(pairs: Pairs, passes: np.ndarray) -> Spans:
     weight = np.floor(pairs.iou * np.float32(1e6) + 0.5).astype(np.float64)
     stop = passes[pairs.prediction]
     offset = pairs.truth.max(initial=0) + 1
-    graph = coo_matrix(
-        (weight + 1, (pairs.truth, offset + pairs.prediction)), shape=(offset + len(passes),) * 2
-    )
+    graph = coo_matrix((weight + 1, (pairs.truth, offset + pairs.prediction)), shape=(offset + len(passes),) * 2)
     clusters, cluster_of_box = connected_components(graph, directed=False)
     cluster = cluster_of_box[pairs.truth].astype(np.int64)
-    truths, predictions = (
-        np.bincount(side, minlength=clusters) for side in np.split(cluster_of_box, [offset])
-    )
+    truths, predictions = (np.bincount(side, minlength=clusters) for side in np.split(cluster_of_box, [offset]))
     order = np.lexsort((-weight, cluster))
     is_star = (np.minimum(truths, predictions) == 1)[cluster[order]]
     stars, rest = order[is_star], order[~is_star]

@@ -81,9 +81,7 @@ class MeanIoU:
     @property
     def pr(self) -> np.ndarray:
         """[classes, 2] (precision, recall)."""
-        return ratio(
-            self.correct[:, None], np.stack([self.predicted, self.labelled], axis=1), otherwise=np.nan
-        )
+        return ratio(self.correct[:, None], np.stack([self.predicted, self.labelled], axis=1), otherwise=np.nan)
 
     @property
     def mean(self) -> float:

@@ -122,9 +122,7 @@ class _Evaluation:
         self.difficulty, self.speed, self.in_zone = difficulty, speed, in_zone
         self.passes = np.searchsorted(config.cutoffs, score, side="right")
         self.pairs = rotated_pairs(*self._grouped(truths), *self._grouped(predictions)).rounded()
-        self.allowed = self.pairs.take(
-            self.pairs.iou >= config.iou_thresholds[1:][truths.kind[self.pairs.truth]]
-        )
+        self.allowed = self.pairs.take(self.pairs.iou >= config.iou_thresholds[1:][truths.kind[self.pairs.truth]])
         self.matches = self._match(self.allowed)
 
     def sums(self, generator: str, levels: list[int]) -> np.ndarray:
@@ -135,14 +133,10 @@ class _Evaluation:
             allowed = self.allowed
             matches = self._match(allowed.take(truth_shard[allowed.truth] == shard[allowed.prediction]))
 
-        def tally(
-            where: np.ndarray, start: np.ndarray, stop: np.ndarray, weight: np.ndarray | None
-        ) -> np.ndarray:
+        def tally(where: np.ndarray, start: np.ndarray, stop: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
             width = len(self.config.cutoffs) + 1
             size = (shards + len(TYPES)) * width
-            steps = np.bincount(where * width + start, weight, size) - np.bincount(
-                where * width + stop, weight, size
-            )
+            steps = np.bincount(where * width + start, weight, size) - np.bincount(where * width + stop, weight, size)
             return steps.reshape(-1, width).cumsum(axis=1)[:, :-1]
 
         def matched(where: np.ndarray, weight: np.ndarray | None = None) -> np.ndarray:
@@ -157,9 +151,7 @@ class _Evaluation:
         by_level = []
         for level in levels:
             counted = self.difficulty <= level
-            missed = np.bincount(truth_shard, counted, len(hits))[:, None] - matched(
-                where, counted[matches.truth]
-            )
+            missed = np.bincount(truth_shard, counted, len(hits))[:, None] - matched(where, counted[matches.truth])
             by_level.append(np.stack([hits, false, missed, heading], axis=-1)[:shards])
         return np.stack(by_level, axis=1).reshape(shards * len(levels), -1, 4)
 

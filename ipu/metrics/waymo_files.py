@@ -56,9 +56,7 @@ def read_waymo_objects(ground_truth: PathLike, predictions: PathLike) -> dict[st
     frames: dict[tuple[bytes, int, int], int] = {}
     truths, found = _read(ground_truth, frames), _read(predictions, frames)
     if not len(truths):
-        raise DataError(
-            f"{ground_truth} holds no objects; expected Waymo's Objects message with ground truth"
-        )
+        raise DataError(f"{ground_truth} holds no objects; expected Waymo's Objects message with ground truth")
     if (truths["points"] >= 0).any():
         truths = truths[truths["points"] > 0]
         unrated = truths["difficulty"] == 0
@@ -83,9 +81,7 @@ def _read(path: PathLike, frames: dict[tuple[bytes, int, int], int]) -> np.ndarr
         label = item.label
         box, motion = label.box, label.metadata
         if not label.HasField("box") or not 1 <= label.type <= 4:
-            raise DataError(
-                f"{path}, object {index}: expected a box, and a type from 1 to 4 (found {label.type})"
-            )
+            raise DataError(f"{path}, object {index}: expected a box, and a type from 1 to 4 (found {label.type})")
         rows[index] = (
             (box.x, box.y, box.z, box.length, box.width, box.height, box.heading),
             (motion.speed_x, motion.speed_y),

@@ -1,0 +1,44 @@
+"""ipu eval coco"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from ipu.cli.eval_report import input_file, percent, plot_option
+from ipu.cli.output import json_option, note, print_json, print_table
+from ipu.files import refuse_overwrite
+from ipu.metrics import coco_ap, plot_pr_curves
+from ipu.metrics.coco import read_results
+
+
+@click.command("coco")
+@click.argument("annotations", type=input_file)
+@click.argument("detections", type=input_file)
+@click.option("--detected-only", is_flag=True, help="Score only the images that DETECTIONS mentions.")
+@click.option("--per-class", is_flag=True, help="Add a table of each class's AP.")
+@plot_option
+@json_option
+def command(
+    annotations: Path, detections: Path, detected_only: bool, per_class: bool, plot: Path | None, as_json: bool
+) -> None:
+    """COCO box AP of DETECTIONS, a results file, against ANNOTATIONS, an instances file."""
+    results = read_results(detections)
+    image_ids = {result["image_id"] for result in results} if detected_only else None
+    result = coco_ap(annotations, results, image_ids=image_ids)
+    if result.unknown_categories:
+        note(
+            f"{sum(result.unknown_categories.values())} detections are left out, as {annotations} lacks their "
+            f"category ids, such as {next(iter(result.unknown_categories))!r}. "
+            "Check that both files number the classes alike: COCO's ids run to 90, with gaps."
+        )
+    if as_json:
+        print_json({**result.stats, "per_class": result.per_class})
+    else:
+        print_table(["Metric", "%"], [(name, percent(value)) for name, value in result.stats.items()])
+        if per_class:
+            print_table(["Class", "AP %"], [(name, percent(ap)) for name, ap in result.per_class.items()])
+    if plot:
+        refuse_overwrite(plot, [annotations, detections])
+        plot_pr_curves({"COCO, all classes": {f"IoU {iou:.2f}": pr for iou, pr in result.pr.items()}}, plot)

@@ -1,0 +1,32 @@
+"""What the `ipu eval` commands share."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import click
+
+from ipu.metrics.plot import plot_format
+
+input_path = click.Path(exists=True, path_type=Path)
+input_file = click.Path(exists=True, dir_okay=False, path_type=Path)
+input_folder = click.Path(exists=True, file_okay=False, path_type=Path)
+
+
+def _drawable(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
+    if path is not None:
+        plot_format(path)
+    return path
+
+
+plot_option = click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=_drawable,
+    help="Draw precision against recall to this .png, .svg or .pdf file.",
+)
+
+
+def percent(fraction: float) -> str:
+    return "NaN" if math.isnan(fraction) else f"{100 * fraction:.2f}"
