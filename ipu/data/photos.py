@@ -1,15 +1,17 @@
-"""Listing the photographs in files and folders."""
+"""Listing the photographs in files, folders and TFRecords."""
 
 from __future__ import annotations
 
+import glob
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Iterable, Iterator
 
 import numpy as np
 
 from ipu.data.pixels import read_photo
+from ipu.data.tfrecord import Place, is_tfrecord, scan
 from ipu.errors import DataError
 from ipu.files import PathLike
 
@@ -30,10 +32,17 @@ class Photo:
     """The same in every run and listing, until the content changes."""
     image_id: int | str | None = None
     """The id that its TFRecord gives it."""
+    _place: Place | None = field(default=None, repr=False)
+    _content: bytes | Exception | None = field(default=None, repr=False)
 
     def read(self, *, rotate: bool = True) -> np.ndarray:
         """The pixels, as uint8 [height, width, 3]. Raises a DataError that says which photograph failed."""
-        return read_photo(self.path, rotate=rotate)
+        if isinstance(self._content, Exception):
+            raise DataError(str(self._content))
+        if self._content is None:
+            return read_photo(self.path, rotate=rotate)
+        # A record's boxes refer to the pixels as stored, since TensorFlow ignores EXIF.
+        return read_photo(self._content, rotate=False, name=str(self._place))
 
 
 @dataclass(frozen=True)
@@ -45,24 +54,28 @@ class Photos:
     @property
     def total(self) -> int | None:
         """How many photographs there are, if that is known without reading TFRecords."""
-        return len(self.files)
+        return None if any(map(_holds_records, self.files.values())) else len(self.files)
 
     def __iter__(self) -> Iterator[Photo]:
         for name, path in self.files.items():
-            yield Photo(name, path, _file_key(path))
+            if _holds_records(path):
+                yield from _records(name, path)
+            else:
+                yield Photo(name, path, _file_key(path))
 
 
-def find_photos(paths: Iterable[PathLike], *, exclude: Iterable[PathLike] = ()) -> Photos:
-    """List files, and the photographs anywhere under folders: each once, in a stable order.
+def find_photos(paths: PathLike | Iterable[PathLike], *, exclude: Iterable[PathLike] = ()) -> Photos:
+    """List files and patterns, and the photographs and TFRecords anywhere under folders, each once.
 
-    Hidden files and the subfolders in `exclude` are passed over. A named file is listed even if it is
-    missing, so that it fails alone, when it is read.
+    The order is stable. Hidden files and the subfolders in `exclude` are passed over. A named file is
+    listed even if it is missing, so that it fails alone, when it is read.
     """
-    given = [Path(path) for path in paths]
+    sources = [paths] if isinstance(paths, (str, os.PathLike)) else paths
+    given = [match for source in sources for match in _matches(Path(source))]
     skipped = {os.path.realpath(folder) for folder in exclude}
     found: dict[str, Path] = {}
     for path in given:
-        for file in _walk(path, skipped) if path.is_dir() else [path]:
+        for file in filter(_is_input, walk(path, skipped)) if path.is_dir() else [path]:
             found.setdefault(os.path.realpath(file), file)
     if not found:
         raise DataError(f"No photographs or TFRecords in {', '.join(map(str, given))}.")
@@ -70,15 +83,48 @@ def find_photos(paths: Iterable[PathLike], *, exclude: Iterable[PathLike] = ()) 
     return Photos({os.path.relpath(file, root): file for file in found.values()})
 
 
-def _walk(top: Path, visited: set[str]) -> Iterator[Path]:
+def walk(top: Path, visited: set[str]) -> Iterator[Path]:
+    """The visible files under `top` in a stable order, leaving out subfolders that are in `visited`."""
     for folder, subfolders, names in os.walk(top, onerror=_refuse_folder, followlinks=True):
         visited.add(os.path.realpath(folder))  # A link to a parent would otherwise never end.
-        subfolders[:] = [
-            name for name in _visible(subfolders) if os.path.realpath(Path(folder, name)) not in visited
-        ]
-        yield from (
-            Path(folder, name) for name in _visible(names) if Path(name).suffix.lower() in PHOTO_SUFFIXES
-        )
+        subfolders[:] = [name for name in _visible(subfolders) if os.path.realpath(Path(folder, name)) not in visited]
+        yield from (Path(folder, name) for name in _visible(names))
+
+
+def _matches(path: Path) -> list[Path]:
+    matches = [] if path.exists() else sorted(glob.glob(str(path)))
+    return [Path(match) for match in matches] or [path]
+
+
+def is_photo(path: Path) -> bool:
+    return path.suffix.lower() in PHOTO_SUFFIXES
+
+
+def _is_input(path: Path) -> bool:
+    return is_photo(path) or _holds_records(path)
+
+
+def _holds_records(path: Path) -> bool:
+    return not is_photo(path) and path.is_file() and is_tfrecord(path)
+
+
+def _records(name: str, path: Path) -> Iterator[Photo]:
+    """A Photo a record. One that is no picture fails alone; damage to the file also ends the file."""
+    from ipu.data.example import Features, as_image_id  # protobuf is slow to import.
+
+    key = _file_key(path)
+    try:
+        for place, record in scan(path):
+            image_id = None
+            try:
+                features = Features(record or b"")
+                image_id = as_image_id(source_id) if (source_id := features.text("image/source_id")) else None
+                content = features.required("image/encoded", "bytes")
+            except DataError as error:
+                content = DataError(f"{place}: {error}")
+            yield Photo(f"{name}/{place.number:06d}", path, f"{key}:{place.number}", image_id, place, content)
+    except (DataError, OSError) as error:
+        yield Photo(f"{name}/rest", path, f"{key}:rest", _content=error)
 
 
 def _refuse_folder(error: OSError) -> None:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import io
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Iterator
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+import simplejpeg
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ipu.errors import DataError
 from ipu.files import PathLike
 
 # Pillow knows more, but some of its readers (EPS) start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+_FAST_PATH_PIXELS = 64_000_000
 
 
 def read_photo(source: PathLike | bytes, *, rotate: bool = True, name: str | None = None) -> np.ndarray:
@@ -30,6 +32,39 @@ def read_photo(source: PathLike | bytes, *, rotate: bool = True, name: str | Non
         return np.array(image.convert("RGB"))
 
 
+def decode_image(encoded: bytes, name: str) -> np.ndarray:
+    """uint8 [height, width, 3] as TensorFlow decodes it: alpha is dropped and EXIF is ignored."""
+    # libjpeg-turbo straight into an array gives Pillow's pixels in 60% of the time, without the GIL.
+    # Pillow takes what it declines: other formats, CMYK, very large pictures, and any with a blemish.
+    with suppress(ValueError, KeyError):
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(encoded)
+        if colours in ("YCbCr", "Gray") and height * width <= _FAST_PATH_PIXELS:
+            return simplejpeg.decode_jpeg(encoded, strict=True)
+    with open_image(encoded, name) as image:
+        return np.array(_to_8_bits(image).convert("RGB"))
+
+
+def decode_mask(encoded: bytes, name: str) -> np.ndarray:
+    with open_image(encoded, name) as image:
+        return np.asarray(_to_8_bits(image).convert("L"))
+
+
+def orientation(image: Image.Image) -> int:
+    """EXIF's code: 1 is upright, 2 to 4 keep the height and width, and 5 to 8 swap them."""
+    # Pillow would decode a whole PNG to look for EXIF after its pixels, where no camera puts it.
+    if image.format == "PNG" and "exif" not in image.info:
+        return 1
+    code = image.getexif().get(ExifTags.Base.Orientation)
+    return code if code in range(1, 9) else 1
+
+
+def is_turned(encoded: bytes, name: str, labelled_size: tuple[int, int] | None) -> bool:
+    """Whether EXIF turns a picture, unless the (height, width) in its labels shows that their tool did not."""
+    with open_image(encoded, name) as image:
+        code, (width, height) = orientation(image), image.size
+    return code > 1 and not (code > 4 and height != width and labelled_size == (height, width))
+
+
 @contextmanager
 def open_image(source: PathLike | bytes, name: str | None = None) -> Iterator[Image.Image]:
     """Open a picture lazily. Whatever goes wrong with it inside the block becomes a DataError."""
@@ -37,9 +72,7 @@ def open_image(source: PathLike | bytes, name: str | None = None) -> Iterator[Im
     Image.init()
     formats = [known for known in _FORMATS if known in Image.OPEN]
     try:
-        with Image.open(
-            io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats
-        ) as image:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats) as image:
             yield image
     except UnidentifiedImageError:
         raise DataError(f"{name}: not a picture in a known format. Convert it to JPEG or PNG.") from None
