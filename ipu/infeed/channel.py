@@ -36,12 +36,17 @@ class Channel(Generic[T]):
             self._items.append(item)
             self._changed.notify_all()
 
-    def get(self) -> T:
-        """Take the oldest item, waiting for one. After the last, raise what `finish` was given."""
+    def wait(self) -> None:
+        """Wait until there is an item. After the last, raise what `finish` was given."""
         with self._changed:
             self._changed.wait_for(lambda: self._ended or self._items)
             if not self._items:
                 raise self._error or InfeedClosed("The infeed is closed and has no more batches.")
+
+    def get(self) -> T:
+        """Take the oldest item, waiting for one."""
+        with self._changed:
+            self.wait()
             self._changed.notify_all()
             return self._items.popleft()
 
@@ -83,9 +88,7 @@ class Prefetcher(Iterator[T]):
     def __init__(self, channel: Channel[T], items: Iterator[T]) -> None:
         self._channel = channel
         # A daemon that does not refer to `self`: neither exit nor garbage collection waits for it.
-        self._thread = threading.Thread(
-            target=_produce, args=(items, channel), name="ipu-infeed", daemon=True
-        )
+        self._thread = threading.Thread(target=_produce, args=(items, channel), name="ipu-infeed", daemon=True)
         self._thread.start()
 
     def __next__(self) -> T:
