@@ -129,6 +129,7 @@ from ipu.builder.ops.shapes import (
     unsqueeze,
 )
 from ipu.builder.ops.spatial import avg_pool, conv, conv_transpose, global_avg_pool, max_pool, resize
+from ipu.builder.roi_align import roi_align
 from ipu.builder.tensor import Tensor
 
 # fmt: off
@@ -137,7 +138,7 @@ __all__ = [
     "Graph", "layer", "name_scope", "stage",
     "TTensor", "add", "add_input_tensor", "cast", "div", "get_builder", "get_valid_area_mask", "load_lib",
     "mappin_gc2npy", "mul", "reduceSum", "sub", "to_tensor",
-    "batched_nms", "nms",
+    "batched_nms", "nms", "roi_align",
     "arange", "assign", "constant", "full", "group", "ones", "ones_like", "placeholder", "variable",
     "zeros", "zeros_like",
     "abs", "acos", "asin", "atan", "ceil", "clip", "cos", "cosh", "detach", "equal", "erf", "exp", "expm1",
