@@ -1,0 +1,52 @@
+"""Options of the commands that take a model: check, plan, compile and verify."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import click
+
+
+def _numbers(text: str) -> tuple[int, ...] | None:
+    """Reads 1,3,224,224 and also 1x3x224x224 and [1, 3, 224, 224]."""
+    parts = re.split(r"\s*[,xX]\s*|\s+", text.strip(" []()"))
+    return tuple(map(int, parts)) if all(part.isdecimal() for part in parts) else None
+
+
+def _shapes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, tuple[int, ...]] | None:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for value in values:
+        name, _, dims = value.rpartition("=")
+        shape = _numbers(dims) if dims.strip(" []()") else ()
+        if not name or shape is None:
+            raise click.BadParameter(f"{value!r} is not of the form name=1,3,224,224")
+        if shapes.setdefault(name, shape) != shape:
+            raise click.BadParameter(f"{name!r} is given two shapes")
+    return shapes or None
+
+
+def _layers(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, ...] | None:
+    counts = None if value is None else _numbers(value)
+    if value is not None and counts is None:
+        raise click.BadParameter(f"{value!r} is not of the form 0,4,4,4")
+    return counts
+
+
+model_argument = click.argument("model", type=click.Path(exists=True, path_type=Path))
+shape_option = click.option(
+    "--shape",
+    "shapes",
+    metavar="NAME=1,3,224,224",
+    multiple=True,
+    callback=_shapes,
+    help="Fix the shape of an input; repeat it for each.",
+)
+chip_option = click.option(
+    "--chip",
+    type=click.Choice(["gc200", "bow", "c600"], case_sensitive=False),
+    help="The IPU to plan for. [default: bow]",
+)
+layers_option = click.option(
+    "--layers-per-ipu", metavar="0,4,4,4", callback=_layers, help="Split by hand: how many layers each IPU takes."
+)

@@ -1,0 +1,78 @@
+"""A Bundle: the named subgraphs of a model, each ready for PopART."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Callable, Mapping, Sequence
+
+import onnx
+
+from ipu.builder.ir import Model
+from ipu.compiler.plan import Plan
+from ipu.errors import Error
+from ipu.files import PathLike
+
+
+@dataclass(eq=False)
+class Subgraph:
+    """One way to run a model.
+
+    Attributes:
+        model: pruned and placed. Its outputs are the anchors.
+        fetches: nested names of outputs, with None for a fetch that has no value.
+        feeds: nested names of inputs. One that no fetch depends on is not among the model's inputs.
+        copies: the tensors that placing added, each to the weight, constant or input that it stands for.
+        by_hand: whether the stages came from `bF.stage`, so that planning again keeps them.
+    """
+
+    model: Model = field(repr=False)
+    fetches: Any
+    feeds: Any
+    copies: Mapping[str, str] = field(repr=False)
+    by_hand: bool
+    make_plan: Callable[[], Plan] = field(repr=False)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.make_plan()
+
+    @property
+    def weight_copies(self) -> dict[str, str]:
+        """The name of each variable that is a copy for another IPU, to the original's."""
+        return {copy: name for copy, name in self.copies.items() if copy in self.model.variables}
+
+
+@dataclass(eq=False)
+class Bundle:
+    """A compiled model, from `ipu.compile` or `ipu.load`."""
+
+    subgraphs: Mapping[str, Subgraph]
+    precision: str = "float32"
+    chip: str = "bow"
+    layers: Sequence[str] = field(default=(), repr=False)
+
+    def subgraph(self, name: str = "default") -> Subgraph:
+        if name not in self.subgraphs:
+            raise Error(f"The model has no subgraph {name!r}. It has: {', '.join(map(repr, self.subgraphs))}.")
+        return self.subgraphs[name]
+
+    @property
+    def _main(self) -> Subgraph:
+        return self.subgraphs.get("default") or next(iter(self.subgraphs.values()))
+
+    @property
+    def onnx(self) -> onnx.ModelProto:
+        """The model that PopART gets for the default subgraph, or for the first if none has that name."""
+        return self._main.model.to_onnx()
+
+    @property
+    def plan(self) -> Plan:
+        """The stages of that subgraph, with their estimated time and memory."""
+        return self._main.plan
+
+    def save(self, folder: PathLike) -> None:
+        """Write the bundle as `folder`, which must be new, empty or an older bundle."""
+        from ipu.compiler.storage import save
+
+        save(self, folder)
