@@ -51,7 +51,9 @@ setup(
         "scipy",
         "safetensors",
         "huggingface_hub",
-        "tokenizers",
+        'tokenizers; python_version >= "3.9"',
+        'tokenizers<0.20.4; python_version < "3.9"',  # the last with wheels for 3.8
+        'safetensors<0.6; python_version < "3.9"',
         "pycocotools",
         "protobuf>=4.22",
         "google-crc32c",
