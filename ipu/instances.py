@@ -93,9 +93,7 @@ class Instances:
         receives = step == "allgather" or self.index == 0
         joined = bytearray(sum(sizes) if receives else 0)
         world = self._mpi.COMM_WORLD
-        (world.Allgatherv if step == "allgather" else world.Gatherv)(
-            text, (joined, sizes) if receives else None
-        )
+        (world.Allgatherv if step == "allgather" else world.Gatherv)(text, (joined, sizes) if receives else None)
         ends = np.cumsum(sizes)
         return [json.loads(joined[end - size : end]) for size, end in zip(sizes, ends)] if receives else None
 

@@ -28,7 +28,7 @@ def get_zero_batch(
         raise InfeedAssertionError("get_zero_batch: returns tgt_mask or scorer_alpha, not both")
     if batch_size is None or max_len is None:
         raise ShapeError(f"get_zero_batch: needs batch_size and max_len; got {batch_size} and {max_len}")
-    batch = [np.zeros((batch_size, key_size), "int32")]
+    batch: list[np.ndarray] = [np.zeros((batch_size, key_size), "int32")]
     batch += [np.zeros((batch_size, max_len), dtype) for dtype in ("int32", "float32", "int32", "int32")]
     batch.append(np.zeros(batch_size, "float32"))
     if return_tgt_mask:

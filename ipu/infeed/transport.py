@@ -117,6 +117,25 @@ class Source(NamedTuple):
         return array[self.region]
 
 
+class _Recycler:
+    """Copies arrays of one size into memory that earlier copies have left: fresh pages are slow to touch."""
+
+    def __init__(self) -> None:
+        self._free: list[bytearray] = []
+
+    def copy(self, array: np.ndarray) -> np.ndarray:
+        try:
+            memory = self._free.pop()
+        except IndexError:
+            memory = bytearray(array.nbytes)
+        flat = np.frombuffer(memory, array.dtype)
+        # Every view of the copy keeps `flat` alive, so the memory is reused only when nobody can see it.
+        weakref.finalize(flat, self._free.append, memory)
+        copy = flat.reshape(array.shape)
+        copy[...] = array
+        return copy
+
+
 class EnqueueOp(HostOp):
     """Sends one core its parts of a batch, waiting while that core's queue is full."""
 
@@ -125,15 +144,15 @@ class EnqueueOp(HostOp):
     ) -> None:
         self.device, self.device_ordinal = device, device_ordinal
         self._transport, self._channel = transport, transport.channels[lane]
-        self._cuts = [(sources[element], cut) for element, cut in transport.lanes[lane].cuts.items()]
+        self._cuts = [(sources[element], cut, _Recycler()) for element, cut in transport.lanes[lane].cuts.items()]
 
     def evaluate(self, feeds: Mapping[str, Any] | None = None) -> list[np.ndarray]:
         """The arrays that this op would send, given feeds by name. They are copies."""
         parts = []
-        for source, cut in self._cuts:
+        for source, cut, recycler in self._cuts:
             part = source.read(feeds or {})[cut]
             what = f"enqueue: the feed for {getattr(source.value, 'name', '')!r}"
-            parts.append(np.array(convert(part, source.value.dtype, what), order="C"))
+            parts.append(recycler.copy(convert(part, source.value.dtype, what)))
         return parts
 
     def run(self, feeds: Mapping[str, Any]) -> None:

@@ -38,9 +38,7 @@ class Job:
             if not re.fullmatch(r"\w[\w.-]*", host, re.ASCII):
                 raise Error(f"{host!r} is not a host name. Give names or addresses, as in --hosts a,b.")
         if len(set(self.hosts)) < len(self.hosts):
-            raise Error(
-                f"A host is named twice in {','.join(self.hosts)}. Use --instances for more processes."
-            )
+            raise Error(f"A host is named twice in {','.join(self.hosts)}. Use --instances for more processes.")
         if self.hosts and self.instances % len(self.hosts):
             raise Error(
                 f"{self.instances} instances cannot be shared evenly by {len(self.hosts)} hosts. "

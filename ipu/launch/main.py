@@ -73,9 +73,7 @@ def _parser(environ: Mapping[str, str]) -> argparse.ArgumentParser:
 
 def _command_options(command: list[str]) -> argparse.Namespace:
     """The options of the `ipu` command that the launcher has to know too."""
-    parser = argparse.ArgumentParser(
-        prog="run_ipu.sh", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False
-    )
+    parser = argparse.ArgumentParser(prog="run_ipu.sh", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False)
     parser.add_argument("--replicas", type=_count, default=1)
     parser.add_argument("--ipus", type=lambda text: None if text == "auto" else _count(text), default=1)
     parser.add_argument("--device", default="auto")
@@ -89,17 +87,13 @@ def _placement(options: argparse.Namespace, environ: Mapping[str, str]) -> tuple
         hosts = [host.strip() for host in options.hosts.split(",")]
         return hosts, options.instances or len(hosts)
     if int(environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        raise Error(
-            "run_ipu.sh starts the instances itself. Call it once from the batch script, without srun."
-        )
+        raise Error("run_ipu.sh starts the instances itself. Call it once from the batch script, without srun.")
     hosts = slurm_hosts(environ.get("SLURM_JOB_NODELIST", ""))
     instances = options.instances or int(environ.get("SLURM_NTASKS", 0)) or len(hosts) or 1
     return hosts[:instances] if len(hosts) > 1 and instances > 1 else [], instances
 
 
-def _launcher(
-    options: argparse.Namespace, has_sdk: bool, environ: Mapping[str, str]
-) -> tuple[list[str], int]:
+def _launcher(options: argparse.Namespace, has_sdk: bool, environ: Mapping[str, str]) -> tuple[list[str], int]:
     """The words that go before `ipu`, none if it runs by itself, and the number of instances."""
     vipu = {name: getattr(options, f"vipu_{name.replace('-', '_')}") for name in _VIPU}
     asked = options.hosts is not None or (options.instances or 1) > 1 or any(vipu.values())

@@ -44,9 +44,7 @@ def enable(folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
     done = subprocess.run(["bash", "-c", program, "bash", *scripts], env=environ, stdout=subprocess.PIPE)
     enabled = dict(os.fsdecode(entry).split("=", 1) for entry in done.stdout.split(b"\0") if entry)
     if not enabled.get("POPLAR_SDK_ENABLED"):
-        raise DeviceError(
-            f"Sourcing the enable scripts in {folder} did not enable Poplar. Is it fully unpacked?"
-        )
+        raise DeviceError(f"Sourcing the enable scripts in {folder} did not enable Poplar. Is it fully unpacked?")
     # Without this, a fork after the RDMA driver has started hangs, and PopART never sets it.
     return {"RDMAV_FORK_SAFE": "1", **enabled}
 

@@ -39,9 +39,7 @@ def fake_sdk(folder, log, python=sys.version_info[1]):
         'export POPLAR_SDK_ENABLED="$here" PATH="$here/bin:$PATH"',
     )
     script(popart / "enable.sh", here + 'export PYTHONPATH="$here/python:$PYTHONPATH"')
-    script(
-        folder / "enable", 'for s in "$(dirname "${BASH_SOURCE[0]}")"/pop*/enable.sh; do source "$s"; done'
-    )
+    script(folder / "enable", 'for s in "$(dirname "${BASH_SOURCE[0]}")"/pop*/enable.sh; do source "$s"; done')
     (popart / "python").mkdir()
     (folder / f"poptorch-3.3.0-cp3{python}-cp3{python}-linux_x86_64.whl").touch()
     (folder / "tensorflow-2.6.3-cp38-cp38-linux_x86_64.whl").touch()
@@ -76,6 +74,4 @@ def environment(**variables):
 
 def run_ipu(*arguments, root=ROOT, cwd=None, **variables):
     command = [root / "run_ipu.sh", *map(str, arguments)]
-    return subprocess.run(
-        command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=300
-    )
+    return subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=300)
