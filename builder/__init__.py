@@ -1,5 +1,6 @@
 """bF: build PopART graphs from tensors. Use it as `from ipu import builder as bF`."""
 
+from ipu.builder.audio import log_mel
 from ipu.builder.builder import Builder
 from ipu.builder.detection import batched_nms, nms
 from ipu.builder.graph import Graph, layer, name_scope, stage
@@ -154,6 +155,7 @@ __all__ = [
     "broadcast_to", "concat", "flatten", "flip", "moveaxis", "pad", "reshape", "split", "squeeze", "stack",
     "swapaxes", "tile", "transpose", "unsqueeze",
     "avg_pool", "conv", "conv_transpose", "global_avg_pool", "max_pool", "resize",
+    "log_mel",
     "Tensor",
 ]
 # fmt: on

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -37,7 +38,8 @@ def frame_count(samples: int) -> int:
     return max(0, 1 + (samples - FRAME_SIZE) // FRAME_STEP)
 
 
-def emphasise(signal: np.ndarray) -> np.ndarray:
+def emphasise(signal: Any) -> Any:
+    """Pre-emphasis of an array or a bF tensor, which loses one sample."""
     return signal[..., 1:] - _PREEMPHASIS * signal[..., :-1]
 
 
