@@ -1,0 +1,81 @@
+"""popart.Builder: our own Builder, with PopART's choice of opsets and its exceptions."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Mapping
+
+import numpy as np
+
+from ipu.builder import builder
+from ipu.builder.inference import infer
+from ipu.builder.ir import GRAPHCORE, Info
+from ipu.builder.loading import parse, read_model
+from ipu.builder.opsets import Opset
+from ipu.errors import ShapeError
+from ipu.sim.checks import check_opset
+from ipu.sim.errors import NotSimulated, as_popart_exception, require
+from ipu.sim.stepio import host_array
+
+DEFAULT_OPSET = 10
+MAX_IR_VERSION = 6  # of the ONNX 1.6 checker, which the builder runs on a model that it loads
+
+
+class Builder(builder.Builder):
+    def __init__(
+        self, modelProtoOrFilename: bytes | str | None = None, opsets: Mapping[str, int] | None = None
+    ) -> None:
+        model = None
+        if modelProtoOrFilename is not None:
+            with as_popart_exception():
+                proto = parse(modelProtoOrFilename)
+            require(proto.ir_version <= MAX_IR_VERSION, f"IR version {proto.ir_version} is above {MAX_IR_VERSION}")
+            model = read_model(proto)
+            for node in model.nodes:
+                with suppress(ShapeError):  # the session reports it
+                    model.info.update(zip(node.outputs, infer(node, model)))
+        super().__init__(model, DEFAULT_OPSET)
+        self._opset_chosen = model is not None
+        if opsets:
+            require(opsets[GRAPHCORE] == 1, f"{GRAPHCORE} has only opset 1, not {opsets[GRAPHCORE]}")
+            self._opset(opsets["ai.onnx"])
+
+    def _opset(self, version: int) -> Opset:
+        check_opset(version)
+        if self._opset_chosen and version != self.model.opset:
+            raise RuntimeError(f"Opset {version} cannot be used: ai.onnx is already opset {self.model.opset} here")
+        self.model.opset, self._opset_chosen = version, True
+        return Opset(self, "", version)
+
+    @property
+    def aiOnnx(self) -> Opset:
+        return self._opset(self.model.opset)
+
+    @property
+    def aiOnnxOpset11(self) -> Opset:
+        return self._opset(11)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("aiOnnxOpset"):
+            return self._opset(int(name[len("aiOnnxOpset") :]))
+        raise NotSimulated(f"popart.Builder.{name} is not in the simulator")
+
+    def add_constant(self, value: np.ndarray, name: str = "") -> str:
+        return super().add_constant(host_array(value.copy(), "A constant"), name)
+
+    def addInitializedInputTensor(self, initVal: np.ndarray, debugContext: str = "") -> str:
+        return super().addInitializedInputTensor(
+            host_array(np.array(initVal, order="C"), "An initial value"), debugContext
+        )
+
+    def add_node(self, *args: Any, **kwargs: Any) -> list[str]:
+        with as_popart_exception():
+            return super().add_node(*args, **kwargs)
+
+    def customOp(self, *args: Any, **kwargs: Any) -> list[str]:
+        with as_popart_exception():
+            return super().customOp(*args, **kwargs)
+
+    def info(self, tensor: str) -> Info:
+        with as_popart_exception():
+            return super().info(tensor)

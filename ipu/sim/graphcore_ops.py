@@ -1,0 +1,146 @@
+"""PopART's own ai.graphcore ops, written in ops that ONNX Runtime runs. Importing this registers them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ipu.builder.dtypes import FLOAT16, FLOAT32
+from ipu.builder.ir import GRAPHCORE, Node
+from ipu.sim.translate import ORT_DOMAIN, Translator, carrier, floats, longs, rule
+
+
+@rule("Gelu GeluErf", GRAPHCORE)
+def _gelu(t: Translator, node: Node, x: str) -> str:
+    return t("FastGelu" if node.op == "Gelu" else "Gelu", x, domain=ORT_DOMAIN)
+
+
+@rule("Swish", GRAPHCORE)
+def _swish(t: Translator, node: Node, x: str) -> str:
+    return t("Mul", x, t("Sigmoid", x))
+
+
+@rule("NearbyInt", GRAPHCORE)
+def _nearby_int(t: Translator, node: Node, x: str) -> str:
+    return t("Round", x)
+
+
+@rule("Scale", GRAPHCORE)
+def _scale(t: Translator, node: Node, x: str) -> str:
+    return t.cast(t("Mul", t.cast(x, FLOAT32), floats(node.attrs["scale"])), carrier(t.result(node).dtype))
+
+
+@rule("Log1p Expm1", GRAPHCORE)
+def _near_zero(t: Translator, node: Node, x: str) -> str:
+    wide, one = t.cast(x, np.float64), np.array(1.0)
+    exact = t("Log", t("Add", wide, one)) if node.op == "Log1p" else t("Sub", t("Exp", wide), one)
+    # Below this size both functions equal x in float32, and adding 1 would lose its digits.
+    return t("Where", t("Less", t("Abs", x), floats(1e-7)), x, t.cast(exact, FLOAT32))
+
+
+@rule("Fmod", GRAPHCORE)
+def _fmod(t: Translator, node: Node, a: str, b: str) -> str:
+    return t("Mod", a, b, fmod=1)
+
+
+@rule("Remainder", GRAPHCORE)
+def _remainder(t: Translator, node: Node, a: str, b: str) -> str:
+    return t("Mod", t("Add", t("Mod", a, b, fmod=1), b), b, fmod=1)
+
+
+@rule("Atan2", GRAPHCORE)
+def _atan2(t: Translator, node: Node, y: str, x: str) -> str:
+    zero = floats(0)
+    angle = t("Where", t("Equal", y, zero), zero, t("Atan", t("Div", y, x)))
+    half_turn = t("Where", t("Less", y, zero), floats(-np.pi), floats(np.pi))
+    return t("Where", t("Less", x, zero), t("Add", angle, half_turn), angle)
+
+
+@rule("Subsample", GRAPHCORE)
+def _subsample(t: Translator, node: Node, x: str) -> str:
+    shape = t.info(node).shape
+    return t("Slice", x, longs([0] * len(shape)), longs(shape), longs(range(len(shape))), longs(node.attrs["strides"]))
+
+
+@rule("Reverse", GRAPHCORE)
+def _reverse(t: Translator, node: Node, x: str) -> str:
+    axes = node.attrs["dimensions"]
+    back = longs([-1] * len(axes))
+    return t("Slice", x, back, back * 2**62, longs(axes), back)
+
+
+@rule("GroupNormalization", GRAPHCORE)
+def _group_norm(t: Translator, node: Node, x: str, scale: str, bias: str) -> list[str]:
+    shape, groups, epsilon = t.info(node).shape, node.attrs["num_groups"], node.attrs.get("epsilon", 1e-5)
+    samples, channels = shape[:2]
+    outputs = 1 if t.used.isdisjoint(node.outputs[1:]) else 3
+    if groups == 1 and len(shape) == 2:
+        y, *statistics = t.many("LayerNormalization", [x, scale, bias], outputs, epsilon=epsilon)
+    else:
+        strided = t.options.groupNormStridedChannelGrouping  # channel c is in group c % groups
+        if strided:
+            x = t("Transpose", t.reshape(x, [samples, channels // groups, groups, -1]), perm=[0, 2, 1, 3])
+        ones = np.ones(t.info(node).size // (samples * groups), np.float32)
+        y, *statistics = t.many("LayerNormalization", [t.reshape(x, [-1, ones.size]), ones], outputs, epsilon=epsilon)
+        if strided:
+            y = t("Transpose", t.reshape(y, [samples, groups, channels // groups, -1]), perm=[0, 2, 1, 3])
+        per_channel = [channels] + [1] * (len(shape) - 2)
+        y = t("Add", t("Mul", t.reshape(y, shape), t.reshape(scale, per_channel)), t.reshape(bias, per_channel))
+    return [y, *(t.reshape(statistic, [-1]) for statistic in statistics)]
+
+
+def _positions(t: Translator, node: Node, offsets: str) -> list[tuple[int, str]]:
+    """For each sliced axis, the positions that the slice covers."""
+    flat = t.reshape(t.cast(offsets, np.int64), [-1])
+    return [
+        (axis, t("Add", t("Gather", flat, longs(index)), longs(range(size))))
+        for index, (axis, size) in enumerate(zip(node.attrs["axes"], node.attrs["sizes"]))
+    ]
+
+
+@rule("DynamicSlice", GRAPHCORE)
+def _dynamic_slice(t: Translator, node: Node, x: str, offsets: str, *buffer: str) -> str:
+    for axis, positions in _positions(t, node, offsets):
+        x = t("Gather", x, positions, axis=axis)
+    return x
+
+
+@rule("DynamicUpdate DynamicAdd DynamicZero", GRAPHCORE)
+def _dynamic_update(t: Translator, node: Node, x: str, offsets: str, *update: str) -> str:
+    info = t.info(node)
+    flat = t.reshape(x, [-1])
+    places = _dynamic_slice(t, node, t.constant(longs(range(info.size)).reshape(info.shape)), offsets)
+    places = t.reshape(places, [-1])
+    zeros = t("Expand", np.zeros(1, carrier(info.dtype)), t("Shape", places))
+    values = t.reshape(update[0], [-1]) if update else zeros
+    reduction = "add" if node.op == "DynamicAdd" else "none"
+    return t.reshape(t("ScatterElements", flat, places, values, reduction=reduction), info.shape)
+
+
+def _reduced(t: Translator, node: Node, losses: str) -> str:
+    reduction = node.attrs["reduction"]
+    return losses if reduction == "None" else t(f"Reduce{reduction}", losses, keepdims=0)
+
+
+@rule("IdentityLoss", GRAPHCORE)
+def _identity_loss(t: Translator, node: Node, x: str) -> str:
+    return _reduced(t, node, x)
+
+
+@rule("L1", GRAPHCORE)
+def _l1_loss(t: Translator, node: Node, x: str) -> str:
+    return _reduced(t, node, t("Mul", t("Abs", x), floats(node.attrs["lambda"])))
+
+
+@rule("Nll", GRAPHCORE)
+def _nll_loss(t: Translator, node: Node, probabilities: str, labels: str) -> str:
+    labels = t.cast(labels, np.int64)
+    counted = t("Not", t("Equal", labels, longs(node.attrs.get("ignoreIndex", -(2**40)))))
+    picks = t("Unsqueeze", t("Where", counted, labels, longs(0)), longs([-1]))
+    picked = t.reshape(t("GatherElements", probabilities, picks, axis=-1), t.info(node, 1).shape)
+    if not node.attrs.get("inputIsLogProbability"):
+        picked = t("Log", t("Max", picked, floats(6.104e-5 if t.info(node).dtype == FLOAT16 else 1e-7)))
+    losses = t("Where", counted, t("Neg", picked), floats(0))
+    if node.attrs["reduction"] != "Mean":
+        return _reduced(t, node, losses)
+    count = t("Max", t("ReduceSum", t.cast(counted, FLOAT32), keepdims=0), floats(1))
+    return t("Div", t("ReduceSum", losses, keepdims=0), count)

@@ -1,0 +1,64 @@
+"""PopART's Python API on the CPU. It refuses what a pod would refuse, and names whatever it lacks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ipu.builder.opsets import ReductionType
+from ipu.sim.builder import DEFAULT_OPSET, Builder
+from ipu.sim.dataflow import AnchorReturnType, AnchorReturnTypeId, DataFlow, InputShapeInfo, TensorInfo
+from ipu.sim.devices import (
+    DeviceConnectionType,
+    DeviceInfo,
+    DeviceManager,
+    DeviceSelectionCriterion,
+    DeviceType,
+    SyncPattern,
+)
+from ipu.sim.errors import (
+    NotSimulated,
+    OutOfMemoryException,
+    popart_exception,
+    popart_internal_exception,
+    popart_runtime_error,
+    poplar_application_runtime_error,
+    poplar_exception,
+    poplar_recoverable_runtime_error,
+    poplar_runtime_error,
+    poplar_system_runtime_error,
+    poplar_unknown_runtime_error,
+    poplar_unrecoverable_runtime_error,
+    poplibs_exception,
+)
+from ipu.sim.options import (
+    MeanReductionStrategy,
+    Patterns,
+    PatternsLevel,
+    RecomputationType,
+    RecomputeType,
+    SessionOptions,
+    VirtualGraphMode,
+)
+from ipu.sim.session import InferenceSession
+from ipu.sim.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
+
+# fmt: off
+__all__ = [
+    "Builder", "TensorInfo", "InputShapeInfo", "ReductionType",
+    "AnchorReturnType", "AnchorReturnTypeId", "DataFlow", "PyStepIO", "PyStepIOCallback", "PyWeightsIO",
+    "DeviceConnectionType", "DeviceInfo", "DeviceManager", "DeviceSelectionCriterion", "DeviceType", "SyncPattern",
+    "MeanReductionStrategy", "Patterns", "PatternsLevel", "RecomputationType", "RecomputeType", "SessionOptions",
+    "VirtualGraphMode", "InferenceSession",
+    "OutOfMemoryException", "popart_exception", "popart_internal_exception", "popart_runtime_error",
+    "poplar_application_runtime_error", "poplar_exception", "poplar_recoverable_runtime_error", "poplar_runtime_error",
+    "poplar_system_runtime_error", "poplar_unknown_runtime_error", "poplar_unrecoverable_runtime_error",
+    "poplibs_exception",
+]
+# fmt: on
+
+defaultAiOnnxOpset = DEFAULT_OPSET
+defaultAiGraphcoreOpset = 1
+
+
+def __getattr__(name: str) -> Any:
+    raise NotSimulated(f"popart.{name} is not in the simulator")
