@@ -1,0 +1,7 @@
+"""Running a model: choosing a device, and Session."""
+
+from ipu.runtime.device import Device
+from ipu.runtime.executable import compile_offline
+from ipu.runtime.session import Session
+
+__all__ = ["Device", "Session", "compile_offline"]

@@ -1,0 +1,136 @@
+"""One PopART session, and the arithmetic of its steps. Calls follow popart: python/popart/python_files/session.py."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any, Iterable, Mapping
+
+import numpy as np
+
+from ipu.builder.builder import Builder
+from ipu.builder.dtypes import BOOL
+from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model
+from ipu.compiler import Bundle
+from ipu.files import PathLike, atomic_path
+from ipu.runtime.device import Device, ipus_to_acquire
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class Step:
+    """The input buffers of one PopART step, filled a micro-batch at a time in PopART's order: replicas fastest."""
+
+    def __init__(self, model: Model, size: int) -> None:
+        self.size, self.count = size, 0
+        self.buffers = {
+            name: np.empty((size, *model.info[name].shape), model.info[name].dtype) for name in model.inputs
+        }
+
+    def add(self, feeds: Arrays) -> None:
+        for name, value in feeds.items():
+            self.buffers[name][self.count] = value
+        self.count += 1
+
+    def pad(self) -> None:
+        """Repeat the last micro-batch, which unlike zeros is known to be valid input."""
+        for buffer in self.buffers.values():
+            buffer[self.count :] = buffer[self.count - 1]
+
+
+class Executable:
+    """Runs steps of `step_size` micro-batches, each of which comes back as one set of anchors."""
+
+    def __init__(self, model: Model, device: Device, replicas: int = 1, batches_per_step: int | None = None) -> None:
+        self.device, self.popart, self.replicas = device, device.popart, replicas
+        self.ipus, self.stages = (
+            max((n.attrs.get(key, 0) for n in model.nodes), default=0) + 1 for key in (IPU_NUMBER, PIPELINE_STAGE)
+        )
+        ipus_to_acquire(self.ipus, replicas)
+        self.pipelined = len({node.attrs.get(IPU_NUMBER) for node in model.nodes}) > 1
+        # PopART wants a micro-batch for each stage. With twice that, filling and draining take a third of a step.
+        self.batches = (
+            max(batches_per_step, self.stages) if batches_per_step else 2 * self.stages if self.pipelined else 1
+        )
+        self.step_size = self.batches * replicas
+        self._assigned = [
+            n.inputs[0] for n in model.nodes if n.op == "CopyVarUpdate" and n.inputs[0] in model.variables
+        ]
+        self._gates: list[str] = []
+        self.model = self._gate_updates(model) if self._assigned and self.step_size > 1 else model
+        self.session: Any = None
+
+    def _gate_updates(self, model: Model) -> Model:
+        """Padding must not change a variable, so each update gets an input that says whether it is real."""
+        builder = Builder(replace(model, nodes=list(model.nodes), inputs=list(model.inputs), info=dict(model.info)))
+        nodes = builder.model.nodes = []
+        for node in model.nodes:
+            if node.op == "CopyVarUpdate":
+                self._gates.append(builder.addInputTensor(BOOL, (), "not_padding"))
+                value = builder.add_node("Where", [self._gates[-1], *node.inputs[::-1]], node.settings)
+                node = replace(node, inputs=[node.inputs[0], *value])
+            nodes.append(node)
+        return builder.model
+
+    def options(self) -> Any:
+        popart, options = self.popart, self.popart.SessionOptions()
+        options.enableStableNorm = True  # the default variance, E[x²] - E[x]², cancels in float16
+        options.enablePipelining = self.pipelined
+        if any(IPU_NUMBER in node.attrs for node in self.model.nodes):
+            options.virtualGraphMode = popart.VirtualGraphMode.Manual
+        options.enableReplicatedGraphs = self.replicas > 1
+        options.replicatedGraphCount = self.replicas
+        self.device.prepare(self.model, options)
+        return options
+
+    def create(self, device_info: Any) -> Any:
+        """The PopART session, not yet compiled."""
+        flow = self.popart.DataFlow(
+            self.batches, dict.fromkeys(self.model.outputs, self.popart.AnchorReturnType("All"))
+        )
+        return self.popart.InferenceSession(
+            fnModel=self.model.to_onnx().SerializeToString(),
+            dataFlow=flow,
+            deviceInfo=device_info,
+            userOptions=self.options(),
+        )
+
+    def start(self) -> None:
+        self.session = self.create(self.device.acquire(self.ipus, self.replicas))
+        self.session.prepareDevice()
+        self.session.weightsFromHost()
+
+    def new_step(self) -> Step:
+        return Step(self.model, self.step_size)
+
+    def run(self, step: Step) -> list[dict[str, np.ndarray]]:
+        """The anchors of each micro-batch that was added to `step`, and none of the padding's."""
+        step.pad()
+        for gate in self._gates:
+            step.buffers[gate][:] = np.arange(step.size) < step.count
+        anchors = self.session.initAnchorArrays()
+        self.session.run(self.popart.PyStepIO(step.buffers, anchors))
+        rows = {name: array.reshape(step.size, *self.model.info[name].shape) for name, array in anchors.items()}
+        return [{name: array[index, ...] for name, array in rows.items()} for index in range(step.count)]
+
+    def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """The variables' values on the device, from the first replica."""
+        arrays = {name: np.empty(*self.model.info[name]) for name in names}
+        if arrays:
+            self.session.weightsToHost()
+            self.session.readWeights(self.popart.PyWeightsIO(arrays))
+        return arrays
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return {**{name: array.copy() for name, array in self.model.variables.items()}, **self.read(self._assigned)}
+
+
+def compile_offline(
+    bundle: Bundle, path: PathLike, *, subgraph: str = "default", replicas: int = 1, ipu_version: str = "ipu2"
+) -> None:
+    """Compile for real hardware without attaching to any, into the file `path` and the engine cache. Needs the SDK."""
+    executable = Executable(bundle.subgraph(subgraph).model, Device("ipu"), replicas)
+    total = ipus_to_acquire(executable.ipus, replicas) * replicas
+    offline = executable.popart.DeviceManager().createOfflineIPUDevice({"numIPUs": total, "ipuVersion": ipu_version})
+    with atomic_path(path) as partial:
+        executable.create(offline).compileAndExport(os.fspath(partial))

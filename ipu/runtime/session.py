@@ -1,0 +1,194 @@
+"""Session: feed micro-batches, get results. Steps, padding and replicas are worked out here."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Iterable, Iterator
+
+import numpy as np
+
+from ipu.builder.graph import Graph, HostOp
+from ipu.builder.ops.creation import Operation
+from ipu.builder.tensor import Tensor
+from ipu.compiler import Bundle, compile
+from ipu.errors import Error
+from ipu.infeed import prefetch
+from ipu.nested import leaves, map_leaves
+from ipu.runtime.device import Device
+from ipu.runtime.executable import Executable, Step
+from ipu.runtime.feeds import Feeder, by_name
+
+
+class Session:
+    """A model compiled for a device.
+
+    Args:
+        source: a Graph or a Bundle.
+        fetches: a tensor, or nested dicts, lists and tuples of them. Results have the same structure.
+        device: "auto", "sim", "ipu", "ipu-model", or a Device to share with other sessions.
+        ipus: split each replica over this many IPUs, or "auto" for the fewest that fit.
+        replicas: copies of the model that take micro-batches in turn.
+        subgraph: which of the source's named subgraphs to run.
+        batches_per_step: micro-batches that a replica runs between two calls from the host. More keep a
+            pipeline fuller, and make `run` slower, since it pads one step.
+    """
+
+    def __init__(
+        self,
+        source: Graph | Bundle,
+        fetches: Any = None,
+        *,
+        device: str | Device = "auto",
+        ipus: int | str | None = None,
+        replicas: int = 1,
+        subgraph: str = "default",
+        loss: Tensor | None = None,
+        optimizer: Any = None,
+        batches_per_step: int | None = None,
+    ) -> None:
+        if not isinstance(source, (Graph, Bundle)):
+            raise Error(f"A Session runs a Graph or a Bundle, not a {type(source).__name__}. See ipu.compile.")
+        self._device = device if isinstance(device, Device) else Device(device)
+        self._owns_device = self._device is not device
+        self._infeeds = list(source.infeeds) if isinstance(source, Graph) else []
+        self._source, self._ipus, self._name, self._batches = source, ipus, subgraph, batches_per_step
+        self._lock = threading.RLock()
+        self._closed = False
+        self._executable: Executable | None = None
+        self.device = self._device.kind
+        self.replicas = self._infeeds[0].replicas if self._infeeds and replicas == 1 else replicas
+        # As in TensorFlow, a graph with an infeed may wait for the first `run` to name its fetches.
+        self._bound = False
+        if fetches is not None or not self._infeeds or source.subgraphs:
+            self._bind(fetches)
+
+    def _bind(self, fetches: Any) -> None:
+        source = self._source
+        ready = isinstance(source, Bundle) and fetches is None and self._ipus is None
+        bundle = source if isinstance(source, Bundle) and ready else compile(source, fetches, ipus=self._ipus)
+        self._subgraph = bundle.subgraph(self._name)
+        model = self._subgraph.model
+        self._feeder = Feeder(model, self._subgraph.feeds, source.model.inputs if isinstance(source, Graph) else ())
+        if model.outputs:
+            self._executable = Executable(model, self._device, self.replicas, self._batches)
+            try:
+                self._executable.start()
+            except BaseException:
+                self.close()
+                raise
+        self._bound = True
+
+    def run(self, feeds: Any = None, feed_dict: Any = None) -> Any:
+        """Run one micro-batch and return the fetches.
+
+        With an infeed, the first argument is instead what to run, as in TensorFlow: an enqueue op, which
+        takes `feed_dict`, or fetches, which wait for the queue and have a first axis of replicas if there
+        are several.
+        """
+        wanted = [leaf for _, leaf in leaves(feeds)] if not isinstance(feeds, HostOp) else [feeds]
+        if wanted and all(isinstance(leaf, HostOp) for leaf in wanted):
+            for host_op in wanted:
+                host_op.run(dict(by_name(feed_dict or {})))
+            return None
+        fetches = None
+        if wanted and all(isinstance(leaf, (Tensor, Operation)) for leaf in wanted):
+            fetches, feeds = feeds, None
+        given = dict(by_name(feeds if feeds is not None else feed_dict or {}))
+        with self._lock:
+            self._check_open()
+            if not self._bound:
+                self._bind(fetches)
+        names = self._subgraph.fetches if fetches is None else map_leaves(self._anchor_of, fetches)
+        batches = self._dequeue(given)
+        results = [result for step in self._steps(batches) for result in self._run(step)]
+        if len(results) == 1:
+            return _select(names, results[0])
+        return _select(names, {name: np.stack([result[name] for result in results]) for name in results[0]})
+
+    def _anchor_of(self, fetch: Tensor | Operation) -> str | None:
+        if isinstance(fetch, Operation):
+            return None
+        for name in self._subgraph.model.outputs:
+            if fetch.name in (name, self._subgraph.copies.get(name)):
+                return name
+        raise Error(f"{fetch!r} is not among the fetches that this session was compiled for. Pass it to Session.")
+
+    def _dequeue(self, given: dict[str, Any]) -> list[dict[str, Any]]:
+        """The feeds of each replica: `given`, and the next item of every infeed that it leaves needed."""
+        needed = self._feeder.inputs.keys() - given.keys()
+        items = [infeed.dequeue() for infeed in self._infeeds if not needed.isdisjoint(infeed.inputs)]
+        if len({len(shards) for shards in items}) > 1:
+            raise Error("The graph's infeeds address different numbers of replicas")
+        return [{k: v for part in (*parts, given) for k, v in part.items()} for parts in zip(*items)] or [given]
+
+    def stream(self, feeds: Iterable[Any]) -> Iterator[Any]:
+        """Yield the fetches for each of `feeds`, in order. A thread prepares the next step while the device works."""
+        self._check_open()
+        if not self._bound:
+            self._bind(None)
+        with prefetch(self._steps(feeds), depth=1) as steps:
+            for step in steps:
+                for result in self._run(step):
+                    yield _select(self._subgraph.fetches, result)
+
+    def _steps(self, feeds: Iterable[Any]) -> Iterator[Step]:
+        """Copy feeds into steps. If one fails, those before it still run, and the error follows their results."""
+        executable, step = self._executable, None
+        try:
+            for batch in feeds:
+                arrays = self._feeder(batch)
+                step = step or (executable.new_step() if executable else Step(self._subgraph.model, 1))
+                step.add(arrays)
+                if step.count == step.size:
+                    full, step = step, None
+                    yield full
+        except Exception:
+            if step:
+                yield step
+            raise
+        if step:
+            yield step
+
+    def _run(self, step: Step) -> list[dict[str, np.ndarray]]:
+        with self._lock:
+            self._check_open()
+            return self._executable.run(step) if self._executable else [{}]
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """The present value of each variable that the fetches use, by name."""
+        with self._lock:
+            self._check_open()
+            found = self._executable.weights() if self._executable else {}
+        return {name: value for name, value in found.items() if name not in self._subgraph.weight_copies}
+
+    def profile(self) -> dict[str, Any]:
+        """How the session runs. On the simulator, `custom_ops` has the figures of each such op's last run."""
+        with self._lock:
+            self._check_open()
+            executable = self._executable
+            measure = getattr(executable and executable.session, "customOpProfile", list)
+            layout = {key: getattr(executable, key, 1) for key in ("ipus", "stages", "step_size")}
+            return {"device": self.device, "replicas": self.replicas, **layout, "custom_ops": measure()}
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Error("The session is closed")
+
+    def close(self) -> None:
+        """Wake whatever waits on an infeed, and release the device."""
+        for infeed in self._infeeds:
+            infeed.close()
+        with self._lock:
+            self._closed, self._executable = True, None
+            if self._owns_device:
+                self._device.close()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _select(names: Any, anchors: dict[str, np.ndarray]) -> Any:
+    return map_leaves(lambda name: None if name is None else anchors[name], names)
