@@ -130,7 +130,10 @@ def _carried(name: str, earlier: Iterable[ArrayLike], classes: int) -> np.ndarra
     for index, entry in enumerate(earlier):
         counts = numbers(f"{name}[{index}]", entry, (classes,), np.float64)
         if (counts != abs(np.floor(counts))).any():
-            raise DataError(f"{name}[{index}] must hold counts: whole numbers that are not negative")
+            raise DataError(
+                f"{name}[{index}] must hold whole numbers that are not negative. bF.mean_iou gives -1 "
+                "once an id was out of range or a count overflowed."
+            )
         total += counts.astype(np.int64)
     return total
 
