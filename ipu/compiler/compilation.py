@@ -20,6 +20,7 @@ from ipu.compiler.chips import DEFAULT_CHIP, Chip, find_chip
 from ipu.compiler.placement import fresh_name, place, unplace
 from ipu.compiler.plan import Plan, PlanError, size
 from ipu.compiler.planner import choose_split, estimate_split
+from ipu.compiler.precision import to_float16
 from ipu.compiler.training import Training
 from ipu.compiler.workload import running_order, tied_variables
 from ipu.errors import CompileError
@@ -52,6 +53,7 @@ def compile(
     shapes: Mapping[str, Sequence[int]] | None = None,
     ipus: int | str | None = None,
     precision: str = "float32",
+    keep_float32: Sequence[str] = (),
     chip: str | Chip | None = None,
     layers_per_ipu: Sequence[int] | None = None,
     training: Training | None = None,
@@ -65,6 +67,7 @@ def compile(
         ipus: how many IPUs to split over, or "auto" for the fewest that fit. A model that does not fit is refused.
             With None nothing is refused, and the model keeps the stages that it has.
         precision: "float16" converts the model, keeping its inputs and outputs as they are.
+        keep_float32: nodes that the conversion leaves alone, each a name, a scope or a pattern with `*`.
         chip: "gc200", "bow" (the default) or "c600".
         layers_per_ipu: how many of the `bF.layer` blocks each IPU takes, instead of letting the planner choose.
         training: plan for the backward pass as well.
@@ -84,14 +87,14 @@ def compile(
         if training:
             training = replace(training, frozen={*training.frozen, *graph.frozen})
         drafts = _drafts(graph, fetches if graph is source else None, [training.loss] if training else [])
-        layers, chip, was = stages.outer_layers(graph.layers), chip or DEFAULT_CHIP, "float32"
+        layers, chip, was = stages.find_layers(graph.layers, graph.model), chip or DEFAULT_CHIP, "float32"
     target = _Target(ipus, find_chip(chip), layers, layers_per_ipu, training)
     _check_target(target)
     if precision == "float16" != was:
-        from ipu.compiler.precision import to_float16
-
-        halved = to_float16([draft.model for draft in drafts.values()])
+        halved = to_float16([draft.model for draft in drafts.values()], keep_float32, training)
         drafts = {name: draft._replace(model=model) for (name, draft), model in zip(drafts.items(), halved)}
+    elif keep_float32:
+        raise CompileError('keep_float32 applies while a float32 model is converted, with precision="float16".')
     subgraphs = {}
     for name, draft in drafts.items():
         _warn_of_large_streams(draft.model)

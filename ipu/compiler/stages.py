@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from typing import Mapping, NamedTuple, Sequence
+import re
+from typing import Container, Mapping, NamedTuple, Sequence
 
 from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model, Node
 from ipu.compiler.plan import PlanError
 from ipu.compiler.workload import running_order, static_nodes
+
+_NUMBERED_SCOPE = re.compile(r"(.*?\.\d+)/")
 
 
 class Split(NamedTuple):
@@ -80,7 +83,7 @@ def split_by_layers(model: Model, layers: Sequence[str], counts: Sequence[int]) 
     homes = dict(zip(layers, (ipu for ipu, count in enumerate(counts) for _ in range(count))))
     nodes, static = running_order(model), static_nodes(model)
     working = [node for node in nodes if node not in static]
-    owners = [layer_of(node, homes) for node in working]
+    owners = [layer_of(node.name, homes) for node in working]
     end = max((index for index, layer in enumerate(owners) if layer == layers[-1]), default=len(working))
     stages, stage = {}, 0
     for index, (node, layer) in enumerate(zip(working, owners)):
@@ -92,15 +95,20 @@ def split_by_layers(model: Model, layers: Sequence[str], counts: Sequence[int]) 
     return _gather(nodes, stages, {stage: stage for stage in range(len(counts))})
 
 
-def layer_of(node: Node, layers: Mapping[str, object]) -> str | None:
-    scopes = itertools.accumulate(node.name.split("/")[:-1], "{}/{}".format)
+def layer_of(name: str, layers: Container[str]) -> str | None:
+    """The outermost of a node's scopes that is a layer."""
+    scopes = itertools.accumulate(name.split("/")[:-1], "{}/{}".format)
     return next((scope for scope in scopes if scope in layers), None)
 
 
-def outer_layers(layers: Sequence[str]) -> list[str]:
-    """Each layer once, without those inside another."""
-    names = dict.fromkeys(layers)
-    return [name for name in names if not layer_of(Node("", [], [], name=name), names)]
+def find_layers(marked: Sequence[str], model: Model) -> list[str]:
+    """The outermost `bF.layer` blocks or, without any, the numbered scopes that exporters write: /encoder/layer.3."""
+    if marked:
+        names = dict.fromkeys(marked)
+        return [name for name in names if layer_of(name, names) is None]
+    static = static_nodes(model)
+    matches = (_NUMBERED_SCOPE.match(node.name) for node in model.nodes if node not in static)
+    return list(dict.fromkeys(match[1] for match in matches if match))
 
 
 def _gather(nodes: Sequence[Node], stages: Mapping[Node, int], ipus: Mapping[int, int]) -> Split:
