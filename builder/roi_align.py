@@ -72,7 +72,7 @@ def _matrix(bins: _Bins, size: int, ratio: int) -> Tensor:
         return sum((share(sample, ratio) for sample in range(1, ratio)), share(0, ratio)) / ratio
     # A box may hold any number of samples, so each pixel looks only at those that could reach it.
     count = ew.ceil(bins.length)
-    divisor = ew.maximum(count, 1.0)
+    divisor = ew.where(count > 1.0, count, 1.0)
     spacing = ew.maximum(bins.length / divisor, 0.5)
     first = ew.minimum(relu(ew.floor((pixels - 1 - bins.starts) / spacing - 0.5)), divisor - 1)
     samples = [first + step for step in range(_CANDIDATES)]
