@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace popart {
+
+using Shape = std::vector<int64_t>;
+using Rank = int;
+using InIndex = int;
+using OutIndex = int;
+using TensorId = std::string;
+using OpDomain = std::string;
+using OpType = std::string;
+using OpVersion = unsigned;
+
+} // namespace popart

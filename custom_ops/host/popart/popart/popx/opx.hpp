@@ -1,0 +1,58 @@
+#pragma once
+
+#include <poplar/Graph.hpp>
+#include <popart/op.hpp>
+
+namespace popart {
+namespace popx {
+
+class Devicex;
+
+class Opx {
+public:
+  Opx(Op *op, Devicex *devicex) : op_p(op), dv_p(devicex) {}
+  virtual ~Opx() = default;
+  virtual void grow(poplar::program::Sequence &) const;
+
+  poplar::Graph &graph() const;
+  bool hasInput(InIndex index) const { return op_p->hasInput(index); }
+  const poplar::Tensor &getInTensor(InIndex index) const;
+  void setOutTensor(OutIndex index, const poplar::Tensor &tensor) const;
+  const TensorInfo &inInfo(InIndex index) const { return op_p->inInfo(index); }
+  const Shape &inShape(InIndex index) const { return op_p->inShape(index); }
+  const TensorInfo &outInfo(OutIndex index) const { return static_cast<const Op *>(op_p)->outInfo(index); }
+  const Shape &outShape(OutIndex index) const { return op_p->outShape(index); }
+  poplar::Tensor cloneNcopy(poplar::program::Sequence &prog, const poplar::Tensor &tensor,
+                            const std::string name = "") const;
+  const poplar::DebugNameAndId getDebugNameAndId(const std::string name = "") const { return name; }
+  poplar::DebugContext debugContext(const std::string name = "") const { return name; }
+
+  template <class OP> OP &getOp() const {
+    requireClass<OP>(op_p);
+    return *dynamic_cast<OP *>(op_p);
+  }
+  template <class OP> void verifyOp(Op *op) { requireClass<OP>(op); }
+  template <class OP> void verifyOp(Op *op, const OperatorIdentifier &opid) {
+    verifyOp<OP>(op, std::vector<OperatorIdentifier>{opid});
+  }
+  template <class OP> void verifyOp(Op *op, std::vector<OperatorIdentifier> opids) {
+    for (const auto &opid : opids)
+      if (op->opid == opid)
+        return;
+    throw error("the Opx is for {}, and was made for {}", opids, op->opid);
+  }
+
+  Op *op_p;
+
+protected:
+  Devicex *dv_p;
+
+private:
+  template <class OP> static void requireClass(const Op *op) {
+    if (!op->isConvertibleTo<OP>())
+      throw error("the Op of {} is not of the class that its Opx expects", op->opid);
+  }
+};
+
+} // namespace popx
+} // namespace popart

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace popops {
+
+enum class SortOrder { NONE, ASCENDING, DESCENDING };
+
+} // namespace popops

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <poplar/Graph.hpp>
+
+namespace popops {
+
+inline void addCodelets(poplar::Graph &) {}
+
+} // namespace popops

@@ -1,0 +1,212 @@
+// Tensors, as lists of runs of their variables' elements.
+#include "model.hpp"
+
+#include <numeric>
+
+namespace ipu_host {
+
+std::size_t product(const std::vector<std::size_t> &shape, std::size_t begin, std::size_t end) {
+  return std::accumulate(shape.begin() + begin, shape.begin() + std::min(end, shape.size()), std::size_t{1},
+                         std::multiplies<std::size_t>());
+}
+
+std::string shapeText(const std::vector<std::size_t> &shape) {
+  std::string joined;
+  for (const auto extent : shape)
+    joined += (joined.empty() ? "" : ", ") + std::to_string(extent);
+  return "[" + joined + "]";
+}
+
+void View::append(Run run) {
+  if (run.count == 0)
+    return;
+  if (!runs.empty() && runs.back().variable == run.variable && runs.back().begin + runs.back().count == run.begin) {
+    runs.back().count += run.count;
+  } else {
+    runs.push_back(run);
+    starts.push_back(size);
+  }
+  size += run.count;
+}
+
+void View::append(const View &from, std::size_t begin, std::size_t count) {
+  std::size_t r = std::upper_bound(from.starts.begin(), from.starts.end(), begin) - from.starts.begin();
+  for (; count > 0; ++r) {
+    const Run &run = from.runs[r - 1];
+    const std::size_t skip = begin - from.starts[r - 1], taken = std::min(count, run.count - skip);
+    append({run.variable, run.begin + skip, taken});
+    begin += taken;
+    count -= taken;
+  }
+}
+
+namespace {
+
+std::string describeTensor(const poplar::Tensor &t) {
+  return "tensor '" + t.view().name() + "' of shape " + shapeText(t.shape());
+}
+
+} // namespace
+} // namespace ipu_host
+
+namespace poplar {
+
+using ipu_host::describeTensor;
+using ipu_host::fail;
+using ipu_host::product;
+using ipu_host::View;
+
+const View &Tensor::view() const {
+  if (!elements)
+    fail("a default-constructed poplar::Tensor is used");
+  return *elements;
+}
+
+Type Tensor::elementType() const { return view().type; }
+std::size_t Tensor::numElements() const { return view().size; }
+bool Tensor::isContiguous() const { return view().runs.size() <= 1; }
+
+std::size_t Tensor::dim(unsigned i) const {
+  if (i >= rank())
+    fail(describeTensor(*this), " has no dimension ", i);
+  return dims[i];
+}
+
+Tensor Tensor::slice(std::size_t begin, std::size_t end, unsigned dimension) const {
+  const std::size_t extent = dim(dimension), inner = product(dims, dimension + 1);
+  if (begin > end || end > extent)
+    fail("the slice [", begin, ", ", end, ") of dimension ", dimension, " is outside ", describeTensor(*this));
+  auto result = std::make_shared<View>(elementType());
+  for (std::size_t i = 0, outer = product(dims, 0, dimension); i < outer; ++i)
+    result->append(view(), (i * extent + begin) * inner, (end - begin) * inner);
+  auto shape = dims;
+  shape[dimension] = end - begin;
+  return {shape, result};
+}
+
+Tensor Tensor::slice(const Interval &region, unsigned dimension) const {
+  return slice(region.begin(), region.end(), dimension);
+}
+
+Tensor Tensor::slice(ArrayRef<std::size_t> begin, ArrayRef<std::size_t> end) const {
+  if (begin.size() != end.size())
+    fail("a slice of ", describeTensor(*this), " has ", begin.size(), " starts and ", end.size(), " ends");
+  Tensor result = *this;
+  for (unsigned d = 0; d < begin.size(); ++d)
+    result = result.slice(begin[d], end[d], d);
+  return result;
+}
+
+std::vector<Tensor> Tensor::slices(ArrayRef<Interval> intervals, unsigned dimension) const {
+  std::vector<Tensor> parts;
+  for (const auto &interval : intervals)
+    parts.push_back(slice(interval, dimension));
+  return parts;
+}
+
+Tensor Tensor::operator[](std::size_t i) const { return slice(i, i + 1).squeeze({0}); }
+
+Tensor Tensor::reshape(ArrayRef<std::size_t> shape) const {
+  const std::vector<std::size_t> wanted(shape.begin(), shape.end());
+  if (product(wanted) != numElements())
+    fail(describeTensor(*this), " cannot be reshaped to ", ipu_host::shapeText(wanted));
+  return {wanted, elements};
+}
+
+Tensor Tensor::flatten() const { return reshape({numElements()}); }
+
+Tensor Tensor::flatten(unsigned dimBegin, unsigned dimEnd) const {
+  if (dimBegin >= dimEnd || dimEnd > rank())
+    fail("dimensions [", dimBegin, ", ", dimEnd, ") of ", describeTensor(*this), " cannot be flattened");
+  auto shape = dims;
+  shape[dimBegin] = product(dims, dimBegin, dimEnd);
+  shape.erase(shape.begin() + dimBegin + 1, shape.begin() + dimEnd);
+  return reshape(shape);
+}
+
+Tensor Tensor::expand(ArrayRef<std::size_t> indices) const {
+  std::vector<std::size_t> shape;
+  for (std::size_t d = 0; d <= rank(); ++d) {
+    shape.insert(shape.end(), std::count(indices.begin(), indices.end(), d), 1);
+    if (d < rank())
+      shape.push_back(dims[d]);
+  }
+  if (shape.size() != rank() + indices.size())
+    fail(describeTensor(*this), " is expanded past its last dimension");
+  return reshape(shape);
+}
+
+Tensor Tensor::squeeze(ArrayRef<std::size_t> indices) const {
+  for (const auto d : indices)
+    if (dim(d) != 1)
+      fail("dimension ", d, " of ", describeTensor(*this), " cannot be squeezed");
+  std::vector<std::size_t> shape;
+  for (std::size_t d = 0; d < rank(); ++d)
+    if (std::count(indices.begin(), indices.end(), d) == 0)
+      shape.push_back(dims[d]);
+  return reshape(shape);
+}
+
+Tensor Tensor::dimShuffle(ArrayRef<unsigned> permutation) const {
+  std::vector<unsigned> identity(rank());
+  std::iota(identity.begin(), identity.end(), 0);
+  if (!std::is_permutation(identity.begin(), identity.end(), permutation.begin(), permutation.end()))
+    fail("dimShuffle needs a permutation of the dimensions of ", describeTensor(*this));
+  std::vector<std::size_t> shape, strides;
+  for (const auto d : permutation) {
+    shape.push_back(dims[d]);
+    strides.push_back(product(dims, d + 1));
+  }
+  // Trailing dimensions that stay in place move as one block.
+  unsigned moved = rank();
+  while (moved > 0 && permutation[moved - 1] == moved - 1)
+    --moved;
+  auto result = std::make_shared<View>(elementType());
+  const std::size_t block = product(shape, moved);
+  for (std::size_t i = 0, blocks = product(shape, 0, moved); i < blocks; ++i) {
+    std::size_t offset = 0;
+    for (std::size_t d = moved, rest = i; d-- > 0; rest /= shape[d])
+      offset += rest % shape[d] * strides[d];
+    result->append(view(), offset, block);
+  }
+  return {shape, result};
+}
+
+Tensor Tensor::broadcast(unsigned N, unsigned dimension) const {
+  return N == 0 ? slice(0, 0, dimension) : concat(std::vector<Tensor>(N, *this), dimension);
+}
+
+Tensor Tensor::reinterpret(const Type &type) const {
+  if (ipu_host::bytesOf(type) != ipu_host::bytesOf(elementType()))
+    fail(describeTensor(*this), " is ", elementType(), " and cannot be reinterpreted as ", type);
+  auto result = std::make_shared<View>(view());
+  result->type = type;
+  return {dims, result};
+}
+
+Tensor concat(ArrayRef<Tensor> ts, unsigned dimension) {
+  if (ts.empty())
+    fail("concat needs at least one tensor");
+  auto shape = ts[0].shape();
+  std::size_t total = 0;
+  for (const auto &t : ts) {
+    total += t.dim(dimension);
+    shape[dimension] = t.dim(dimension);
+    if (t.shape() != shape || t.elementType() != ts[0].elementType())
+      fail(describeTensor(ts[0]), " (", ts[0].elementType(), ") and ", describeTensor(t), " (", t.elementType(),
+           ") cannot be concatenated along dimension ", dimension);
+  }
+  shape[dimension] = total;
+  auto result = std::make_shared<View>(ts[0].elementType());
+  const std::size_t inner = product(shape, dimension + 1);
+  for (std::size_t i = 0, outer = product(shape, 0, dimension); i < outer; ++i)
+    for (const auto &t : ts)
+      result->append(t.view(), i * t.dim(dimension) * inner, t.dim(dimension) * inner);
+  return {shape, result};
+}
+
+Tensor concat(const Tensor &first, const Tensor &second, unsigned dimension) {
+  return concat({first, second}, dimension);
+}
+
+} // namespace poplar

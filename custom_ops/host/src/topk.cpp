@@ -1,0 +1,128 @@
+// popops::topKWithPermutation. The host radix-sorts; the cost is that of PopLibs' bitonic network.
+#include "model.hpp"
+
+#include <array>
+#include <cstring>
+#include <popops/TopK.hpp>
+
+namespace ipu_host {
+namespace {
+
+unsigned ceilLog2(std::size_t n) {
+  unsigned log = 0;
+  while ((std::size_t{1} << log) < n)
+    ++log;
+  return log;
+}
+
+// lib/popops/BitonicTopK.cpp, topKImpl: merge m takes 1 + min(m, log k) compare-and-swap steps. Each moves the keys
+// and positions between tiles, and the sequence halves once runs of k are sorted.
+Cost bitonicCost(std::size_t batch, std::size_t n, std::size_t k, unsigned tiles) {
+  constexpr std::size_t kBytesEach = 8, kCyclesEach = 8, kVertexCycles = 200;
+  Cost cost{1, 0, kSyncCycles}; // Numbering the positions.
+  const unsigned logK = ceilLog2(k);
+  for (unsigned merge = 0, merges = ceilLog2(n); merge < merges; ++merge) {
+    const std::size_t steps = 1 + std::min(merge, logK), share = ceilDiv(batch * n, tiles);
+    cost.computeSets += steps;
+    cost.exchangedBytes += tiles > 1 ? steps * batch * n * kBytesEach : 0;
+    cost.cycles += steps * (kSyncCycles + kVertexCycles + share * (kBytesEach / 4 + kCyclesEach));
+    n = merge >= logK ? ceilDiv(n, 2) : n;
+  }
+  return cost;
+}
+
+// Unsigned integers in the order of the keys. Both zeros get one rank.
+std::uint32_t rankOf(float key) {
+  std::uint32_t bits;
+  key += 0.0f;
+  std::memcpy(&bits, &key, sizeof bits);
+  return bits ^ (-(bits >> 31) | 0x80000000u);
+}
+std::uint32_t rankOf(int key) { return static_cast<std::uint32_t>(key) ^ 0x80000000u; }
+std::uint32_t rankOf(unsigned key) { return key; }
+
+class Sorter {
+public:
+  Sorter(std::size_t batch, std::size_t n, popops::TopKParams params) : batch(batch), n(n), params(params) {}
+
+  template <class T> void run(const char *from, char *topKeys, char *positions) {
+    items.resize(n);
+    spare.resize(n);
+    for (std::size_t b = 0; b < batch; ++b) {
+      const T *keys = reinterpret_cast<const T *>(from) + b * n;
+      // Without stableSort, ties may come in any order. Reversing them shows an op that counts on one.
+      sort(keys, params.largest, !params.stableSort);
+      if (params.sortOrder == (params.largest ? popops::SortOrder::ASCENDING : popops::SortOrder::DESCENDING))
+        std::stable_sort(items.begin(), items.begin() + params.k, [](Item a, Item b) { return a.rank > b.rank; });
+      T *top = reinterpret_cast<T *>(topKeys) + b * params.k;
+      unsigned *at = reinterpret_cast<unsigned *>(positions) + b * params.k;
+      for (std::size_t i = 0; i < params.k; ++i) {
+        at[i] = items[i].position;
+        top[i] = keys[at[i]];
+      }
+    }
+  }
+
+private:
+  struct Item {
+    std::uint32_t rank, position;
+  };
+  static constexpr unsigned kBits = 11, kDigits = 3, kValues = 1u << kBits;
+
+  template <class T> void sort(const T *keys, bool descending, bool reverseTies) {
+    std::array<std::array<std::uint32_t, kValues>, kDigits> starts{};
+    for (std::uint32_t i = 0; i < n; ++i) {
+      const std::uint32_t position = reverseTies ? n - 1 - i : i;
+      items[i] = {rankOf(keys[position]) ^ -std::uint32_t{descending}, position};
+      for (unsigned d = 0; d < kDigits; ++d)
+        ++starts[d][items[i].rank >> d * kBits & (kValues - 1)];
+    }
+    for (unsigned d = 0; d < kDigits; ++d) {
+      std::uint32_t total = 0;
+      for (auto &start : starts[d])
+        total += std::exchange(start, total);
+      for (const Item item : items)
+        spare[starts[d][item.rank >> d * kBits & (kValues - 1)]++] = item;
+      items.swap(spare);
+    }
+  }
+
+  std::size_t batch, n;
+  popops::TopKParams params;
+  std::vector<Item> items, spare;
+};
+
+} // namespace
+} // namespace ipu_host
+
+namespace popops {
+
+std::pair<poplar::Tensor, poplar::Tensor> topKWithPermutation(poplar::Graph &graph, poplar::program::Sequence &prog,
+                                                              const poplar::Tensor &t, const TopKParams &params,
+                                                              const poplar::DebugContext &debugContext) {
+  using namespace ipu_host;
+  const auto name = poplar::DebugContext(debugContext, "topK").getPathName();
+  const auto type = t.elementType();
+  const auto method = type == poplar::FLOAT          ? &Sorter::run<float>
+                      : type == poplar::HALF         ? &Sorter::run<half>
+                      : type == poplar::INT          ? &Sorter::run<int>
+                      : type == poplar::UNSIGNED_INT ? &Sorter::run<unsigned>
+                                                     : nullptr;
+  auto shape = t.shape();
+  if (!method || shape.empty() || shape.back() == 0 || params.k > shape.back())
+    fail(name, " cannot take the top ", params.k, " of tensor '", t.view().name(), "', ", type, ' ', shapeText(shape));
+  const std::size_t n = std::exchange(shape.back(), params.k), batch = t.numElements() / n;
+  const unsigned tiles = graph.getTarget().getNumTiles();
+  const auto keys = graph.addVariable(type, shape, poplar::VariableMappingMethod::LINEAR, name + "/keys");
+  const auto positions = graph.clone(poplar::UNSIGNED_INT, keys, name + "/positions");
+  const auto run = [sorter = std::make_shared<Sorter>(batch, n, params), method](
+                       const LibraryCall::Arguments &reads, const LibraryCall::Arguments &writes) {
+    ((*sorter).*method)(reads[0], writes[0], writes[1]);
+  };
+  // A step's keys and positions are live together with those of the step before.
+  const std::size_t scratch = 16 * ceilDiv(t.numElements(), tiles);
+  prog.add(libraryProgram(name, {{t}, {keys, positions}, run, bitonicCost(batch, n, params.k, tiles), scratch}));
+  return {keys, positions};
+}
+
+} // namespace popops

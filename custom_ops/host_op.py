@@ -1,0 +1,147 @@
+"""Runs a custom op's Poplar program on the host stand-in."""
+
+from __future__ import annotations
+
+import ctypes
+import numbers
+import os
+import threading
+import weakref
+from typing import Any, Mapping, Sequence, Tuple
+
+import numpy as np
+
+from ipu.custom_ops import native
+from ipu.custom_ops.library import host_library
+from ipu.errors import CompileError, Error, ShapeError
+
+Spec = Tuple[Tuple[int, ...], np.dtype]
+Specs = Sequence[Tuple[Sequence[int], Any]]
+
+TILES = 1472
+_MAX_TILES = 2**16 - 1
+_SUMMED = ("compute_sets", "exchanged_bytes", "cycles")
+
+
+class _Instance:
+    """A PopART Op that has been created and set up."""
+
+    def __init__(self, domain: str, op_type: str, attributes: Mapping[str, Any], inputs: Specs) -> None:
+        self.name = f"{domain}.{op_type}"
+        self.library = native.open_host_library(host_library(domain, op_type))
+        self.handle = self.library.ipu_host_new(domain.encode(), op_type.encode())
+        # Not at exit, when a daemon thread may still be inside the op.
+        weakref.finalize(self, self.library.ipu_host_delete, self.handle).atexit = False
+        for name, value in attributes.items():
+            self._set_attribute(name, value)
+        self.inputs = [(tuple(int(n) for n in shape), np.dtype(dtype)) for shape, dtype in inputs]
+        for shape, dtype in self.inputs:
+            if min(shape, default=0) < 0:
+                raise ShapeError(f"{self.name}: an input has shape {shape}; every dimension must be known.")
+            self.call("add_input", ShapeError, dtype.name.encode(), _c_array(ctypes.c_int64, shape), len(shape))
+        lines = [line.split() for line in self.call("setup", ShapeError).splitlines()]
+        self.outputs = [(tuple(map(int, shape)), np.dtype(dtype)) for dtype, *shape in lines]
+
+    def call(self, function: str, error: type[Error], *arguments: Any) -> str:
+        reply = getattr(self.library, f"ipu_host_{function}")(self.handle, *arguments)
+        if reply is None:
+            raise error(f"{self.name}: {self.library.ipu_host_error().decode(errors='replace')}.")
+        return reply.decode(errors="replace")
+
+    def _set_attribute(self, name: str, value: Any) -> None:
+        if isinstance(value, (str, bytes)):
+            text = value.encode() if isinstance(value, str) else value
+            self.library.ipu_host_set_string(self.handle, name.encode(), text, len(text))
+            return
+        values, count = (list(value), len(value)) if np.ndim(value) == 1 else ([value], -1)
+        if all(isinstance(item, numbers.Integral) and -(2**63) <= item < 2**63 for item in values):
+            self.library.ipu_host_set_ints(self.handle, name.encode(), _c_array(ctypes.c_int64, values), count)
+        elif all(isinstance(item, numbers.Real) for item in values):
+            self.library.ipu_host_set_floats(self.handle, name.encode(), _c_array(ctypes.c_float, values), count)
+        else:
+            raise ShapeError(
+                f"{self.name}: the attribute {name!r} is {value!r}; expected a string, a number or a list of numbers."
+            )
+
+
+class HostOp:
+    """One op, grown for fixed inputs on a simulated IPU of `tiles` tiles.
+
+    `inputs` lists a (shape, dtype) for each. `checks` turns on the costly device checks; by default they are on
+    when the environment has IPU_CHECK_OPS=1.
+    """
+
+    def __init__(
+        self,
+        domain: str,
+        op_type: str,
+        attributes: Mapping[str, Any],
+        inputs: Specs,
+        *,
+        tiles: int = TILES,
+        checks: bool | None = None,
+    ) -> None:
+        if not 1 <= tiles <= _MAX_TILES:
+            raise ShapeError(f"tiles is {tiles}; it must be from 1 to {_MAX_TILES:,}.")
+        if checks is None:
+            checks = os.environ.get("IPU_CHECK_OPS", "") not in ("", "0")
+        self._op = _Instance(domain, op_type, attributes, inputs)
+        self._op.call("grow", CompileError, tiles, checks)
+        self._lock = threading.Lock()
+        self.outputs: list[Spec] = self._op.outputs
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Run the program once, and return new arrays. Other threads run meanwhile."""
+        inputs = [np.asarray(array, order="C") for array in arrays]
+        given = [(array.shape, array.dtype) for array in inputs]
+        if given != self._op.inputs:
+            raise ShapeError(f"{self._op.name} was built for {_describe(self._op.inputs)}, not {_describe(given)}.")
+        outputs = [np.empty(shape, dtype) for shape, dtype in self.outputs]
+        with self._lock:
+            self._op.call("run", CompileError, _pointers(inputs), _pointers(outputs))
+        return outputs
+
+    def profile(self) -> dict[str, int]:
+        """Estimates for the last run: compute_sets, exchanged_bytes, peak_tile_bytes and cycles."""
+        peak, steps = self._report()
+        return {**{key: sum(step[key] for step in steps) for key in _SUMMED}, "peak_tile_bytes": peak}
+
+    def steps(self) -> list[dict[str, Any]]:
+        """The last run's totals for each compute set, copy and library call, in program order.
+
+        `busiest_tile_share` is the part of a compute set's estimated work that falls on one tile.
+        """
+        return self._report()[1]
+
+    def _report(self) -> tuple[int, list[dict[str, Any]]]:
+        with self._lock:
+            peak, *lines = self._op.call("profile", Error).rstrip("\n").split("\n")
+        return int(peak), [
+            {"name": name, **dict(zip(_SUMMED, map(int, totals))), "busiest_tile_share": float(share)}
+            for *totals, share, name in (line.split(" ", 4) for line in lines)
+        ]
+
+
+def infer(domain: str, op_type: str, attributes: Mapping[str, Any], inputs: Specs) -> list[Spec]:
+    """The (shape, dtype) of each output, from the op's own `setup`."""
+    return _Instance(domain, op_type, attributes, inputs).outputs
+
+
+def estimate(domain: str, op_type: str, attributes: Mapping[str, Any], inputs: Specs) -> dict[str, int]:
+    """`HostOp.profile` without data: floats are drawn from [0, 1), always the same, and the rest are zero."""
+    op = HostOp(domain, op_type, attributes, inputs, checks=False)
+    rng = np.random.default_rng(0)
+    op.run([rng.random(shape, np.float32).astype(dtype) * (np.dtype(dtype).kind == "f") for shape, dtype in inputs])
+    return op.profile()
+
+
+def _c_array(kind: Any, values: Sequence[Any]) -> Any:
+    return (kind * len(values))(*values)
+
+
+def _pointers(arrays: Sequence[np.ndarray]) -> Any:
+    return _c_array(ctypes.c_void_p, [array.ctypes.data for array in arrays])
+
+
+def _describe(specs: Sequence[Spec]) -> str:
+    return ", ".join(f"{dtype} {list(shape)}" for shape, dtype in specs) or "no inputs"

@@ -1,0 +1,87 @@
+"""Built op libraries, and which of them this process has loaded."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import ipu.sdk
+from ipu.custom_ops import native, toolchain
+from ipu.errors import CompileError
+from ipu.files import PathLike
+
+_NMS = Path(__file__).resolve().parent / "nms"
+_NMS_OPS = (("ai.graphcore", "Nms"), ("ai.graphcore", "nms"))
+_IDENTIFIER = re.compile(rb'OperatorIdentifier\b[^;"]*"([^"]*)"\s*,\s*"([^"]+)"')
+
+# The library loaded last for each (domain, type).
+_providers: dict[tuple[str, str], Library] = {}
+
+
+@dataclass(frozen=True)
+class Library:
+    """A compiled folder of ops. `digest` covers all of its sources, codelets included."""
+
+    path: Path
+    source: Path
+    digest: str
+    ops: tuple[tuple[str, str], ...]
+    sdk: bool
+
+    def load(self) -> Library:
+        """Make the ops available to PopART, or to the simulator. Loading twice does no harm."""
+        if self.sdk:
+            native.open_library(self.path)
+        if self.source != _NMS:
+            _providers.update(dict.fromkeys(self.ops, self))
+        return self
+
+
+def build(folder: PathLike | None = None, *, sdk: bool | None = None) -> Library:
+    """Compile the ops in `folder`, or our NMS, unless the cache has them.
+
+    `sdk` chooses between the Poplar SDK and the host stand-in; the default is the SDK if one is enabled.
+    """
+    sources = toolchain.Sources.read(_NMS if folder is None else Path(folder).expanduser().resolve())
+    if ipu.sdk.enabled() if sdk is None else sdk:
+        # PopART cannot be asked which library an op came from, so read the identifiers in the source.
+        found = [pair for content in sources.contents.values() for pair in _IDENTIFIER.findall(content)]
+        ops = tuple(sorted({(domain.decode(), op_type.decode()) for domain, op_type in found}))
+        return Library(toolchain.build_for_sdk(sources), sources.folder, sources.digest, ops, sdk=True)
+    path = toolchain.build_for_host(sources)
+    ops = tuple(native.registered_ops(path))
+    if not ops:
+        raise CompileError(f"{sources.folder} registers no op. Define a static popart::OpCreator for it.")
+    return Library(path, sources.folder, sources.digest, ops, sdk=False)
+
+
+def load(folder: PathLike) -> Library:
+    """Build and load the ops in `folder`, so that graphs can use them."""
+    return build(folder).load()
+
+
+def folder_of(domain: str, op_type: str) -> Path | None:
+    """The loaded folder that provides an op. None for our own ops, and for unknown ones."""
+    library = _providers.get((domain, op_type))
+    return library.source if library else None
+
+
+def host_library(domain: str, op_type: str) -> Path:
+    """The host build that has an op, made now if it is our NMS or was loaded only for the SDK."""
+    library = _providers.get((domain, op_type))
+    if library:
+        return build(library.source, sdk=False).path if library.sdk else library.path
+    if (domain, op_type) in _NMS_OPS:
+        return _host_nms()
+    known = ", ".join(f"{domain}.{op_type}" for domain, op_type in (*_NMS_OPS, *_providers))
+    raise CompileError(
+        f"No loaded library has the op {domain}.{op_type}. Call ipu.custom_ops.load(folder) with its sources "
+        f"first. Loaded: {known}."
+    )
+
+
+@lru_cache(maxsize=None)
+def _host_nms() -> Path:
+    return build(sdk=False).path
