@@ -52,17 +52,26 @@ def fetch(name_or_folder: PathLike, filename: str) -> Path:
         ) from error
 
 
-def load_weights(source: PathLike) -> Weights:
-    """Read a safetensors or torch file, or the model.safetensors of a folder or of a model on the hub."""
+def weights_file(source: PathLike) -> Path:
+    """`source` if it is a file, and otherwise the model.safetensors of that folder or of that model on the hub."""
     path = Path(source)
     if not path.is_file():
         if path.suffix.lower() in (".safetensors", ".pth", ".pt", ".bin") and not path.is_dir():
             raise DataError(f"There is no file {path}.")
         path = fetch(source, WEIGHTS_FILE)
+    return path
+
+
+def is_safetensors(path: Path) -> bool:
     with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"  # the JSON header, after its length
+        return file.read(9)[8:] == b"{"  # the JSON header, after its length
+
+
+def load_weights(source: PathLike) -> Weights:
+    """Read the safetensors or torch file that `weights_file` finds."""
+    path = weights_file(source)
     try:
-        weights = Weights(load_file(path) if is_safetensors else read_pth(path))
+        weights = Weights(load_file(path) if is_safetensors(path) else read_pth(path))
     except (SafetensorError, TypeError, AttributeError) as error:  # the last two: a dtype that NumPy lacks
         raise DataError(f"{path} is damaged, or holds a dtype such as bfloat16 that NumPy lacks: {error}") from error
     weights.source = os.fspath(source)
