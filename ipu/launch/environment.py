@@ -66,7 +66,8 @@ class Environment:
             return False
         record = self._record()
         if record:
-            return record.get("of") == self._fingerprint() and extras.issubset(record["extras"])
+            current = record.get("of") == self._fingerprint()
+            return current and {*extras, *self._sdk_packages()} <= {*record["extras"], *record["sdk"]}
         return not self._sdk_packages() and self._succeeds("-c", _ALREADY_INSTALLED, self.root, *extras)
 
     def _install(self, extras: list[str]) -> None:
@@ -76,13 +77,15 @@ class Environment:
         if not self.python.exists():
             self._run(self._base_python(), "-m", "venv", "--without-pip", self.folder, remedy="Delete it.")
         if not self._succeeds("-m", "pip", "--version"):
-            self._run(self.python, "-m", "ensurepip", remedy="On Debian or Ubuntu, install python3-venv.")
+            self._run(
+                self.python, "-m", "ensurepip", "--default-pip", remedy="On Debian or Ubuntu, install python3-venv."
+            )
         project = f".[{','.join(extras)}]" if extras else "."
         # Ubuntu 20.04's pip cannot make an editable install of our layout. Nothing that fits is upgraded.
         for packages in (["pip>=23"], [*self._sdk_packages(), "--editable", project]):
             remedy = "Mend what pip reports above, and run this again."
             self._run(self.python, "-m", "pip", "install", "--quiet", *packages, remedy=remedy)
-        record = {"version": 1, "extras": extras, "of": self._fingerprint()}
+        record = {"version": 1, "extras": extras, "sdk": self._sdk_packages(), "of": self._fingerprint()}
         write_atomically(self.folder / _RECORD, json.dumps(record))
 
     def _sdk_packages(self) -> list[str]:
@@ -107,7 +110,7 @@ class Environment:
             )
 
     def _fingerprint(self) -> str:
-        parts = [(self.root / "setup.py").read_bytes(), self.root, self.folder, self._sdk_packages()]
+        parts = [(self.root / "setup.py").read_bytes(), self.root, self.folder]
         return hashlib.sha256(ascii([str(part) for part in parts]).encode()).hexdigest()
 
     def _record(self) -> dict[str, Any]:

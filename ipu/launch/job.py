@@ -12,9 +12,9 @@ from ipu.errors import Error
 _MOST_IPUS_PER_INSTANCE = 64
 # What an instance on another host needs from this shell. Tokens are left out: a command line is public.
 _FORWARDED = re.compile(
-    r"PATH|LD_LIBRARY_PATH|LIBRARY_PATH|CPATH|PYTHONPATH|OPAL_PREFIX|CXX|RDMAV_FORK_SAFE|IPU_CACHE|HF_HOME"
+    r"PATH|LD_LIBRARY_PATH|LIBRARY_PATH|CPATH|PYTHONPATH|OPAL_PREFIX|CXX|IPU_CXXFLAGS|RDMAV_FORK_SAFE|IPU_CACHE|HF_HOME"
     r"|HF_HUB_OFFLINE|XDG_CACHE_HOME|IPUOF_VIPU_API_TIMEOUT|POPLAR_(SDK_ENABLED|ENGINE_OPTIONS|LOG_LEVEL)"
-    r"|POPART_LOG_LEVEL"
+    r"|POPART_(LOG_LEVEL|CACHE_DIR)|IPU_SIM_THREADS"
 )
 _ONE_MACHINE = {
     "pml": "ob1",
@@ -81,6 +81,8 @@ class Job:
         if os.geteuid() == 0:
             command.append("--allow-run-as-root")
         if set(self.hosts) <= {"localhost", "127.0.0.1"}:
+            if "IPU_SIM_THREADS" not in environ:
+                command += ["-x", f"IPU_SIM_THREADS={max(1, len(os.sched_getaffinity(0)) // self.instances)}"]
             return command + [word for setting in _ONE_MACHINE.items() for word in ("--mca", *setting)]
         slots = self.instances // len(self.hosts)
         return [*command, "--host", ",".join(f"{host}:{slots}" for host in self.hosts), *_exports(environ)]

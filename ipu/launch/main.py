@@ -123,7 +123,7 @@ def launch(arguments: list[str], environ: Mapping[str, str]) -> None:
     if sdk:
         print(f"Using the Poplar SDK in {sdk}", file=sys.stderr)
         environ = poplar.enable(sdk, environ)
-    else:
+    if not sdk or words[0] == "test":  # the tests are for the simulator, on a pod too
         environ = {name: value for name, value in environ.items() if name != "POPLAR_SDK_ENABLED"}
     folder = Path(environ.get("IPU_VENV") or ROOT / ".venv").expanduser().resolve()
     environment = Environment(folder, ROOT, sdk, environ)

@@ -79,6 +79,12 @@ def test_installs_only_when_something_changed(checkout, venv, log):
     assert installed_for("doctor") == []
 
 
+def test_an_sdk_adds_its_wheel_once(sdk, venv, log):
+    for named, count in [("none", 1), (sdk, 1), ("none", 0), (sdk, 0)]:
+        run_ipu("--sdk", named, IPU_VENV=venv)
+        assert len(installs(log)) == count
+
+
 def test_a_failed_install_runs_nothing(venv, log):
     done = run_ipu(IPU_VENV=venv, FAIL_PIP=1)
     assert done.returncode == 1 and "pip failed" in done.stderr
