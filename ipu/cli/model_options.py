@@ -50,3 +50,15 @@ chip_option = click.option(
 layers_option = click.option(
     "--layers-per-ipu", metavar="0,4,4,4", callback=_layers, help="Split by hand: how many layers each IPU takes."
 )
+keep_option = click.option(
+    "--keep-float32", metavar="NODE", multiple=True, help="A node, scope or * pattern that float16 must leave alone."
+)
+trust_option = click.option("--trust-ops", is_flag=True, help="Compile and run the C++ of ops that a bundle carries.")
+ops_option = click.option(
+    "--ops",
+    metavar="DIR",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder with the C++ of custom ops that the model uses.",
+)
+subgraph_option = click.option("--subgraph", metavar="NAME", help="Which of a bundle's subgraphs. [default: default]")

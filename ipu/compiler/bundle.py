@@ -58,21 +58,22 @@ class Bundle:
         return self.subgraphs[name]
 
     @property
-    def _main(self) -> Subgraph:
-        return self.subgraphs.get("default") or next(iter(self.subgraphs.values()))
+    def main(self) -> str:
+        """The subgraph that `onnx` and `plan` describe: "default", or the first if none has that name."""
+        return "default" if "default" in self.subgraphs else next(iter(self.subgraphs))
 
     @property
     def onnx(self) -> onnx.ModelProto:
-        """The model that PopART gets for the default subgraph, or for the first if none has that name."""
-        return self._main.model.to_onnx()
+        """The model that PopART gets for the main subgraph."""
+        return self.subgraphs[self.main].model.to_onnx()
 
     @property
     def plan(self) -> Plan:
-        """The stages of that subgraph, with their estimated time and memory."""
-        return self._main.plan
+        """The stages of the main subgraph, with their estimated time and memory."""
+        return self.subgraphs[self.main].plan
 
     def save(self, folder: PathLike) -> None:
-        """Write the bundle as `folder`, which must be new, empty or an older bundle."""
+        """Write the bundle into `folder`. It replaces a bundle that is there, and no other file."""
         from ipu.compiler.storage import save
 
         save(self, folder)

@@ -145,7 +145,8 @@ def _drafts(graph: Graph, fetches: Any, keep: Sequence[str]) -> dict[str, _Draft
         offered["default"] = ({name: name for name in graph.model.outputs}, None)
     if not offered:
         raise CompileError("There is nothing to compute. Give the tensors to fetch, or call graph.add_subgraph.")
-    return {name: _draft(graph, *ends, keep) for name, ends in offered.items()}
+    names = sorted(offered, key=lambda name: name != "default")  # it is saved first, as model.onnx
+    return {name: _draft(graph, *offered[name], keep) for name in names}
 
 
 def _name(graph: Graph, tensor: Any) -> str:

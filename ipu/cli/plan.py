@@ -1,0 +1,95 @@
+"""`ipu plan`, and the options and steps that `ipu compile` shares with it."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import Any, Callable, Sequence
+
+import click
+
+from ipu import compiler, custom_ops
+from ipu.cli import model_options, options
+from ipu.cli.output import json_option, note, print_json, print_table
+from ipu.compiler import report
+from ipu.files import refuse_overwrite
+
+
+def compile_options(function: Callable[..., None]) -> Callable[..., None]:
+    """The arguments of `compile_model`."""
+    shared = [
+        model_options.model_argument,
+        model_options.shape_option,
+        options.ipus_option,
+        model_options.layers_option,
+        model_options.chip_option,
+        options.precision_option,
+        model_options.keep_option,
+        model_options.ops_option,
+        model_options.trust_option,
+    ]
+    for option in reversed(shared):
+        function = option(function)
+    return function
+
+
+def compile_model(model: Path, ops: Sequence[Path], trust_ops: bool, **settings: Any) -> compiler.Bundle:
+    """Compile an ONNX file, or a bundle again. With no split given, the model gets the fewest IPUs that fit."""
+    for folder in ops:
+        custom_ops.load(folder)
+    source = compiler.load(model, trust_ops=trust_ops) if model.is_dir() else model
+    if settings["ipus"] is None and (settings["layers_per_ipu"] or not model.is_dir()):
+        settings["ipus"] = "auto"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            return compiler.compile(source, **settings)
+        finally:
+            for warning in caught:
+                note(f"Warning: {warning.message}")
+
+
+def print_plan(plan: compiler.Plan) -> None:
+    if plan.stages:
+        print_table(*report.stage_table(plan))
+        click.echo()
+        print_table(*report.memory_table(plan))
+        click.echo()
+    click.echo(report.summary(plan))
+
+
+@click.command("plan")
+@compile_options
+@model_options.subgraph_option
+@click.option(
+    "--picture",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw memory and the pipeline's timeline to a .png, .svg or .pdf file.",
+)
+@json_option
+def command(subgraph: str | None, picture: Path | None, as_json: bool, **settings: Any) -> None:
+    """Split MODEL, an ONNX file or a bundle, over IPUs, and estimate its memory and speed.
+
+    Without --ipus it gets the fewest that fit. If it does not fit, the nearest split is shown and the status is 1.
+    """
+
+    def show(plan: compiler.Plan) -> None:
+        if picture:
+            report.draw(plan, picture)
+        if as_json:
+            print_json(plan.to_json())
+        else:
+            print_plan(plan)
+
+    if picture:
+        refuse_overwrite(picture, [settings["model"]])
+    try:
+        bundle = compile_model(**settings)
+    except compiler.PlanError as error:
+        if error.plan:
+            show(error.plan)
+        raise
+    plan = bundle.subgraph(subgraph).plan if subgraph else bundle.plan
+    show(plan)
+    if not plan.fits:
+        raise compiler.PlanError("The bundle does not fit as it is split. Try --ipus auto.")
