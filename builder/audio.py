@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ipu.builder.dtypes import FLOAT32
-from ipu.builder.graph import op
+from ipu.builder.graph import name_scope, op
 from ipu.builder.ops.creation import zeros
 from ipu.builder.ops.elementwise import cast, log, maximum, sqrt
 from ipu.builder.ops.shapes import concat, pad, reshape, split
@@ -19,13 +19,18 @@ from ipu.errors import ShapeError
 def log_mel(samples: Any) -> Tensor:
     """float32 [..., frames, 80] from [..., samples] of 16 kHz mono audio at int16 scale.
 
-    It needs float32 throughout, since spectra at this scale overflow float16.
+    Spectra at this scale overflow float16, so compile a float16 model with `keep_float32=["*log_mel"]`.
     """
-    from ipu.data import mel  # It imports SciPy, which building other graphs does not need.
-
     signal = as_tensor(samples)
     if signal.ndim == 0 or signal.dtype not in ("int16", "int32", "float32"):
         raise ShapeError("needs int16, int32 or float32 samples along the last axis")
+    with name_scope("log_mel"):
+        return _front_end(signal)
+
+
+def _front_end(signal: Tensor) -> Tensor:
+    from ipu.data import mel  # It imports SciPy, which building other graphs does not need.
+
     count = mel.frame_count(signal.shape[-1])
     if count == 0:
         return zeros([*signal.shape[:-1], 0, mel.MEL_BINS])

@@ -23,7 +23,8 @@ def pad_sample(sample: Sample, size: tuple[int, int], max_objects: int) -> Neste
     original = np.array(sample.image.shape[:2])
     height, width = (original * np.min(size / original)).round().clip(1).astype(int).tolist()
     canvas = np.zeros((*size, 3), np.uint8)
-    canvas[:height, :width] = Image.fromarray(sample.image).resize((width, height), Image.Resampling.BILINEAR)
+    resized = Image.fromarray(sample.image).resize((width, height), Image.Resampling.BILINEAR)
+    canvas[:height, :width] = np.asarray(resized)
     scale = np.array([width / original[1], height / original[0]] * 2, np.float32)
     spare = (0, max_objects - len(sample.boxes))
     return NestedMap(

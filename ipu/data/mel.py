@@ -51,7 +51,8 @@ def window() -> np.ndarray:
 
 def mel_filters() -> np.ndarray:
     """[513, 80]: triangles that are straight, and evenly spaced, on the mel scale."""
-    corners, spacing = np.linspace(*_mel(np.array(_BAND_HERTZ)), MEL_BINS + 2, retstep=True)
+    low, high = _mel(np.array(_BAND_HERTZ))
+    corners, spacing = np.linspace(low, high, MEL_BINS + 2, retstep=True)
     bins = _mel(np.linspace(0, SAMPLE_RATE / 2, FFT_SIZE // 2 + 1))
     return np.maximum(0, 1 - np.abs(bins[:, None] - corners[1:-1]) / spacing).astype(np.float32)
 

@@ -7,6 +7,8 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Callable, Iterable, Iterator, TypeVar
 
+import numpy as np
+
 from ipu.errors import DataError
 
 T = TypeVar("T")
@@ -22,6 +24,9 @@ def parallel_map(function: Callable[[T], U], items: Iterable[T], *, workers: int
         workers = min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_WORKERS)
     if workers < 1:
         raise DataError(f"workers is {workers}; it must be at least 1.")
+    # Once glibc has seen a block this large freed, it reuses smaller ones instead of handing them back to
+    # the kernel. Faulting each picture's pages in again would cost a tenth of the time to decode it.
+    np.empty(16 << 20, np.uint8)
     pending: deque[Future[U]] = deque()
     with ThreadPoolExecutor(workers, thread_name_prefix="ipu-data") as pool:
         try:

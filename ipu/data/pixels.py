@@ -54,7 +54,7 @@ def orientation(image: Image.Image) -> int:
     # Pillow would decode a whole PNG to look for EXIF after its pixels, where no camera puts it.
     if image.format == "PNG" and "exif" not in image.info:
         return 1
-    code = image.getexif().get(ExifTags.Base.Orientation)
+    code = image.getexif().get(ExifTags.Base.Orientation, 1)
     return code if code in range(1, 9) else 1
 
 

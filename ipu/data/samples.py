@@ -124,7 +124,8 @@ class Dataset(ABC):
 
     def to_coco(self) -> dict[str, Any]:
         """The ground truth as parsed COCO JSON. Difficult objects become crowds, which COCO AP ignores."""
-        images, objects = [], []
+        images = []
+        objects: list[dict[str, Any]] = []
         for index in range(len(self)):
             item = self.annotation(index)
             images.append({"id": item.image_id, "file_name": item.name})

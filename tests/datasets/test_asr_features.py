@@ -1,6 +1,8 @@
 import gzip
 import io
 import json
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -11,6 +13,8 @@ soundfile = pytest.importorskip("soundfile")
 
 from ipu.cli import main
 from ipu.data import log_mel, parse_example, read_tfrecords, speech
+from ipu.launch.job import Job
+from support.pod import environment
 
 IDS = [f"19-198-{number:04d}" for number in range(12)]
 PCM = np.random.default_rng(0).integers(-3000, 3000, 12_000).astype(np.int16)
@@ -179,3 +183,14 @@ def test_no_shard_has_its_name_until_the_end(folder, monkeypatch):
 )
 def test_options_that_would_lose_data_are_refused(options, status, message):
     assert message in run(options, status).output
+
+
+@pytest.mark.slow
+def test_two_mpi_instances_write_what_one_would(folder):
+    run("-o one/t --output-shards 3")
+    command = [sys.executable, "-m", "ipu", "data", "asr-features", "a.tar.gz", "-o", "two/t", "--output-shards=3"]
+    launched = [*Job([], 2, 2, 1).mpirun({}), *command, "--transcripts=text.json", "--json"]
+    done = subprocess.run(launched, env=environment(), capture_output=True, text=True, timeout=90)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["utterances"] == len(IDS)
+    assert contents(folder / "two") == contents(folder / "one")
