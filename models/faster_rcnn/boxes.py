@@ -56,9 +56,13 @@ def decode(offsets: bF.Tensor, references: bF.Tensor, weights: Sequence[float]) 
     return bF.concat([centre - half, centre + half], axis=-1)
 
 
-def clip(boxes: bF.Tensor, sizes: bF.Tensor) -> bF.Tensor:
-    """Limit [B, N, 4] boxes to pictures whose (width, height) are `sizes` [B, 2]."""
-    return bF.minimum(bF.relu(boxes), bF.concat([sizes, sizes], axis=1)[:, None])
+def extent(filled: bF.Tensor) -> bF.Tensor:
+    """Pictures' (height, width), [B, 2], as (width, height, width, height), [B, 1, 4]."""
+    return filled.cast("float32")[:, None, [1, 0, 1, 0]]
+
+
+def clip(boxes: bF.Tensor, filled: bF.Tensor) -> bF.Tensor:
+    return bF.minimum(bF.relu(boxes), extent(filled))
 
 
 def smaller_than(boxes: bF.Tensor, least: float) -> bF.Tensor:

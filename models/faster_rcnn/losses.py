@@ -93,20 +93,20 @@ def _sample_boxes(proposals: Proposals, objects: Objects, count: int) -> tuple[S
 def build_losses(network: Network, batch: int, max_objects: int) -> dict[str, bF.Tensor]:
     """The losses under torchvision's names, and their sum as "loss".
 
-    Adds the placeholders "images", "sizes", "boxes", "labels", "rpn/anchor_ranks" and "rpn/box_ranks".
+    Adds the placeholders "pixels", "filled", "boxes", "labels", "rpn/anchor_ranks" and "rpn/box_ranks".
     """
     settings = network.settings
-    images = bF.placeholder("float32", [batch, 3, *settings.image_size], "images")
-    sizes = bF.placeholder("float32", [batch, 2], "sizes")
+    pixels = bF.placeholder("uint8", [batch, *settings.image_size, 3], "pixels")
+    filled = bF.placeholder("int32", [batch, 2], "filled")
     objects = Objects(
         bF.placeholder("float32", [batch, max_objects, 4], "boxes"),
         bF.placeholder("int32", [batch, max_objects], "labels"),
     )
-    maps, losses = network.pyramid(images), {}
+    maps, losses = network.pyramid(pixels, filled), {}
     with bF.layer("rpn"):
         levels = network.score_anchors(maps)
         losses["loss_objectness"], losses["loss_rpn_box_reg"] = _anchor_losses(levels, objects, settings.anchor_samples)
-        proposals = propose(levels, sizes, settings.training_proposals)
+        proposals = propose(levels, filled, settings.training_proposals)
         samples, boxes, matched = _sample_boxes(proposals, objects, settings.box_samples)
         targets = geometry.encode(matched.boxes, boxes, BOX_WEIGHTS)
     logits, offsets = network.classify(maps, boxes)

@@ -10,10 +10,11 @@ import numpy as np
 from ipu import builder as bF
 from ipu.builder.detection import Detections
 from ipu.builder.roi_align import pyramid_align
+from ipu.models.architecture import pixel_mask
 from ipu.models.faster_rcnn import boxes as geometry
 from ipu.models.faster_rcnn.settings import STRIDES, Settings
 from ipu.models.faster_rcnn.weights import BODY, POOLED_SIDE, head_names
-from ipu.models.resnet import STAGES, resnet_features
+from ipu.models.resnet import IMAGENET_MEAN, IMAGENET_STD, STAGES, resnet_features
 
 ANCHOR_WEIGHTS, BOX_WEIGHTS = (1.0, 1.0, 1.0, 1.0), (10.0, 10.0, 5.0, 5.0)  # of the offsets in each stage
 _PROPOSAL_IOU = 0.7
@@ -60,8 +61,11 @@ class Network:
         weight, bias = self._parameters(name)
         return bF.linear(x, weight.T, bias)
 
-    def pyramid(self, images: bF.Tensor) -> list[bF.Tensor]:
-        """The feature maps at `STRIDES` of normalised `images` [B, 3, H, W]."""
+    def pyramid(self, pixels: bF.Tensor, filled: bF.Tensor) -> list[bF.Tensor]:
+        """The feature maps at `STRIDES` of uint8 canvases [B, H, W, 3], with pictures in their top left `filled`."""
+        mean, deviation = (255 * np.reshape(values, (3, 1, 1)) for values in (IMAGENET_MEAN, IMAGENET_STD))
+        images = (pixels.transpose(0, 3, 1, 2).cast("float32") - mean) * (1 / deviation)
+        images = images * pixel_mask(filled, *pixels.shape[1:3])[:, None].cast("float32")
         stages = resnet_features(images, self.weights, BODY, train=self.train, epsilon=self.settings.norm_epsilon)
         with bF.layer("backbone.fpn"):
             for stage, x in zip(STAGES[1:], stages):
@@ -75,11 +79,12 @@ class Network:
 
     def score_anchors(self, maps: Sequence[bF.Tensor]) -> list[Level]:
         levels, settings = [], self.settings
+        canvas = [side * STRIDES[0] for side in maps[0].shape[2:]]
         for x, size in zip([*maps, maps[-1][:, :, ::2, ::2]], settings.anchor_sizes):
             hidden = bF.relu(self._conv("rpn.head.conv.0.0", x))
             logits = self._conv("rpn.head.cls_logits", hidden).transpose(0, 2, 3, 1).flatten(1)
             offsets = self._conv("rpn.head.bbox_pred", hidden).transpose(0, 2, 3, 1).reshape(*logits.shape, 4)
-            anchors = geometry.anchors(settings.image_size, x.shape[2:], size, settings.aspect_ratios)
+            anchors = geometry.anchors(canvas, x.shape[2:], size, settings.aspect_ratios)
             levels.append(Level(anchors, logits, offsets))
         self._watch("rpn.head.cls_logits", *(level.logits for level in levels))
         self._watch("rpn.head.bbox_pred", *(level.offsets for level in levels))
@@ -101,17 +106,14 @@ class Network:
             self._watch("roi_heads.box_predictor", logits, offsets)
             return logits.reshape(*boxes.shape[:2], -1), offsets.reshape(*boxes.shape[:2], -1, 4)
 
-    def detect(self, images: bF.Tensor, sizes: bF.Tensor) -> tuple[Proposals, Detections]:
-        """Find objects in pictures that fill the top left `sizes` [B, 2] (width, height) of `images`.
-
-        The detections' classes count from 0, without the background.
-        """
-        maps = self.pyramid(images)
+    def detect(self, pixels: bF.Tensor, filled: bF.Tensor) -> tuple[Proposals, Detections]:
+        """Boxes in pixels of the canvas. The detections' classes count from 0, without the background."""
+        maps = self.pyramid(pixels, filled)
         with bF.layer("rpn"):
-            proposals = propose(self.score_anchors(maps), sizes, self.settings.proposals)
+            proposals = propose(self.score_anchors(maps), filled, self.settings.proposals)
         logits, offsets = self.classify(maps, proposals.boxes)
         with bF.layer("detections"):
-            return proposals, _select(logits, offsets, proposals, sizes, self.settings)
+            return proposals, _select(logits, offsets, proposals, filled, self.settings)
 
 
 def _add_doubled(fine: bF.Tensor, coarse: bF.Tensor) -> bF.Tensor:
@@ -121,7 +123,7 @@ def _add_doubled(fine: bF.Tensor, coarse: bF.Tensor) -> bF.Tensor:
     return (fine.reshape(batch * channels, height, 2, 2 * width) + rows).reshape(fine.shape)
 
 
-def propose(levels: Sequence[Level], sizes: bF.Tensor, count: int) -> Proposals:
+def propose(levels: Sequence[Level], filled: bF.Tensor, count: int) -> Proposals:
     """The best `count` anchors of each level, moved by their offsets, and thinned to `count` by NMS in each level."""
     best = []
     for level in levels:
@@ -129,7 +131,7 @@ def propose(levels: Sequence[Level], sizes: bF.Tensor, count: int) -> Proposals:
         offsets = geometry.take(bF.detach(level.offsets), indices)
         best.append((scores, offsets, bF.embedding(bF.constant(level.anchors), indices)))
     scores, offsets, anchors = (bF.concat(parts, axis=1) for parts in zip(*best))
-    boxes = geometry.clip(geometry.decode(offsets, anchors, ANCHOR_WEIGHTS), sizes)
+    boxes = geometry.clip(geometry.decode(offsets, anchors, ANCHOR_WEIGHTS), filled)
     origin = np.repeat(np.arange(len(levels)), [min(count, len(level.anchors)) for level in levels])
     kept = bF.batched_nms(
         bF.where(geometry.smaller_than(boxes, _SMALLEST_PROPOSAL), math.nan, scores),  # NMS never keeps a NaN
@@ -142,12 +144,12 @@ def propose(levels: Sequence[Level], sizes: bF.Tensor, count: int) -> Proposals:
 
 
 def _select(
-    logits: bF.Tensor, offsets: bF.Tensor, proposals: Proposals, sizes: bF.Tensor, settings: Settings
+    logits: bF.Tensor, offsets: bF.Tensor, proposals: Proposals, filled: bF.Tensor, settings: Settings
 ) -> Detections:
     """Every proposal stands for every class, with that class's own box."""
     scores = bF.where(proposals.valid[..., None], bF.softmax(logits)[..., 1:], math.nan)
     boxes = geometry.decode(offsets[:, :, 1:], proposals.boxes[:, :, None], BOX_WEIGHTS)
-    boxes = geometry.clip(boxes.flatten(1, 2), sizes)
+    boxes = geometry.clip(boxes.flatten(1, 2), filled)
     return bF.batched_nms(
         bF.where(geometry.smaller_than(boxes, _SMALLEST_DETECTION), math.nan, scores.flatten(1)),
         boxes,

@@ -1,0 +1,1 @@
+"""`ipu train`: the config file, the data, the checkpoints and the loop."""

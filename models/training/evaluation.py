@@ -1,0 +1,21 @@
+"""COCO AP on the validation set, through the Detector that `ipu detect` uses."""
+
+from __future__ import annotations
+
+from ipu import instances
+from ipu.data.samples import Dataset
+from ipu.metrics import coco_ap
+from ipu.models.detector import Detector
+
+
+def evaluate(detector: Detector, dataset: Dataset) -> dict[str, float]:
+    """COCO's twelve figures, on instance 0. Every instance takes a share of the pictures."""
+    job = instances.current()
+    samples = dataset.stream(instance=job.index, instances=job.count)
+    results = [
+        {"image_id": image_id, "category_id": category, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
+        for image_id, found in detector.stream((sample.image_id, sample.image) for sample in samples)
+        for (x1, y1, x2, y2), score, category in zip(*(values.tolist() for values in found))
+    ]
+    shares = job.gather(results)
+    return {} if shares is None else coco_ap(dataset.to_coco(), [row for share in shares for row in share]).stats
