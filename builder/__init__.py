@@ -19,6 +19,7 @@ from ipu.builder.graphcore import (
     sub,
     to_tensor,
 )
+from ipu.builder.metrics import mean_iou
 from ipu.builder.ops.creation import (
     arange,
     assign,
@@ -139,7 +140,7 @@ __all__ = [
     "Graph", "layer", "name_scope", "stage",
     "TTensor", "add", "add_input_tensor", "cast", "div", "get_builder", "get_valid_area_mask", "load_lib",
     "mappin_gc2npy", "mul", "reduceSum", "sub", "to_tensor",
-    "batched_nms", "nms", "roi_align",
+    "batched_nms", "nms", "mean_iou", "roi_align",
     "arange", "assign", "constant", "full", "group", "ones", "ones_like", "placeholder", "variable",
     "zeros", "zeros_like",
     "abs", "acos", "asin", "atan", "ceil", "clip", "cos", "cosh", "detach", "equal", "erf", "exp", "expm1",

@@ -154,6 +154,11 @@ class Session:
             self._check_open()
             return self._executable.run(step) if self._executable else [{}]
 
+    @property
+    def step_size(self) -> int:
+        """How many micro-batches the device takes at once. Streaming fewer leaves part of a step to padding."""
+        return self._executable.step_size if self._executable else 1
+
     def weights(self) -> dict[str, np.ndarray]:
         """The present value of each variable that the fetches use, by name."""
         with self._lock:
