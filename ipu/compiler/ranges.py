@@ -174,7 +174,8 @@ def _cast(node: Node, model: Model, inputs: Sequence[Range]) -> Range:
     source = model.info[node.inputs[0]].dtype
     if source.kind == "f":
         return Range(inputs[0].size, True)
-    return Range(1 if source == BOOL else ORDINARY, source.itemsize > 1)
+    # 16-bit integers are samples that use their whole range. 32-bit ones are mostly indices and masks.
+    return Range(1 if source == BOOL else 2.0**15 if source.itemsize == 2 else ORDINARY, source.itemsize > 1)
 
 
 @_rule("BatchNormalization GroupNormalization InstanceNormalization")
@@ -195,4 +196,5 @@ def _matrix(node: Node, model: Model, inputs: Sequence[Range]) -> Range:
         return Range(math.hypot(a.size * b.size * scale, bias))
     # With no weight, as in attention, training is trusted to have kept the product in range.
     gain = max((x.size * scale for x in (a, b) if x.fixed), default=1)
-    return Range(math.hypot(ORDINARY * max(gain, 1), bias))
+    raw = max((x.size for x in (a, b) if x.precise), default=0)  # no layer has brought it to an ordinary size yet
+    return Range(math.hypot(max(ORDINARY, raw) * max(gain, 1), bias))

@@ -22,6 +22,7 @@ from ipu.compiler import manifest
 from ipu.compiler.bundle import Bundle, Subgraph
 from ipu.compiler.manifest import BundleError
 from ipu.compiler.plan import Plan
+from ipu.custom_ops.toolchain import Sources
 from ipu.files import PathLike, atomic_path
 from ipu.nested import leaves, map_leaves
 
@@ -112,14 +113,10 @@ def _save_ops(bundle: Bundle, write: Write) -> list[dict[str, Any]]:
         source = custom_ops.folder_of(domain, op)
         if source is not None and source not in folders:
             folders[source] = f"ops/{len(folders)}"
-            for name, content in _sources(source).items():
+            for name, content in Sources.read(source).contents.items():
                 write(f"{folders[source]}/{name}", content)
         records.append({"domain": domain, "op": op, "folder": source and folders[source]})
     return records
-
-
-def _sources(folder: Path) -> dict[str, bytes]:
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in custom_ops.source_files(folder)}
 
 
 def load(folder: PathLike, *, trust_ops: bool = False) -> Bundle:
@@ -194,10 +191,10 @@ def _foreign_ops(folder: Path, fields: Mapping[str, Any], read: Read) -> dict[st
         if record["folder"] is not None:
             source, prefix = manifest.inside(folder, record["folder"]), f"{record['folder']}/"
             listed = {name[len(prefix) :]: read(name) for name in fields["files"] if name.startswith(prefix)}
-            extra = {path.relative_to(source).as_posix() for path in custom_ops.source_files(source)} - listed.keys()
+            extra = Sources.read(source).contents.keys() - listed.keys()
             if extra:
                 raise manifest.damaged(folder, f"{prefix}{min(extra)} is not listed in its manifest")
             loaded = custom_ops.folder_of(record["domain"], record["op"])
-            if loaded is None or _sources(loaded) != listed:
+            if loaded is None or Sources.read(loaded).contents != listed:
                 found[f"{record['domain']}.{record['op']}"] = source
     return found

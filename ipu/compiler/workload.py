@@ -153,6 +153,7 @@ class Workload:
                 reused[index] = min(max(free, default=0), sum(info[name].nbytes for name in node.outputs if name))
         self.live = np.cumsum(live)[:-1] - reused + self.scratch
         self.crossing = np.cumsum(crossing)  # bytes that a cut at each position sends to the next IPU
+        self.checkpoint = self.crossing.mean()  # what recomputation must keep to start again from a position
         self.streamed_in = _running_total(streamed_in)
         self.streamed = self.streamed_in + _running_total(streamed_out)
 
@@ -207,7 +208,7 @@ class Workload:
                 stash = held[KEPT] + received * (in_flight - 1) * (held[KEPT] > 0)
                 if stop == len(self.nodes):
                     # One IPU keeps checkpoints, spaced so that they take as much as the activations between two.
-                    stash = np.where(start == 0, np.minimum(stash, 2 * np.sqrt(held[KEPT] * peak)), stash)
+                    stash = np.where(start == 0, np.minimum(stash, 2 * np.sqrt(held[KEPT] * self.checkpoint)), stash)
         links = (self.crossing[start] + self.crossing[stop]) * (2 if self.training else 1)
         buffers = links + self.streamed[stop] - self.streamed[start]
         return Memory(held[WEIGHTS], held[OPTIMIZER], held[CODE] + RUNTIME_BYTES, peak, buffers, stash)
