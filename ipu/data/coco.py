@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Any, Callable, Mapping, TypeVar
 
 import numpy as np
 
 from ipu.data.folders import Entry, FolderDataset, labelled_size
-from ipu.data.samples import Labels, Object, make_annotation
+from ipu.data.samples import Labels, Object, class_name, make_annotation
 from ipu.errors import DataError
 
 T = TypeVar("T")
@@ -21,7 +22,11 @@ def open_coco(path: Path, images: Path | None, categories: Mapping[int, str] | N
     def read(section: str, convert: Callable[[Any], T]) -> list[T]:
         return [_convert(convert, item, path, f"{section}[{i}]") for i, item in enumerate(document[section])]
 
-    names = _unique(read("categories", lambda item: (int(item["id"]), str(item["name"]))), "category", path)
+    names = _unique(
+        read("categories", lambda item: (int(item["id"]), class_name(str(item["name"] or item["id"])))),
+        "category",
+        path,
+    )
     pictures = _unique(read("images", lambda item: (str(item["id"]), item)), "image", path)
     labels = Labels(dict(sorted(names.items())) if categories is None else categories)
     objects: dict[str, list[Object]] = {key: [] for key in pictures}
@@ -87,6 +92,8 @@ def _box(item: Any) -> list[float]:
     if not isinstance(item["bbox"], list) or len(item["bbox"]) != 4:
         raise DataError(f"its bbox is {item['bbox']!r}, where [x, y, width, height] is expected.")
     x, y, width, height = map(float, item["bbox"])
+    if not math.isfinite(x + y + width + height):
+        raise DataError(f"its bbox {item['bbox']} has a value that is not a finite number.")
     return [x, y, x + width, y + height]
 
 

@@ -8,13 +8,14 @@ from typing import Iterator
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ipu.errors import DataError
 from ipu.files import PathLike
 
 # Pillow knows more, but some of its readers (EPS) start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _FAST_PATH_PIXELS = 64_000_000
 
 
@@ -24,8 +25,10 @@ def read_photo(source: PathLike | bytes, *, rotate: bool = True, name: str | Non
     Transparent parts are white. `rotate=False` ignores the EXIF orientation. `name` is used in errors.
     """
     with open_image(source, name) as image:
-        if rotate:
-            ImageOps.exif_transpose(image, in_place=True)
+        image.load()  # Pillow turns a TIFF itself as it loads it.
+        # Not exif_transpose: it also rewrites the EXIF block, and fails on the odd tags of some cameras.
+        if rotate and (code := orientation(image)) > 1:
+            image = image.transpose(Image.Transpose[_TURNS[code - 2]])
         image = _to_8_bits(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -148,19 +148,24 @@ def _turns(size: int, seed: int | None, epochs: int | None, first: int, step: in
         yield from ((position, int(order[position % size])) for position in group)
 
 
+def class_name(typed: str) -> str:
+    """A name without the stray or non-breaking spaces that would split one class in two."""
+    return " ".join(typed.split())
+
+
 class Labels:
     """Turns a file's category ids or names into positions in `categories`."""
 
     def __init__(self, categories: Mapping[int, str]) -> None:
         self.categories = categories
         self._by_id = {key: label for label, key in enumerate(categories)}
-        self._by_name = {name: label for label, name in enumerate(categories.values())}
+        self._by_name = {name: label for label, name in enumerate(map(class_name, categories.values()))}
 
     def find(self, key: int | None, name: str | None) -> int:
         """Names decide, since tools number the same classes differently from one export to the next."""
         label = None if key is None else self._by_id.get(key)
         if name and (label is None or self.categories[key or 0] != name):
-            label = self._by_name.get(name)
+            label = self._by_name.get(class_name(name))
         if label is None:
             known = ", ".join(f"{key} ({name})" for key, name in self.categories.items())
             raise DataError(f"the category {name or key!r} is not among the dataset's: {known}.")

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from ipu.data.folders import Entry, FolderDataset, labelled_size
-from ipu.data.samples import Labels, Object, make_annotation
+from ipu.data.samples import Labels, Object, class_name, make_annotation
 from ipu.errors import DataError
 
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
@@ -23,7 +23,7 @@ def open_voc(path: Path, images: Path | None, categories: Mapping[int, str] | No
         files = _listed_files(path)
     if categories is None:
         # Parsing twice keeps one tree in memory at a time.
-        names = {_text(item, "name") for file in files for item in _parse(file).findall("object")}
+        names = {class_name(_text(item, "name")) for file in files for item in _parse(file).findall("object")}
         categories = dict(enumerate(sorted(names), start=1))
     labels = Labels(categories)
     entries = [_entry(file, labels) for file in files]

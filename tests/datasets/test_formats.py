@@ -94,6 +94,7 @@ def changed_coco(tmp_path, section, changes):
         ("annotations", {"bbox": [], "segmentation": [[2, 3, 12, 3, 5, 8]], "area": None}),
         ("images", {"file_name": "C:\\Users\\me\\images\\0.PNG"}),
         ("images", {"file_name": "/data/upload/%30.png"}),
+        ("categories", {"name": " toothbrush\u00a0"}),
         ("images", {"height": None, "width": 0}),
     ],
 )
@@ -141,7 +142,7 @@ def test_two_candidates_for_a_picture_are_not_guessed_between(tmp_path):
     "section, changes, message",
     [
         ("annotations", {"bbox": [1, 2, 3]}, r"labels.json, annotations\[0\]: its bbox is \[1, 2, 3\]"),
-        ("annotations", {"bbox": [1, 2, 3, float("nan")]}, "labels.json.*not a finite number"),
+        ("annotations", {"bbox": [1, 2, 3, float("nan")]}, r"annotations\[0\].*not a finite number"),
         ("annotations", {"image_id": 7}, "image_id 7 is not in 'images'"),
         ("annotations", {"category_id": 7}, "category_id 7 is not in 'categories'"),
         ("images", {"id": 11}, "image id 11 occurs twice"),

@@ -1,10 +1,11 @@
+import io
 import os
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ipu.data import find_photos, make_example, read_photo, write_tfrecords
 from ipu.errors import DataError
@@ -55,6 +56,13 @@ def test_exif_rotation_can_be_switched_off(format, orientation, turns):
     content = encoded(Image.fromarray(PIXELS), format, orientation, lossless=True)
     np.testing.assert_array_equal(read_photo(content), np.rot90(PIXELS, turns))
     np.testing.assert_array_equal(read_photo(content, rotate=False), PIXELS)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_all_eight_orientations_agree_with_pillow(format, orientation):
+    content = encoded(PIXELS, format, orientation)
+    np.testing.assert_array_equal(read_photo(content), ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
 
 
 def huge_png():
