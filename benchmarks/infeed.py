@@ -27,7 +27,7 @@ CASES = [
     ((16, 3, 224, 224), (4, 1, 1, 1)),
     ((1, 3, 800, 1344), (1, 1, 2, 2)),
 ]
-BYTES_A_ROUND, ROUNDS = 2**31, 5
+BYTES_A_ROUND, ROUNDS = 2**30, 15
 
 
 def build(shape: tuple[int, ...], dims: tuple[int, ...] | None) -> tuple:

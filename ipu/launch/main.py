@@ -18,9 +18,9 @@ from ipu.launch.job import Job, slurm_hosts
 ROOT = Path(__file__).resolve().parents[2]
 
 # Commands whose instances share the work. Any other would do all of it once in each.
-_SHARING = ("detect", "demo", "train")
-# The extra that a command needs, by its first words.
-_EXTRAS = {("demo",): "demo", ("test",): "test", ("data", "asr-features"): "audio"}
+_ON_DEVICE = ("detect", "demo", "train")
+_SHARING = (*_ON_DEVICE, "data asr-features")
+_EXTRAS = {"demo": "demo", "test": "test", "data asr-features": "audio"}
 _VIPU = {
     "partition": "IPUOF_VIPU_API_PARTITION_ID",
     "allocation": "VIPU_ALLOCATION_ID",
@@ -71,6 +71,10 @@ def _parser(environ: Mapping[str, str]) -> argparse.ArgumentParser:
     return parser
 
 
+def _name(command: list[str]) -> str:
+    return " ".join(command[:2]) if command[0] == "data" else command[0]
+
+
 def _command_options(command: list[str]) -> argparse.Namespace:
     """The options of the `ipu` command that the launcher has to know too."""
     parser = argparse.ArgumentParser(prog="run_ipu.sh", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False)
@@ -97,16 +101,16 @@ def _launcher(options: argparse.Namespace, has_sdk: bool, environ: Mapping[str, 
     """The words that go before `ipu`, none if it runs by itself, and the number of instances."""
     vipu = {name: getattr(options, f"vipu_{name.replace('-', '_')}") for name in _VIPU}
     asked = options.hosts is not None or (options.instances or 1) > 1 or any(vipu.values())
-    if options.command[0] not in _SHARING:
+    command = _name(options.command)
+    if command not in _SHARING:
         if asked:
             raise Error(
-                f"`{options.command[0]}` runs as one process. --hosts, --instances and --vipu-* are for "
-                f"{', '.join(_SHARING)}."
+                f"`{command}` runs as one process. --hosts, --instances and --vipu-* are for {', '.join(_SHARING)}."
             )
         return [], 1
     own = _command_options(options.command)
     hosts, instances = _placement(options, environ)
-    on_ipus = has_sdk and own.device in ("auto", "ipu")
+    on_ipus = has_sdk and command in _ON_DEVICE and own.device in ("auto", "ipu")
     replicated = on_ipus and own.replicas > 1 and own.ipus is not None
     if own.help or not (hosts or instances > 1 or replicated or (on_ipus and asked)):
         return [], 1
@@ -139,8 +143,11 @@ def launch(arguments: list[str], environ: Mapping[str, str]) -> None:
         return
     if launcher and not shutil.which(launcher[0], path=environ["PATH"]):
         raise Error(f"{launcher[0]} was not found. {_MISSING[launcher[0]]}")
-    extras = {extra for start, extra in _EXTRAS.items() if tuple(words[: len(start)]) == start}
+    extras = {extra for name, extra in _EXTRAS.items() if name == _name(words)}
     environment.prepare(extras | {"mpi"} if instances > 1 else extras)
+    if launcher and not sys.stdout.isatty():
+        # mpirun gives each instance a terminal, so Rich would write its colour codes into a pipe.
+        environ = {"TTY_COMPATIBLE": "0", **environ}
     if words[0] == "test":
         os.chdir(ROOT)
     os.execvpe(command[0], command, environ)

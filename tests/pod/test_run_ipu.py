@@ -192,6 +192,7 @@ def test_the_newest_sdk_is_found(tmp_path, log, monkeypatch):
         ("detect x --replicas 2 --ipus 4", "poprun --num-instances=1 --num-replicas=2 --ipus-per-replica=4"),
         ("--hosts a,b train c", "poprun --host=a,b --num-instances=2 --num-replicas=2"),
         ("--instances 2 detect x --device sim", "mpirun -n 2"),
+        ("--instances 2 data asr-features x", "mpirun -n 2"),
         ("--sdk none --instances 2 detect x --ipus auto", "mpirun -n 2"),
     ],
 )

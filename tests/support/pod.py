@@ -54,10 +54,11 @@ def fake_venv(folder, log):
     return folder
 
 
-def live_venv(folder):
-    """Like `fake_venv`, but its `ipu` is the real one."""
+def live_venv(folder, prelude=""):
+    """Like `fake_venv`, but its `ipu` is the real one, run after the Python in `prelude`."""
+    program = f"{prelude}\nfrom ipu.cli import main\nmain()"
     script(folder / "bin" / "python", "")
-    script(folder / "bin" / "ipu", f'exec {shlex.quote(sys.executable)} -m ipu "$@"')
+    script(folder / "bin" / "ipu", f'exec {shlex.join([sys.executable, "-c", program])} "$@"')
     return folder
 
 
