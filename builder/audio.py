@@ -19,7 +19,8 @@ from ipu.errors import ShapeError
 def log_mel(samples: Any) -> Tensor:
     """float32 [..., frames, 80] from [..., samples] of 16 kHz mono audio at int16 scale.
 
-    Spectra at this scale overflow float16, so compile a float16 model with `keep_float32=["*log_mel"]`.
+    Spectra at this scale overflow float16. In a float16 model, samples that are not int16 need
+    `keep_float32=["*log_mel"]`.
     """
     signal = as_tensor(samples)
     if signal.ndim == 0 or signal.dtype not in ("int16", "int32", "float32"):

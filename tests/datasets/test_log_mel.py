@@ -81,9 +81,9 @@ def test_the_device_gives_no_frames_for_a_short_clip_and_refuses_float16():
             bF.log_mel(bF.placeholder("float16", [2, 800]))
 
 
-def test_the_front_end_can_stay_float32_in_a_float16_model():
+def test_the_front_end_stays_float32_in_a_float16_model():
     with bF.Graph() as graph:
         features = bF.log_mel(bF.placeholder("int16", [2000], "samples"))
-    bundle = ipu.compile(graph, {"features": features}, precision="float16", keep_float32=["*log_mel"])
+    bundle = ipu.compile(graph, {"features": features}, precision="float16")
     with ipu.Session(bundle, device="sim") as session:
         np.testing.assert_allclose(session.run({"samples": NOISE[:2000]}).features, log_mel(NOISE[:2000]), atol=1e-3)
