@@ -1,0 +1,102 @@
+"""Computing a node whose inputs are all known, in the model's own dtypes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from ipu.builder.dtypes import onnx_code
+from ipu.builder.ir import Info, Node
+from ipu.compiler.importer.values import PLAIN_TYPES, Known, Value, check_size, fixed_shape, is_plain, type_of
+
+# Every supported ONNX Runtime has this opset. Later ones added ops, types and attributes but changed no result,
+# and a node that uses any of those is not folded here.
+_RUNTIME_OPSET = 21
+_SHAPE_DATA = 64  # elements; larger inputs never decide a shape
+_NEVER = ("Bernoulli", "Dropout", "Multinomial", "NonMaxSuppression", "Random")
+
+# Results that share their input's memory, given the result's Info. They keep weights from being copied.
+_VIEWS: dict[str, Callable[[Node, np.ndarray, Info], np.ndarray]] = {
+    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda node, x, y: x.reshape(y.shape)),
+    "Transpose": lambda node, x, y: x.transpose(node.attrs.get("perm")),
+    "Expand": lambda node, x, y: np.broadcast_to(x, y.shape),
+    "ConstantOfShape": lambda node, x, y: np.broadcast_to(node.attrs.get("value", np.float32(0)).reshape(()), y.shape),
+}
+
+
+def _numbered(node: Node) -> onnx.NodeProto:
+    inputs = [name and f"x{index}" for index, name in enumerate(node.inputs)]
+    outputs = [f"y{index}" for index in range(len(node.outputs))]
+    return Node(node.op, inputs, outputs, node.own_attrs).to_onnx()
+
+
+def infer_outputs(node: Node, inputs: Sequence[Value], opset: int) -> list[Info | None]:
+    """What ONNX's own inference says of each output; None where it cannot tell, or the node is not valid."""
+    proto = _numbered(node)
+    try:
+        types = {name: type_of(value) for name, value in zip(proto.input, inputs)}
+        data = {
+            name: numpy_helper.from_array(value.array)
+            for name, value in zip(proto.input, inputs)
+            if isinstance(value, Known) and value.array.size <= _SHAPE_DATA
+        }
+        schema, imports = onnx.defs.get_schema(node.op, opset, node.domain), [helper.make_opsetid("", opset)]
+        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
+    except (ValueError, onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        found = {}
+    return [info_of(found.get(name, onnx.TypeProto())) for name in proto.output]
+
+
+def info_of(type_proto: onnx.TypeProto) -> Info | None:
+    shape, dtype = fixed_shape(type_proto.tensor_type), PLAIN_TYPES.get(type_proto.tensor_type.elem_type)
+    return None if shape is None or dtype is None else Info(shape, dtype)
+
+
+def fold(node: Node, inputs: Sequence[Value], opset: int) -> list[np.ndarray] | None:
+    """The outputs of a standard node, or None if it must be lowered instead."""
+    arrays = {f"x{index}": value.array for index, value in enumerate(inputs) if isinstance(value, Known)}
+    if len(arrays) < sum(map(bool, node.inputs)) or not arrays or node.op.startswith(_NEVER):
+        return None
+    if not all(map(is_plain, arrays.values())):
+        return None
+    opset = min(opset, _RUNTIME_OPSET)
+    infos = infer_outputs(node, inputs, opset)
+    given = sum(array.nbytes for array in arrays.values())
+    for info in infos:
+        if info is not None and info.nbytes > given:
+            check_size(info.shape, info.dtype.itemsize)
+    first = infos[0]
+    # Without a known size, only the ops whose results cannot outgrow their inputs by much are safe to run.
+    if None in infos and node.op not in ("Compress", "NonZero", "Unique", "Split", "Slice", "Squeeze"):
+        return None
+    if first is not None and node.op in _VIEWS:
+        fits = node.op in ("Expand", "ConstantOfShape") or math.prod(first.shape) == arrays["x0"].size
+        return [_VIEWS[node.op](node, arrays["x0"], first)] if fits else None
+    session = _session(_numbered(node).SerializeToString(), tuple((k, v.dtype) for k, v in arrays.items()), opset)
+    if node.op in ("Div", "Mod") and arrays["x1"].dtype.kind != "f" and not arrays["x1"].all():
+        raise ZeroDivisionError("it divides an integer by zero")  # which would end the process
+    try:
+        return session and session.run(None, {name: np.asarray(x, order="C") for name, x in arrays.items()})
+    except Exception:  # ONNX Runtime's errors share no base. The op's rule will say what is wrong.
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _session(node: bytes, inputs: tuple[tuple[str, np.dtype], ...], opset: int) -> Any:
+    """A session for one node on inputs of any shape, or None if ONNX Runtime has no kernel for it."""
+    proto = onnx.NodeProto.FromString(node)
+    declared = [helper.make_tensor_value_info(name, onnx_code(dtype), None) for name, dtype in inputs]
+    graph = helper.make_graph([proto], "fold", declared, [onnx.ValueInfoProto(name=name) for name in proto.output])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level, options.enable_cpu_mem_arena = 1, 4, False
+    try:
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    except Exception:
+        return None

@@ -1,0 +1,35 @@
+"""Ops that are defined by other ops: a model's own functions, and the bodies in ONNX's schemas."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import onnx
+
+from ipu.builder.ir import Node
+from ipu.compiler.importer.values import Value, type_of
+
+
+def schema_with_body(node: Node, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        schema = onnx.defs.get_schema(node.op, opset, node.domain)
+    except onnx.defs.SchemaError:
+        return None
+    return schema if schema.has_function or schema.has_context_dependent_function else None  # type: ignore[attr-defined]
+
+
+def body_of(schema: onnx.defs.OpSchema, node: Node, inputs: Sequence[Value]) -> onnx.FunctionProto:
+    """The schema's body for this node, with the defaults of its attributes."""
+    if schema.has_context_dependent_function:  # type: ignore[attr-defined]
+        content = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            min(schema.context_dependent_function_opset_versions),  # type: ignore[attr-defined]
+            node.to_onnx(settings=False).SerializeToString(),
+            [type_of(value).SerializeToString() for value in inputs],
+        )
+    else:
+        content = schema.get_function_with_opset_version(min(schema.function_opset_versions))  # type: ignore[attr-defined]
+    body = onnx.FunctionProto.FromString(content)
+    if not body.node:
+        raise ValueError("ONNX does not define it for these inputs and attributes")
+    body.attribute_proto.extend(item.default_value for item in schema.attributes.values() if item.default_value.type)
+    return body

@@ -1,0 +1,73 @@
+"""Fixing the shapes of a model's inputs."""
+
+from __future__ import annotations
+
+from typing import Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from ipu.builder.ir import Info
+from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.values import plain_dtype
+from ipu.errors import ShapeError
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Older files list their weights among the inputs; those are not fed."""
+    stored = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in stored]
+
+
+def _declared(value: onnx.ValueInfoProto) -> list[int | str]:
+    """Each size, or its symbol, or "?"."""
+    dims = value.type.tensor_type.shape.dim
+    return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?" for d in dims]
+
+
+def _spell(shape: Sequence[int | str]) -> str:
+    return ",".join(map(str, shape))
+
+
+class InputShapes:
+    """The user's shapes, checked against the model. A symbol that one of them fixes is fixed in every input."""
+
+    def __init__(self, inputs: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> None:
+        self.given: dict[str, tuple[int, ...]] = {}
+        self.symbols: dict[int | str, int] = {}
+        by_name = {value.name: value for value in inputs}
+        for name, shape in shapes.items():
+            if name not in by_name:
+                known = ", ".join(f"{value.name!r} [{_spell(_declared(value))}]" for value in inputs)
+                raise ShapeError(f"A shape is given for {name!r}, but the model's inputs are {known or 'none'}.")
+            self._fix(by_name[name], shape)
+
+    def _fix(self, value: onnx.ValueInfoProto, shape: Sequence[int]) -> None:
+        if np.ndim(shape) != 1 or not all(isinstance(size, (int, np.integer)) and size >= 0 for size in shape):
+            raise ShapeError(f"The shape of {value.name!r} must be a list of sizes, not {shape!r}.")
+        declared = _declared(value)
+        clash = any(isinstance(old, int) and old != new for old, new in zip(declared, shape))
+        if value.type.tensor_type.HasField("shape") and (clash or len(declared) != len(shape)):
+            raise ShapeError(
+                f"The model declares {value.name!r} as [{_spell(declared)}], which [{_spell(shape)}] does not fit. "
+                "Only open sizes can be chosen: export the model again to change the others."
+            )
+        self.given[value.name] = tuple(map(int, shape))
+        self.symbols.update({old: int(new) for old, new in zip(declared, shape) if isinstance(old, str) and old != "?"})
+
+    def info(self, value: onnx.ValueInfoProto) -> Info:
+        if not value.type.HasField("tensor_type"):
+            raise Refusal("it is a sequence, a map or an optional", "Export the model with plain tensors as inputs.")
+        dtype = plain_dtype(value.type.tensor_type.elem_type)
+        if value.name in self.given:
+            return Info(self.given[value.name], dtype)
+        shape = [self.symbols.get(size, size) for size in _declared(value)]
+        sizes = tuple(size for size in shape if isinstance(size, int))
+        if len(sizes) < len(shape) or not value.type.tensor_type.HasField("shape"):
+            raise Refusal(
+                f"its shape [{_spell(shape) or '...'}] is open, and an IPU needs every size fixed",
+                f"Pass --shape {value.name}={_spell(shape) or 'SIZES'} with numbers, or `shapes=` in Python.",
+            )
+        return Info(sizes, dtype)

@@ -1,0 +1,111 @@
+"""A whole model: its inputs, the walk over its nodes, and its outputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from ipu import builder as bF
+from ipu.builder.ir import Model, Node
+from ipu.compiler.importer.inputs import InputShapes, Shapes, fed_inputs
+from ipu.compiler.importer.problems import Problem, Refusal, UnsupportedModel, grouped
+from ipu.compiler.importer.reading import Source, name_of, opset_of, read_model
+from ipu.compiler.importer.values import Known, Missing, Value, tensor_of
+from ipu.compiler.importer.walk import Scope, TooLarge, Walk
+from ipu.errors import CompileError, DataError
+
+
+@dataclass
+class Lowered:
+    """The outcome of an import. `graph` is usable only if there are no problems."""
+
+    source: str
+    graph: bF.Graph
+    problems: list[Problem]
+    notes: list[Problem]
+    unchecked: int  # nodes that a problem before them hid from the checks
+    tensors: dict[str, tuple[bF.Tensor, Node]]  # the original's tensors that the graph computes, in running order
+
+    def require(self) -> bF.Graph:
+        if self.problems:
+            raise UnsupportedModel(self.source, self.problems)
+        return self.graph
+
+
+def import_onnx(source: Source, shapes: Shapes | None = None) -> bF.Graph:
+    """Lower an ONNX file or ModelProto to the ops that PopART has.
+
+    The graph's "default" subgraph has the model's inputs and outputs under their own names. `shapes` fixes the
+    open sizes of inputs. If the model cannot be lowered, one error lists every reason.
+    """
+    return lower(read_model(source), shapes, name_of(source)).require()
+
+
+def lower(model: onnx.ModelProto, shapes: Shapes | None, source: str) -> Lowered:
+    """Import a model from `read_model`, collecting its problems instead of raising."""
+    walk = Walk(model)
+    scope = Scope(walk, opset_of(model.opset_import))
+    names = [value.name for value in model.graph.output]
+    with bF.Graph() as graph:
+        try:
+            scope.load(model.graph)
+            feeds = _add_inputs(model.graph, shapes or {}, scope)
+            _add_state(model.graph, scope)
+            values = walk.run(model.graph.node, names, scope)
+        except DataError as error:
+            raise DataError(f"{source} is not a valid ONNX model: {error}.") from None
+        except TooLarge as error:
+            raise CompileError(f"{source} is too large to import: {error}.") from None
+        fetches = {}
+        for name, value in zip(names, values):
+            if not isinstance(value, Missing):
+                with walk.noting("Output", name):
+                    fetches[name] = _output(value)
+    graph = bF.Graph(_pruned(graph, fetches, feeds, walk))
+    graph.add_subgraph("default", _moved(fetches, graph), _moved(feeds, graph))
+    kept = {k: (bF.Tensor(x.name, graph), node) for k, (x, node) in walk.tensors.items() if x.name in graph.model.info}
+    return Lowered(source, graph, grouped(walk.problems), grouped(walk.notes), walk.unchecked, kept)
+
+
+def _add_inputs(graph: onnx.GraphProto, shapes: Shapes, scope: Scope) -> dict[str, bF.Tensor]:
+    inputs = fed_inputs(graph)
+    fixed, feeds = InputShapes(inputs, shapes), {}
+    for value in inputs:
+        scope.values[value.name] = Missing()
+        with scope.walk.noting("Input", value.name):
+            shape, dtype = fixed.info(value)
+            feeds[value.name] = placeholder = bF.placeholder(dtype, shape, value.name)
+            empty = Known(np.zeros(shape, dtype)) if 0 in shape else None
+            scope.values[value.name] = empty or placeholder
+    return feeds
+
+
+def _add_state(graph: onnx.GraphProto, scope: Scope) -> None:
+    """A weight that the model overwrites as it runs must not be folded."""
+    for node in graph.node:
+        value = scope.get(node.input[0]) if node.op_type == "CopyVarUpdate" else None
+        if isinstance(value, Known):
+            scope.values[value.name] = bF.variable(value.array, value.name)
+
+
+def _output(value: Value) -> bF.Tensor:
+    if value is None or isinstance(value, list):
+        raise Refusal("it is a sequence or an optional", "Export the model with plain tensors as outputs.")
+    return tensor_of(value)
+
+
+def _pruned(graph: bF.Graph, fetches: dict[str, bF.Tensor], feeds: dict[str, bF.Tensor], walk: Walk) -> Model:
+    """The model without what no output needs, such as tensors that served only for their shapes."""
+    model = graph.model.prune((x.name for x in fetches.values()), keep=(x.name for x in feeds.values()))
+    model.outputs = []
+    for node in model.nodes:
+        if any(name and not model.info[name].size for name in node.inputs):
+            reason = "it computes on an empty tensor, which PopART drops from a graph"
+            walk.problems.append(Problem(node.op, reason, "Check the input shapes.", (node.name,)))
+    return model
+
+
+def _moved(tensors: dict[str, bF.Tensor], graph: bF.Graph) -> dict[str, bF.Tensor]:
+    return {name: bF.Tensor(tensor.name, graph) for name, tensor in tensors.items()}

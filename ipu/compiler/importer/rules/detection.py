@@ -1,0 +1,78 @@
+"""RoiAlign and NonMaxSuppression."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ipu import builder as bF
+from ipu.builder import Tensor
+from ipu.builder.roi_align import pyramid_align
+from ipu.compiler.importer.problems import Problem
+from ipu.compiler.importer.registry import Context, choose, lowering
+from ipu.compiler.importer.rules.indexing import scatter_rows
+
+
+@lowering("RoiAlign")
+def roi_align(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    *,
+    context: Context,
+    coordinate_transformation_mode: str | None = None,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Tensor | np.ndarray:
+    """PopART's own op never shifts by half a pixel, and has other defaults."""
+    choose("mode", mode, {"avg": None})
+    shift = coordinate_transformation_mode or ("half_pixel" if context.opset >= 16 else "output_half_pixel")
+    aligned = choose("coordinate_transformation_mode", shift, {"half_pixel": True, "output_half_pixel": False})
+    size = (output_height, output_width)
+    if not rois.size:
+        return np.zeros([0, x.shape[1], *size], x.info.dtype)
+    if len(x) == 1:
+        options = {"spatial_scale": spatial_scale, "sampling_ratio": sampling_ratio, "aligned": aligned}
+        return bF.roi_align(x, rois[None], output_size=size, **options)[0]
+    pictures, scales = bF.split(x, len(x)), [spatial_scale] * len(x)
+    return pyramid_align(pictures, scales, rois[None], batch_indices[None], size, sampling_ratio, aligned)[0]
+
+
+@lowering("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_boxes_per_class: int = 0,
+    iou_threshold: float = 0.0,
+    score_threshold: float | None = None,
+    *,
+    context: Context,
+    center_point_box: int = 0,
+) -> Tensor | np.ndarray:
+    """ONNX's rows of (batch, class, box) in ONNX's order, then rows of -1 up to the most there could be."""
+    batch, classes, count = scores.shape
+    most = min(max_output_boxes_per_class, count)
+    if most < 1:
+        return np.zeros([0, 3], np.int64)
+    if center_point_box:
+        centres, halves = boxes[..., :2], boxes[..., 2:] / 2
+        boxes = bF.concat([centres - halves, centres + halves], -1)
+    kept = bF.batched_nms(
+        bF.flatten(scores, 0, 1),
+        bF.broadcast_to(boxes[:, None], [batch, classes, count, 4]).flatten(0, 1),
+        threshold=iou_threshold,
+        max_detections=most,
+        score_threshold=score_threshold,
+    )
+    total = batch * classes * most
+    reason = f"its result is padded with rows of -1 to the fixed shape [{total}, 3]"
+    remedy = "Drop those rows, and whatever the model gathers with them, on the host."
+    context.scope.walk.notes.append(Problem("NonMaxSuppression", reason, remedy, (context.label,)))
+
+    owners = np.stack(np.unravel_index(np.arange(total) // most, (batch, classes)), 1)
+    rows = bF.concat([owners, kept.indices.reshape([total, 1])], 1)
+    # Each kept row moves up to follow the one before it, and all others go to a spare row.
+    targets = bF.cumsum(kept.count, exclusive=True)[:, None] + np.arange(most)
+    return scatter_rows(bF.full([total + 1, 3], -1), bF.where(kept.indices < 0, total, targets), rows, "none")[:total]
