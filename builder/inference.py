@@ -97,6 +97,10 @@ def _by_onnx(node: Node, model: Model, *inputs: Info) -> list[Info]:
     types = {alias: model.info[name].to_onnx(alias).type for alias, name in zip(names, node.inputs) if name}
     types[""] = onnx.TypeProto()
     schema = onnx.defs.get_schema(node.op, model.opset)
+    if schema.deprecated:  # which PopART's builder does not mind
+        schema = onnx.defs.get_schema(node.op, schema.since_version - 1)
+    if node.op == "RoiAlign":  # PopART's takes int32 picture numbers
+        types[names[2]] = Info(inputs[2].shape, np.dtype(np.int64)).to_onnx("").type
     data = {}
     for index in CONSTANT_INPUTS.get(node.op, ()):
         if index < len(names) and names[index]:
@@ -212,7 +216,25 @@ def _with_indices(node: Node, model: Model, *inputs: Info) -> list[Info]:
     return [*values, Info(indices.shape, INT32)]
 
 
+@_rule("ScatterReduce", GRAPHCORE)
+def _scatter_reduce(node: Node, model: Model, values: Info, indices: Info, *initial: Info) -> list[Info]:
+    shape = list(values.shape)
+    axis = normalize_axis(node.attrs.get("axis", -1), len(shape))
+    along = indices.size == shape[axis] and (len(indices.shape) == 1 or indices.shape[axis] == indices.size)
+    _require(
+        indices.shape == values.shape or along, "the indices must be shaped like the values, or lie along the axis"
+    )
+    shape[axis] = node.attrs["axis_size"]
+    return list(initial) or [Info(tuple(shape), values.dtype)]
+
+
+@_rule("ReplicatedAllReduce", GRAPHCORE)
+def _all_reduce(node: Node, model: Model, x: Info) -> list[Info]:
+    return [x]
+
+
 @_rule("BatchNormalization")
+@_rule("BatchNormalization", GRAPHCORE)
 def _batch_norm(node: Node, model: Model, x: Info, *statistics: Info) -> list[Info]:
     _require(len(x.shape) >= 3, "needs at least three dimensions")
     if node.attrs.get("spatial", 1):

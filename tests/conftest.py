@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+# Test graphs are tiny, and tests run side by side.
+os.environ.setdefault("IPU_SIM_THREADS", "1")
 
 
 def pytest_addoption(parser):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, Iterable, Iterator
+from contextlib import closing
+from typing import Any, Generator, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from ipu.builder.graph import Graph, HostOp
 from ipu.builder.ops.creation import Operation
+from ipu.builder.optimizers import Accumulator, PopartOptimizer
 from ipu.builder.tensor import Tensor
 from ipu.compiler import Bundle, compile
 from ipu.errors import Error
@@ -17,6 +19,8 @@ from ipu.nested import leaves, map_leaves
 from ipu.runtime.device import Device
 from ipu.runtime.executable import Executable, Step
 from ipu.runtime.feeds import Feeder, by_name
+from ipu.runtime.graph_training import GraphTrainer
+from ipu.runtime.training import PopartTrainer, Trainer, plan_training
 
 
 class Session:
@@ -29,6 +33,8 @@ class Session:
         ipus: split each replica over this many IPUs, or "auto" for the fewest that fit.
         replicas: copies of the model that take micro-batches in turn.
         subgraph: which of the source's named subgraphs to run.
+        loss, optimizer: train the graph's variables to lower this scalar, with one of `bF.optimizers`.
+        recompute: in training, compute activations again for the backward pass instead of keeping them.
         batches_per_step: micro-batches that a replica runs between two calls from the host. More keep a
             pipeline fuller, and make `run` slower, since it pads one step.
     """
@@ -44,10 +50,16 @@ class Session:
         subgraph: str = "default",
         loss: Tensor | None = None,
         optimizer: Any = None,
+        recompute: bool = False,
         batches_per_step: int | None = None,
     ) -> None:
         if not isinstance(source, (Graph, Bundle)):
             raise Error(f"A Session runs a Graph or a Bundle, not a {type(source).__name__}. See ipu.compile.")
+        if (loss is None) != (optimizer is None) or (recompute and loss is None):
+            raise Error("To train, give both `loss` and `optimizer`. `recompute` is for training only.")
+        if loss is not None and batches_per_step:
+            raise Error("A training step is one update, so use bF.optimizers.Accumulator instead of batches_per_step.")
+        self._training = None if loss is None else (loss, Accumulator(optimizer, 1), recompute)
         self._device = device if isinstance(device, Device) else Device(device)
         self._owns_device = self._device is not device
         self._infeeds = list(source.infeeds) if isinstance(source, Graph) else []
@@ -64,13 +76,20 @@ class Session:
 
     def _bind(self, fetches: Any) -> None:
         source = self._source
-        ready = isinstance(source, Bundle) and fetches is None and self._ipus is None
-        bundle = source if isinstance(source, Bundle) and ready else compile(source, fetches, ipus=self._ipus)
-        self._subgraph = bundle.subgraph(self._name)
-        model = self._subgraph.model
-        self._feeder = Feeder(model, self._subgraph.feeds, source.model.inputs if isinstance(source, Graph) else ())
-        if model.outputs:
-            self._executable = Executable(model, self._device, self.replicas, self._batches)
+        if self._training:
+            loss, optimizer, recompute = self._training
+            plan = plan_training(source, fetches, self._name, loss, optimizer, self._ipus, recompute)
+            kind = PopartTrainer if isinstance(optimizer.optimizer, PopartOptimizer) else GraphTrainer
+            self._subgraph, self._executable = plan[0], kind(*plan, optimizer, self._device, self.replicas, recompute)
+        else:
+            ready = isinstance(source, Bundle) and fetches is None and self._ipus is None
+            bundle = source if isinstance(source, Bundle) and ready else compile(source, fetches, ipus=self._ipus)
+            self._subgraph = bundle.subgraph(self._name)
+            if self._subgraph.model.outputs:
+                self._executable = Executable(self._subgraph.model, self._device, self.replicas, self._batches)
+        unused = source.model.inputs if isinstance(source, Graph) else ()
+        self._feeder = Feeder(self._subgraph.model, self._subgraph.feeds, unused)
+        if self._executable:
             try:
                 self._executable.start()
             except BaseException:
@@ -108,8 +127,8 @@ class Session:
     def _anchor_of(self, fetch: Tensor | Operation) -> str | None:
         if isinstance(fetch, Operation):
             return None
-        for name in self._subgraph.model.outputs:
-            if fetch.name in (name, self._subgraph.copies.get(name)):
+        for name in (fetch.name, f"{fetch.name}/fetched"):  # an input or a weight is fetched through an Identity
+            if name in self._subgraph.model.outputs:
                 return name
         raise Error(f"{fetch!r} is not among the fetches that this session was compiled for. Pass it to Session.")
 
@@ -126,12 +145,13 @@ class Session:
         self._check_open()
         if not self._bound:
             self._bind(None)
-        with prefetch(self._steps(feeds), depth=1) as steps:
+        # Training reads no feed ahead, so that a checkpoint can say how many it has used.
+        with closing(self._steps(feeds)) if self._training else prefetch(self._steps(feeds), depth=1) as steps:
             for step in steps:
                 for result in self._run(step):
                     yield _select(self._subgraph.fetches, result)
 
-    def _steps(self, feeds: Iterable[Any]) -> Iterator[Step]:
+    def _steps(self, feeds: Iterable[Any]) -> Generator[Step, None, None]:
         """Copy feeds into steps. If one fails, those before it still run, and the error follows their results."""
         executable, step = self._executable, None
         try:
@@ -165,6 +185,37 @@ class Session:
             self._check_open()
             found = self._executable.weights() if self._executable else {}
         return {name: value for name, value in found.items() if name not in self._subgraph.weight_copies}
+
+    def _trainer(self) -> Trainer:
+        self._check_open()
+        if not isinstance(self._executable, Trainer):
+            raise Error("This session does not train, or has not yet run. Give Session a `loss` and an `optimizer`.")
+        return self._executable
+
+    @property
+    def step(self) -> int:
+        """How many times the weights have been updated."""
+        return self._trainer().step
+
+    @property
+    def learning_rate(self) -> float:
+        """The rate of the next update."""
+        return self._trainer().optimizer.rate(self.step)
+
+    def optimizer_state(self) -> Any:
+        """For each weight that is trained, the optimizer's slots by name, such as "momentum"."""
+        with self._lock:
+            return map_leaves(np.asarray, self._trainer().optimizer_state())
+
+    def state(self) -> dict[str, np.ndarray]:
+        """All that training has changed: weights, the optimizer's slots, the step, and any partial step."""
+        with self._lock:
+            return self._trainer().state()
+
+    def load_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Go on from what `state` returned, exactly as that session would have."""
+        with self._lock:
+            self._trainer().load_state(state)
 
     def profile(self) -> dict[str, Any]:
         """How the session runs. On the simulator, `custom_ops` has the figures of each such op's last run."""

@@ -16,9 +16,11 @@ from ipu.builder.dtypes import onnx_code
 from ipu.builder.ir import Model, Node, store
 from ipu.builder.popart_ops import is_custom
 from ipu.sim import graphcore_ops  # noqa: F401  (registers its rules)
+from ipu.sim.collectives import AllReduce
 from ipu.sim.devices import HARDWARE_TILES
 from ipu.sim.errors import NotSimulated, poplar_application_runtime_error
 from ipu.sim.options import SessionOptions
+from ipu.sim.training_ops import RowSums
 from ipu.sim.translate import ORT_DOMAIN, ORT_OPSET, Translator
 
 _INLINE_BYTES = 1024  # larger constants reach ONNX Runtime as arrays, which saves serialising them
@@ -122,16 +124,31 @@ class CustomOp:
         return self.program.run(list(inputs))
 
 
-def _schedule(nodes: Sequence[Node], stages: Mapping[Node, int]) -> Iterable[list[Node]]:
-    """Cut the nodes into as few runs as the stages and custom ops allow. Custom ops get odd turns."""
+def _runs_alone(node: Node, model: Model) -> bool:
+    return is_custom(node) or node.op == "ReplicatedAllReduce" or RowSums.suits(node, model)
+
+
+def _step(nodes: list[Node], model: Model, options: SessionOptions, wanted: set[str], tiles: int) -> Any:
+    node = nodes[0]
+    if not _runs_alone(node, model):
+        return Segment(nodes, model, options, wanted)
+    if is_custom(node):
+        return CustomOp(node, model, tiles)
+    return AllReduce(node, options) if node.op == "ReplicatedAllReduce" else RowSums(node, model)
+
+
+def _schedule(model: Model, stages: Mapping[Node, int]) -> Iterable[list[Node]]:
+    """Cut the nodes into as few runs as the stages allow. Those that run alone get odd turns."""
     ready: dict[str, tuple[int, int]] = {}
     turns = {}
-    for node in nodes:
+    for node in model.nodes:
+        alone = _runs_alone(node, model)
         stage, turn = max([(stages.get(node, 0), 0), *(ready[name] for name in node.inputs if name in ready)])
-        turns[node] = (stage, turn + is_custom(node))
-        ready.update(dict.fromkeys(filter(None, node.outputs), (stage, turn + 2 * is_custom(node))))
-    for (_, turn), group in itertools.groupby(sorted(nodes, key=turns.__getitem__), turns.__getitem__):
-        yield from ([node] for node in group) if turn % 2 else [list(group)]
+        turns[node] = (stage, turn + alone)
+        ready.update(dict.fromkeys(filter(None, node.outputs), (stage, turn + 2 * alone)))
+    for (_, turn), group in itertools.groupby(sorted(turns, key=turns.__getitem__), turns.__getitem__):
+        run = list(group)
+        yield from ([node] for node in run) if turn % 2 else [run]
 
 
 class Engine:
@@ -147,16 +164,12 @@ class Engine:
         self.outputs = list(model.outputs)
         self.updates = variable_updates(model)
         self.random = any(node.op.startswith("Random") for node in model.nodes)
-        self.steps: list[Segment | CustomOp] = []
+        self.collective = any(node.op == "ReplicatedAllReduce" for node in model.nodes)
+        self.steps: list[Segment | CustomOp | RowSums | AllReduce] = []
         self._spent: list[list[str]] = []  # for each step, the tensors that no later step needs
         wanted = {*self.outputs, *self.updates.values()}
-        for nodes in reversed(list(_schedule(model.nodes, stages or {}))):
-            custom = is_custom(nodes[0])
-            step = (
-                CustomOp(nodes[0], model, tiles)
-                if custom
-                else Segment(nodes, model, options or SessionOptions(), wanted)
-            )
+        for nodes in reversed(list(_schedule(model, stages or {}))):
+            step = _step(nodes, model, options or SessionOptions(), wanted, tiles)
             self.steps.insert(0, step)
             self._spent.insert(0, list(set(step.inputs) - wanted))
             wanted.update(step.inputs)
@@ -164,13 +177,22 @@ class Engine:
 
     def run(self, inputs: Mapping[str, np.ndarray], variables: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """One micro-batch. Entries of `variables` that the model assigns to are replaced by new arrays."""
-        values = {**self._constants, **variables, **inputs}
+        return self.run_together([inputs], [variables])[0]
+
+    def run_together(
+        self, inputs: Sequence[Mapping[str, np.ndarray]], variables: Sequence[dict[str, np.ndarray]]
+    ) -> list[dict[str, np.ndarray]]:
+        """One micro-batch of each replica, step by step, so that they can meet at a collective op."""
+        replicas = [{**self._constants, **own, **feeds} for feeds, own in zip(inputs, variables)]
         for step, spent in zip(self.steps, self._spent):
-            values.update(zip(step.outputs, step.run([values[name] for name in step.inputs])))
-            for name in spent:
-                del values[name]
-        variables.update({variable: values[name] for variable, name in self.updates.items()})
-        return {name: values[name] for name in self.outputs}
+            shared = step.run([values[step.inputs[0]] for values in replicas]) if isinstance(step, AllReduce) else None
+            for values in replicas:
+                values.update(zip(step.outputs, shared or step.run([values[name] for name in step.inputs])))
+                for name in spent:
+                    del values[name]
+        for own, values in zip(variables, replicas):
+            own.update({variable: values[name] for variable, name in self.updates.items()})
+        return [{name: values[name] for name in self.outputs} for values in replicas]
 
     def profile(self) -> list[dict[str, Any]]:
         """What each custom op's program did in the last run."""

@@ -52,6 +52,8 @@ class InferenceSession:
         self._host_weights = dict(self._model.variables)
         self._replica_weights = [dict(self._host_weights) for _ in range(self.replicationFactor)]
         self._engine: Engine | None = None
+        if not self._host_weights:
+            self._source = b""  # a copy of all the weights that only modelToHost would need
 
     def _construct(self, model: Model, patterns: Patterns) -> Model:
         """Check the model, set `_stages`, and return the part of it that runs."""
@@ -152,11 +154,14 @@ class InferenceSession:
 
     def _compute(self, engine: Engine, inputs: Iterator[Arrays]) -> Iterator[Arrays]:
         """The results for each micro-batch of a step, in the buffers' order: replicas fastest."""
+        if engine.collective:
+            for together in zip(*[inputs] * self.replicationFactor):
+                yield from engine.run_together(together, self._replica_weights)
         # A step is padded by repeating a micro-batch. Without state, that needs computing only once.
         pure = not engine.updates and not engine.random
         last: Arrays | None = None
         for index, feeds in enumerate(inputs):
-            if not pure or last is None or not all(_same_bits(feeds[name], last[name]) for name in feeds):
+            if not pure or not same_feeds(feeds, last):
                 results = engine.run(feeds, self._replica_weights[index % self.replicationFactor])
             last = feeds
             yield results
@@ -196,10 +201,14 @@ class InferenceSession:
         self.writeWeights(PyWeightsIO(weights))
 
     def modelToHost(self, fn: str) -> None:
+        require(self._source, "The weights are constant, so there is nothing to save. Set constantWeights=False.")
         self.weightsToHost()
+        write_atomically(fn, self._saved_model().to_onnx().SerializeToString())
+
+    def _saved_model(self) -> Model:
         model = read_model(parse(self._source))
         model.variables.update({name: value for name, value in self._host_weights.items() if name in model.variables})
-        write_atomically(fn, model.to_onnx().SerializeToString())
+        return model
 
     def setRandomSeed(self, seedValue: int) -> None:
         if self._prepared("setRandomSeed").random:
@@ -210,5 +219,7 @@ class InferenceSession:
         return self._prepared("customOpProfile").profile()
 
 
-def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
-    return np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8))
+def same_feeds(feeds: Arrays, last: Arrays | None) -> bool:
+    return last is not None and all(
+        np.array_equal(a.reshape(-1).view(np.uint8), last[name].reshape(-1).view(np.uint8)) for name, a in feeds.items()
+    )

@@ -42,7 +42,7 @@ def check_count(kind: str, name: str, array: np.ndarray, info: Info, factors: Ma
         counts = {"micro-batch": rows, **factors}
         require(
             False,
-            f"The {kind} {name!r} has {array.size} elements ({array.size / max(each, 1):g} samples), but one step takes "
+            f"The {kind} {name!r} has {array.size} elements ({array.size / max(each, 1):g} samples), but a step takes "
             f"{transfers * info.size}: {' x '.join(counts)} = {' x '.join(map(str, counts.values()))} = "
             f"{rows * transfers} samples of shape {list(info.shape[1:])}",
         )

@@ -1,0 +1,116 @@
+"""Session with an SDK enabled, against a `popart` that records its calls and refuses to load after onnx."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+FAKE_POPART = """
+import sys
+if "onnx" in sys.modules:  # as in popart: python/popart/__init__.py.in
+    raise ImportError("onnx was imported first")
+calls = []
+
+class Recorded:
+    def __init__(self, target):
+        self.target = target
+
+    def __getattr__(self, name):
+        def call(*args, **kwargs):
+            calls.append([name, *(a for a in args if isinstance(a, (int, dict)))])
+            if name == "compileAndExport":
+                return open(args[0], "w").close()
+            if name == "tryAcquireAvailableDevice" and args[0] > 8:
+                return None
+            return getattr(self.target, name)(*args, **kwargs)
+        return call
+
+def DeviceManager():
+    return Recorded(__getattr__("DeviceManager")())
+
+def InferenceSession(**arguments):
+    options = arguments["userOptions"]
+    calls.append(["InferenceSession", options.enableEngineCaching, options.enablePipelining, options.replicatedGraphCount])
+    return Recorded(__getattr__("InferenceSession")(**arguments))
+
+def __getattr__(name):
+    from ipu.sim import popart
+    return getattr(popart, name)
+"""
+FAKE_POPDIST = """
+def checkNumIpusPerReplica(count): return count == 1
+def getNumIpusPerReplica(): return 1
+def getDeviceId(count): return 37
+"""
+PROGRAM = """
+import json, sys
+import ipu
+from ipu import builder as bF
+with bF.Graph() as graph:
+    y = bF.placeholder("float32", [1], name="x")
+    for stage in range({stages}):
+        with bF.stage(stage):
+            y = y + 1
+try:
+    {action}
+except ipu.Error as error:
+    sys.exit(str(error))
+print(json.dumps(sys.modules["popart"].calls))
+"""
+
+
+@pytest.fixture
+def with_sdk(tmp_path):
+    def run(options="", stages=1, popart=FAKE_POPART, prelude="", action=None, **variables):
+        (tmp_path / "popart.py").write_text(popart)
+        (tmp_path / "popdist.py").write_text(FAKE_POPDIST)
+        action = action or f"assert ipu.Session(graph, y, {options}).run({{'x': [1]}}) == {stages + 1}"
+        environment = {**os.environ, "POPLAR_SDK_ENABLED": str(tmp_path), "PYTHONPATH": str(tmp_path), **variables}
+        command = [sys.executable, "-c", prelude + PROGRAM.format(stages=stages, action=action)]
+        done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+        return done.stderr if done.returncode else json.loads(done.stdout)
+
+    return run
+
+
+def test_auto_takes_hardware_and_calls_popart_in_its_order(with_sdk):
+    assert with_sdk("replicas=2", stages=3) == [
+        ["tryAcquireAvailableDevice", 8],
+        ["InferenceSession", True, True, 2],
+        ["prepareDevice"],
+        ["weightsFromHost"],
+        ["initAnchorArrays"],
+        ["run"],
+    ]
+
+
+def test_the_ipu_model_gets_every_tile(with_sdk):
+    assert with_sdk("device='ipu-model'")[0] == ["createIpuModelDevice", {"numIPUs": 1, "tilesPerIPU": 1472}]
+
+
+def test_under_poprun_the_device_comes_from_popdist(with_sdk):
+    assert with_sdk(POPDIST_NUM_TOTAL_REPLICAS="2")[0] == ["acquireDeviceById", 37]
+    assert "takes 2 IPUs a replica" in with_sdk(stages=2, POPDIST_NUM_TOTAL_REPLICAS="2")
+
+
+def test_offline_compiling_attaches_to_nothing(with_sdk, tmp_path):
+    calls = with_sdk(
+        stages=2, action="b = ipu.compile(graph, y); import ipu.runtime as r; r.compile_offline(b, 'm.popef')"
+    )
+    assert [call[0] for call in calls] == ["createOfflineIPUDevice", "InferenceSession", "compileAndExport"]
+    assert calls[0][1] == {"numIPUs": 2, "ipuVersion": "ipu2"} and (tmp_path / "m.popef").exists()
+
+
+@pytest.mark.parametrize(
+    ("setup", "message"),
+    [
+        ({"options": "replicas=16"}, "No device of 16 IPUs is free"),
+        ({"prelude": "import onnx"}, "before onnx"),
+        ({"popart": "version = 1"}, "unrelated project"),
+        ({"popart": "raise RuntimeError('built for 3.8')"}, "Use the Python that the SDK was built for"),
+    ],
+)
+def test_auto_never_falls_back_to_the_simulator(with_sdk, setup, message):
+    assert message in with_sdk(**setup)
