@@ -1,0 +1,1 @@
+"""Models written in bF, and the Detector that runs the detection ones on photographs."""

@@ -1,0 +1,107 @@
+"""`ipu detect`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import Any, Iterable, Mapping
+
+import click
+
+from ipu import instances
+from ipu.cli.options import device_option, ipus_option, precision_option, replicas_option
+from ipu.cli.output import json_option, note, print_json, print_table, track
+from ipu.data import find_photos, open_dataset
+from ipu.errors import Error
+from ipu.files import refuse_overwrite
+from ipu.models.detection_job import PICTURES, RESULTS, DetectionJob, GroundTruth, Outcome
+from ipu.models.detector import DEFAULT_MODEL, Detector
+
+_MOST_ROWS = 50  # with more photographs, the table is by category instead
+
+
+@click.command("detect")
+@click.argument("images", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder for results.")
+@click.option("--annotations", type=click.Path(exists=True, path_type=Path), help="COCO JSON: use its ids, report AP.")
+@click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A hub name, a folder or a training run.")
+@click.option("--size", type=int, help="The short side in pixels (DETR: 800). Smaller is faster and misses more.")
+@click.option(
+    "--min-score", type=click.FloatRange(0, 1), default=0.7, show_default=True, help="To be drawn and counted."
+)
+@click.option("--resume", is_flag=True, help="Keep what an earlier run into this folder finished.")
+@device_option
+@ipus_option
+@replicas_option
+@precision_option
+@json_option
+def command(
+    images: tuple[Path, ...],
+    out: Path,
+    annotations: Path | None,
+    model: str,
+    size: int | None,
+    min_score: float,
+    resume: bool,
+    device: str,
+    ipus: int | str | None,
+    replicas: int,
+    precision: str,
+    as_json: bool,
+) -> None:
+    """Detect objects in IMAGES: files, folders or TFRecords.
+
+    Writes OUT/detections.json (COCO results, every score) and OUT/pictures. A file that cannot be read is
+    named and skipped, and the exit status is then 1.
+    """
+    photos = find_photos(images, exclude=[out / PICTURES])
+    pictures = (out / PICTURES).resolve()
+    for path in photos.files.values():
+        if pictures in path.resolve().parents:
+            raise Error(f"{path} is inside {out / PICTURES}, where it could be overwritten. Choose another --out.")
+    refuse_overwrite(out / RESULTS, [annotations] if annotations else [])
+    truth = GroundTruth(open_dataset(annotations).to_coco()) if annotations else None
+    job = instances.current()
+    local = job.replicas(replicas).local
+    with Detector(model, size=size, device=device, ipus=ipus, replicas=local, precision=precision) as detector:
+        settings = {"model": model, "size": detector.size, "precision": precision, "annotated": bool(truth)}
+        work = DetectionJob(detector, photos, out, settings, min_score, truth)
+        outcome = work.run(resume, note, lambda items, total: items if job.index else track(items, "Detecting", total))
+    if outcome is None:
+        return
+    if outcome.unlisted:
+        note(f"Passed over {outcome.unlisted} photographs that {annotations} does not list.")
+    if not outcome.results:
+        raise Error("No photograph could be used, so nothing was written.")
+    detections = work.write_results(outcome)
+    stats = None
+    if truth:
+        from ipu.metrics import coco_ap
+
+        stats = coco_ap(truth.coco, detections, image_ids=[result["image_id"] for result in outcome.results]).stats
+    _report(outcome, detector.categories, min_score, stats, as_json)
+    note(f"Wrote {out / RESULTS} and {len(outcome.results)} pictures in {out / PICTURES}.")
+    if outcome.failures:
+        raise Error(f"{len(outcome.failures)} of the photographs could not be read; each is named above.")
+
+
+def _report(outcome: Outcome, names: Mapping[int, str], min_score: float, stats: Any, as_json: bool) -> None:
+    counts = {
+        result["name"]: Counter(names[category] for _, score, category in result["found"] if score >= min_score)
+        for result in outcome.results
+    }
+    if as_json:
+        print_json({"found": counts, "unreadable": outcome.failures, **(stats or {})})
+        return
+    if len(counts) <= _MOST_ROWS:
+        rows: Iterable[Any] = ((name, _in_words(found)) for name, found in counts.items())
+        print_table(("Photograph", f"Found, with a score of {min_score:g} or more"), rows)
+    else:
+        totals = Counter(name for found in counts.values() for name in found.elements())
+        print_table(("Category", f"Found in {len(counts)} photographs"), totals.most_common())
+    if stats:
+        click.echo(f"AP {stats['ap']:.3f}  AP50 {stats['ap50']:.3f}  AP75 {stats['ap75']:.3f}")
+
+
+def _in_words(found: Counter[str]) -> str:
+    return ", ".join(f"{name} ({count})" if count > 1 else name for name, count in found.most_common()) or "nothing"

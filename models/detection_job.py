@@ -1,0 +1,148 @@
+"""Detecting objects in many photographs: sharing them between instances, drawing, resuming and merging."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ipu import instances
+from ipu.data.photos import Photo, Photos
+from ipu.errors import DataError
+from ipu.files import atomic_path, write_atomically
+from ipu.models.detector import Detector
+from ipu.models.drawing import draw_boxes
+from ipu.models.journal import Journal
+
+PICTURES, RESULTS, PROGRESS = "pictures", "detections.json", ".progress"
+
+
+class GroundTruth:
+    """A COCO annotation file's ids for photographs and categories."""
+
+    def __init__(self, coco: Mapping[str, Any]) -> None:
+        self.coco = coco
+        self._ids = {str(image["id"]): image["id"] for image in coco["images"]}
+        self._by_name: dict[str, list[tuple[tuple[str, ...], Any]]] = {}
+        for image in coco["images"]:
+            parts = PurePosixPath(image["file_name"].replace("\\", "/").lower()).parts
+            self._by_name.setdefault(parts[-1] if parts else "", []).append((parts, image["id"]))
+
+    def image_id(self, photo: Photo) -> Any:
+        """The id of the entry whose file name agrees longest with the photograph's path, or None."""
+        if photo.image_id is not None:
+            return self._ids.get(str(photo.image_id))
+        path = PurePosixPath(photo.path.absolute().as_posix().lower()).parts
+        entries = self._by_name.get(path[-1], [])
+        if len(entries) > 1:
+            entries = sorted((e for e in entries if path[-len(e[0]) :] == e[0]), key=lambda e: -len(e[0]))
+        return entries[0][1] if entries else None
+
+    def category_ids(self, names: Mapping[int, str]) -> dict[int, int]:
+        """The file's id for each of the model's categories, by name. One whose id the file uses otherwise is left out."""
+        by_name = {category["name"].casefold(): category["id"] for category in self.coco["categories"]}
+        taken = set(by_name.values())
+        found = {own: by_name.get(name.casefold(), None if own in taken else own) for own, name in names.items()}
+        return {own: theirs for own, theirs in found.items() if theirs is not None}
+
+
+@dataclass
+class Outcome:
+    """`results` has each finished photograph's name, id and (box, score, category) rows, in the listing's order."""
+
+    results: list[dict[str, Any]] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    unlisted: int = 0  # photographs passed over because the annotations do not have them
+
+
+@dataclass
+class DetectionJob:
+    detector: Detector
+    photos: Photos
+    out: Path
+    settings: Mapping[str, Any]  # whatever changes the results, to be checked on resuming
+    min_score: float
+    truth: GroundTruth | None = None
+
+    def run(self, resume: bool, report: Callable[[str], None], track: Callable[..., Iterable[Any]]) -> Outcome | None:
+        """Do this instance's share. Instance 0 gets everyone's, and the others None."""
+        job, journal = instances.current(), Journal(self.out / PROGRESS, self.settings)
+        if not resume and job.index == 0:
+            journal.clear()
+        done = journal.read() if resume else {}
+        job.barrier()
+        outcome = Outcome()
+
+        def pending() -> Iterator[tuple[Any, np.ndarray]]:
+            for position, photo in enumerate(self.photos):
+                if position % job.count != job.index:
+                    continue
+                entry = {"position": position, "name": photo.name, "image_id": self._image_id(photo, position)}
+                if photo.key in done and entry["image_id"] is not None and self._picture_path(photo).exists():
+                    outcome.results.append({**entry, "found": done[photo.key]})
+                    continue
+                try:
+                    # Annotations refer to the pixels as stored, whatever EXIF says.
+                    pixels = photo.read(rotate=self.truth is None)
+                except DataError as error:
+                    outcome.failures.append(str(error))
+                    report(f"Skipped {error}")
+                    continue
+                if entry["image_id"] is None:
+                    outcome.unlisted += 1
+                else:
+                    yield (entry, photo, pixels), pixels
+
+        total = self.photos.total and len(range(job.index, self.photos.total, job.count))
+        for (entry, photo, pixels), found in track(self.detector.stream(pending()), None if done else total):
+            rows = list(zip(found.boxes.tolist(), found.scores.tolist(), found.categories.tolist()))
+            self._draw(photo, pixels, rows)
+            journal.add(job.index, photo.key, rows)
+            outcome.results.append({**entry, "found": rows})
+        shares = job.gather(vars(outcome))
+        return None if shares is None else _merge(shares)
+
+    def _image_id(self, photo: Photo, position: int) -> Any:
+        if self.truth:
+            return self.truth.image_id(photo)
+        return position + 1 if photo.image_id is None else photo.image_id
+
+    def _picture_path(self, photo: Photo) -> Path:
+        keeps_name = Path(photo.name).suffix.lower() in (".jpg", ".jpeg", ".png")
+        return self.out / PICTURES / (photo.name if keeps_name else f"{photo.name}.jpg")
+
+    def _draw(self, photo: Photo, pixels: np.ndarray, rows: Sequence[Any]) -> None:
+        picture = draw_boxes(pixels, [row for row in rows if row[1] >= self.min_score], self.detector.categories)
+        path = self._picture_path(photo)
+        with atomic_path(path) as partial:
+            picture.save(partial, "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=90, compress_level=1)
+
+    def write_results(self, outcome: Outcome) -> list[dict[str, Any]]:
+        """Write, and return, COCO results with every score."""
+        names = self.detector.categories
+        ids = self.truth.category_ids(names) if self.truth else {own: own for own in names}
+        detections = [
+            {
+                "image_id": result["image_id"],
+                "file_name": result["name"],
+                "category_id": ids[category],
+                "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
+                "score": round(score, 6),
+            }
+            for result in outcome.results
+            for (x1, y1, x2, y2), score, category in result["found"]
+            if category in ids
+        ]
+        write_atomically(self.out / RESULTS, json.dumps(detections))
+        return detections
+
+
+def _merge(shares: Sequence[Mapping[str, Any]]) -> Outcome:
+    return Outcome(
+        sorted((result for share in shares for result in share["results"]), key=lambda result: result["position"]),
+        sorted(failure for share in shares for failure in share["failures"]),
+        sum(share["unlisted"] for share in shares),
+    )

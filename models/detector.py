@@ -1,0 +1,143 @@
+"""Detector: from photographs of any size to boxes, through a few fixed canvases."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import defaultdict
+from typing import Any, Iterable, Iterator, NamedTuple, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from ipu import builder as bF
+from ipu.compiler import compile
+from ipu.errors import DataError
+from ipu.files import PathLike
+from ipu.infeed import prefetch
+from ipu.models.architecture import Architecture
+from ipu.models.detr import Detr
+from ipu.models.faster_rcnn.model import load_faster_rcnn
+from ipu.models.weights import fetch, load_weights, weights_file
+from ipu.runtime import Device, Session
+
+__all__ = ["Boxes", "Detector"]
+
+DEFAULT_MODEL = "facebook/detr-resnet-50"
+MIN_SIZE, MAX_SIZE = 32, 2048
+Key = TypeVar("Key")
+
+
+class Boxes(NamedTuple):
+    """What was found in one photograph, best first."""
+
+    boxes: np.ndarray  # [n, 4]: (x1, y1, x2, y2) in its pixels
+    scores: np.ndarray
+    categories: np.ndarray
+
+
+def load_architecture(model: PathLike) -> Architecture:
+    """The model in a folder or a file, or of that name on the model hub."""
+    local = os.path.exists(model) or os.fspath(model).endswith((".safetensors", ".pth"))
+    if local and not os.path.exists(os.path.join(model, "config.json")):
+        return load_faster_rcnn(weights_file(model))
+    path = fetch(model, "config.json")
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise DataError(f"{path} is not JSON: {error}") from None
+    if not isinstance(config, dict) or config.get("model_type") != "detr":
+        raise DataError(f"{model} is not a detector that is known here. Try {DEFAULT_MODEL}.")
+    return Detr(config, load_weights(model))
+
+
+class Detector:
+    """Finds objects in photographs. A canvas is compiled when the first photograph needs it.
+
+    Args:
+        model: a name on the model hub, a folder, or a file of Faster R-CNN weights.
+        size: the short side that photographs are scaled to. Smaller is faster and misses more.
+    """
+
+    def __init__(
+        self,
+        model: PathLike | Architecture = DEFAULT_MODEL,
+        *,
+        size: int | None = None,
+        device: str | Device = "auto",
+        ipus: int | str | None = None,
+        replicas: int = 1,
+        precision: str = "float32",
+    ) -> None:
+        if size is not None and not MIN_SIZE <= size <= MAX_SIZE:
+            raise DataError(f"The size must be from {MIN_SIZE} to {MAX_SIZE} pixels, not {size}.")
+        self._device = device if isinstance(device, Device) else Device(device)
+        self._owns_device = self._device is not device
+        self._architecture = load_architecture(model) if isinstance(model, (str, os.PathLike)) else model
+        self.categories = self._architecture.categories
+        self.size = size or self._architecture.size
+        self._ipus, self._replicas, self._precision = ipus, replicas, precision
+        self._sessions: dict[tuple[int, ...], Session] = {}
+        if ipus == "auto":  # all canvases share one device, so the largest decides
+            widest = self._compile(self._architecture.fit(1, 100, self.size)[0])
+            self._ipus = len(widest.plan.stages)
+
+    def _compile(self, canvas: tuple[int, ...]) -> Any:
+        with bF.Graph() as graph:
+            pixels, filled = (
+                bF.placeholder("uint8", (1, *canvas, 3), "pixels"),
+                bF.placeholder("int32", (1, 2), "filled"),
+            )
+            found = self._architecture.detect(pixels, filled)
+        return compile(graph, found, ipus=self._ipus, precision=self._precision)
+
+    def _session(self, canvas: tuple[int, ...]) -> Session:
+        if canvas not in self._sessions:
+            self._sessions[canvas] = Session(self._compile(canvas), device=self._device, replicas=self._replicas)
+        return self._sessions[canvas]
+
+    def _place(self, key: Key, photo: np.ndarray) -> tuple[Key, tuple[int, ...], dict[str, np.ndarray]]:
+        if photo.dtype != np.uint8 or photo.shape[2:] != (3,) or not photo.size:
+            raise DataError(f"A photograph is uint8 [height, width, 3], not {photo.dtype}{list(photo.shape)}.")
+        canvas, (height, width) = self._architecture.fit(photo.shape[0], photo.shape[1], self.size)
+        pixels = np.zeros((1, *canvas, 3), np.uint8)
+        pixels[0, :height, :width] = Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR)
+        return key, photo.shape, {"pixels": pixels, "filled": np.array([[height, width]], np.int32)}
+
+    def __call__(self, photo: np.ndarray) -> Boxes:
+        """The objects in one photograph, uint8 [height, width, 3]."""
+        ((_, found),) = self.stream([(None, photo)])
+        return found
+
+    def stream(self, photos: Iterable[tuple[Key, np.ndarray]]) -> Iterator[tuple[Key, Boxes]]:
+        """Yield (key, boxes) for each (key, photograph), which a thread reads and scales ahead.
+
+        With a pipeline or replicas, photographs wait for others of their canvas, so the order may change.
+        """
+        waiting = defaultdict(list)
+        with prefetch((self._place(key, photo) for key, photo in photos), depth=2) as placed:
+            for item in placed:
+                canvas = item[2]["pixels"].shape[1:3]
+                waiting[canvas].append(item)
+                if len(waiting[canvas]) == self._session(canvas).step_size:
+                    yield from self._run(canvas, waiting.pop(canvas))
+        for canvas, items in waiting.items():
+            yield from self._run(canvas, items)
+
+    def _run(self, canvas: tuple[int, ...], items: list[Any]) -> Iterator[tuple[Any, Boxes]]:
+        results = list(self._session(canvas).stream(feeds for _, _, feeds in items))
+        for (key, (height, width, _), _), found in zip(items, results):
+            boxes, scores, categories = (values[0, : found.count[0]] for values in found[:3])
+            yield key, Boxes(boxes.clip(0, 1) * np.array([width, height] * 2, np.float32), scores, categories)
+
+    def close(self) -> None:
+        while self._sessions:
+            self._sessions.popitem()[1].close()
+        if self._owns_device:
+            self._device.close()
+
+    def __enter__(self) -> Detector:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,49 @@
+"""The record of finished photographs that lets an interrupted detection job go on."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, Mapping
+
+from ipu.errors import DataError
+
+VERSION = 1
+
+
+class Journal:
+    """A JSON line for each photograph, in a file for each instance, after a line of version and settings."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        self.folder, self.header = folder, {"version": VERSION, **settings}
+
+    def clear(self) -> None:
+        for path in self.folder.glob("*.jsonl"):
+            path.unlink()
+
+    def read(self) -> dict[str, Any]:
+        """Every instance's entries, by key. A line that a kill cut short is work that was not finished."""
+        entries = {}
+        for path in sorted(self.folder.glob("*.jsonl")):
+            header, *rows = [row for row in map(_parse, path.read_bytes().splitlines()) if row] or [self.header]
+            changed = [
+                f"{key} was {header.get(key)!r}" for key, value in self.header.items() if header.get(key) != value
+            ]
+            if changed:
+                raise DataError(f"{path} is from a run in which {', '.join(changed)}. Use those, or drop --resume.")
+            entries.update({row["key"]: row["result"] for row in rows if "key" in row})
+        return entries
+
+    def add(self, instance: int, key: str, result: Any) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / f"{instance}.jsonl").open("a", encoding="ascii") as file:
+            header = "" if file.tell() else json.dumps(self.header)
+            # The break comes first, so that an entry never joins a line that was cut short.
+            file.write(f"{header}\n{json.dumps({'key': key, 'result': result})}")
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None
