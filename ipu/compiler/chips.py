@@ -23,11 +23,11 @@ class Chip:
 
 
 CHIPS = {
-    # Four IPUs of a machine share its 100 Gbit/s to the host.
-    "gc200": Chip("GC200", 1.33e9, link_rate=32e9, host_rate=3.125e9, max_ipus=64),
-    "bow": Chip("Bow", 1.85e9, link_rate=32e9, host_rate=3.125e9, max_ipus=64),
-    # A card has 8 lanes of PCIe Gen4 to itself.
-    "c600": Chip("C600", 1.5e9, link_rate=32e9, host_rate=16e9, max_ipus=8),
+    # A machine has 100 Gbit/s to the host. One replica is taken to have all of it.
+    "gc200": Chip("GC200", 1.33e9, link_rate=64e9, host_rate=12.5e9, max_ipus=64),
+    "bow": Chip("Bow", 1.85e9, link_rate=64e9, host_rate=12.5e9, max_ipus=64),
+    # Taken to be 8 lanes of PCIe Gen4.
+    "c600": Chip("C600", 1.5e9, link_rate=64e9, host_rate=16e9, max_ipus=8),
 }
 DEFAULT_CHIP = "bow"
 

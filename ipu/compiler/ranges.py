@@ -195,6 +195,6 @@ def _matrix(node: Node, model: Model, inputs: Sequence[Range]) -> Range:
     if not (a.fits and b.fits) or (a.precise and b.precise):  # out of range already, or raw data on both sides
         return Range(math.hypot(a.size * b.size * scale, bias))
     # With no weight, as in attention, training is trusted to have kept the product in range.
-    gain = max((x.size * scale for x in (a, b) if x.fixed), default=1)
+    gain = min((x.size * scale for x in (a, b) if x.fixed), default=1)
     raw = max((x.size for x in (a, b) if x.precise), default=0)  # no layer has brought it to an ordinary size yet
     return Range(math.hypot(max(ORDINARY, raw) * max(gain, 1), bias))

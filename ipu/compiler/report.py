@@ -11,6 +11,7 @@ from ipu.errors import Error
 from ipu.files import PathLike, atomic_path
 
 PICTURE_FORMATS = ("png", "svg", "pdf")
+_NAME_WIDTH = 32
 
 
 def duration(seconds: float) -> str:
@@ -32,8 +33,14 @@ def stage_table(plan: Plan) -> tuple[list[str], list[list[Any]]]:
     rows = []
     for index, stage in enumerate(plan.stages):
         times = map(duration, (stage.compute_seconds, stage.link_seconds, stage.host_seconds, stage.seconds))
-        rows.append([index, stage.ipu, stage.nodes, stage.first, stage.last, *times, size(stage.sent_bytes)])
+        rows.append(
+            [index, stage.ipu, stage.nodes, _tail(stage.first), _tail(stage.last), *times, size(stage.sent_bytes)]
+        )
     return header, rows
+
+
+def _tail(name: str) -> str:
+    return name if len(name) <= _NAME_WIDTH else f"...{name[3 - _NAME_WIDTH :]}"
 
 
 def _parts(plan: Plan) -> list[str]:
@@ -73,8 +80,9 @@ def _draw_memory(plan: Plan, axes: Any) -> None:
         axes.barh([ipu.index for ipu in plan.ipus], widths, 0.7, left, label=part)
         left = [start + width for start, width in zip(left, widths)]
     axes.axvline(plan.capacity / 2**20, color="black", linestyle="--", label="capacity")
+    axes.set_xlim(left=0)
     axes.set_xlabel("estimated memory (MiB)")
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncol=4, frameon=False, fontsize="small")
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncol=5, frameon=False, fontsize="small")
 
 
 def _draw_timeline(plan: Plan, axes: Any) -> None:

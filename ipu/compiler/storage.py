@@ -20,6 +20,7 @@ from ipu.builder.loading import read_model
 from ipu.builder.popart_ops import is_custom
 from ipu.compiler import manifest
 from ipu.compiler.bundle import Bundle, Subgraph
+from ipu.compiler.chips import CHIPS
 from ipu.compiler.manifest import BundleError
 from ipu.compiler.plan import Plan
 from ipu.custom_ops.toolchain import Sources
@@ -137,6 +138,8 @@ def load(folder: PathLike, *, trust_ops: bool = False) -> Bundle:
         subgraphs: dict[str, Subgraph] = {}
         for record in fields["subgraphs"]:
             subgraphs[record["name"]] = _load_subgraph(record, read, list(subgraphs.values()))
+        if not subgraphs or fields["chip"] not in CHIPS:
+            raise ValueError("it needs a subgraph and a known chip")
         bundle = Bundle(subgraphs, fields["precision"], fields["chip"], list(fields["layers"]))
         foreign = _foreign_ops(folder, fields, read)
     except BundleError:
@@ -169,14 +172,14 @@ def _load_subgraph(record: Mapping[str, Any], read: Read, earlier: list[Subgraph
             if copy in table:
                 table[copy] = table[original]
     fetches, feeds = (map_leaves(lambda name: name, manifest.decode_tree(record[key])) for key in ("fetches", "feeds"))
-    _check_names(model, fetches)
+    _check_names(model, fetches, record["copies"])
     plan = Plan.from_json(record["plan"])
     return Subgraph(model, fetches, feeds, record["copies"], record["by_hand"], lambda: plan)
 
 
-def _check_names(model: Model, fetches: Any) -> None:
+def _check_names(model: Model, fetches: Any, copies: Mapping[str, str]) -> None:
     used = {name for node in model.nodes for name in (*node.inputs, *node.outputs) if name}
-    unknown = (used | set(model.inputs)) - model.info.keys()
+    unknown = {*used, *model.inputs, *copies, *copies.values()} - model.info.keys()
     unknown |= {name for _, name in leaves(fetches)} - {None, *model.outputs}
     arrays: dict[str, np.ndarray] = {**model.variables, **model.constants}
     unknown |= {name for name, array in arrays.items() if model.info.get(name) != Info.of(array)}

@@ -60,7 +60,7 @@ def resnet50(batch, train=False):
 
 
 def faster_rcnn_c4(batch):
-    """The heavy parts of Faster R-CNN R50-C4 on one 800x800 picture and `batch` boxes: target assignment is left out."""
+    """Faster R-CNN R50-C4 on one 800x800 picture and `batch` boxes, without its target assignment."""
     with bF.Graph() as graph:
         x = _resnet_stage(_stem(bF.placeholder("float16", [1, 3, 800, 800]), "frozen"), 0, "frozen")
         features = _resnet_stage(_resnet_stage(x, 1, "folded"), 2, "folded")

@@ -1,0 +1,93 @@
+"""How long planning takes, and how its estimates compare with Graphcore's published figures."""
+
+from __future__ import annotations
+
+import sys
+import time
+import tracemalloc
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Callable
+
+import onnx
+
+from ipu import builder as bF
+from ipu.cli.output import print_table
+from ipu.compiler import PlanError
+from ipu.compiler.chips import CHIPS
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import shipped
+
+
+def residual_network(nodes: int, width: int, rows: int = 64) -> tuple[bF.Graph, bF.Tensor]:
+    with bF.Graph() as graph:
+        x = bF.placeholder("float16", [rows, width])
+        while len(graph.model.nodes) < nodes:
+            x = x + bF.relu(bF.linear(x, shipped.weight(width, width), shipped.weight(width)))
+    return graph, x
+
+
+def seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    with suppress(PlanError):
+        function()
+    return time.perf_counter() - start
+
+
+def planning_time() -> None:
+    """The peer is one pass of ONNX's own shape inference, in C++, over the same nodes."""
+    cases = {
+        "1,000 nodes, 16 IPUs": (residual_network(1000, 1024), {"ipus": 16}),
+        "10,000 nodes, 16 IPUs": (residual_network(10_000, 1024), {"ipus": 16}),
+        "10,000 nodes, auto": (residual_network(10_000, 1024), {"ipus": "auto"}),
+        "10,000 nodes, 16 IPUs, training": (residual_network(10_000, 256), {"ipus": 16, "states": 2}),
+        "10,000 nodes, 16 IPUs, refused for weights": (residual_network(10_000, 8192), {"ipus": 16}),
+        "10,000 nodes, 16 IPUs, refused for activations": (
+            residual_network(10_000, 64, 10**6),
+            {"ipus": 16, "states": 2},
+        ),
+    }
+    rows = []
+    for name, (built, options) in cases.items():
+        model = built[0].model
+        proto = replace(model, inputs=[*model.inputs, *model.variables], variables={}).to_onnx()
+        peer = min(seconds(partial(onnx.shape_inference.infer_shapes, proto)) for _ in range(3))
+        taken = seconds(partial(shipped.plan, built, **options))
+        rows.append([name, f"{taken:.2f}", f"{taken / peer:.0f}"])
+    print_table(["planning", "seconds", "times ONNX's shape inference"], rows)
+    built = cases["10,000 nodes, 16 IPUs"][0]
+    tracemalloc.start()
+    plan = shipped.plan(built, ipus=16)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    weights = sum(each.memory.weights for each in plan.ipus)
+    print(f"Planning {weights / 2**20:,.0f} MiB of weights took {peak / 2**20:.0f} MiB at its peak.\n")
+
+
+def estimates() -> None:
+    rows = []
+    for batch, published in ((1, 3119), (80, 15541)):
+        for chip in CHIPS:
+            rate = batch / shipped.plan(shipped.resnet50(batch), chip=chip).interval
+            rows.append(
+                [f"ResNet-50 inference, batch {batch}, {chip}", published, f"{rate:.0f}", f"{rate / published:.2f}"]
+            )
+    memory = []
+    # Samples a second on a Bow Pod16, which the constants were not fitted to.
+    on_16_ipus = {"ResNet-50 training, 1 IPU": 42029, "BERT-Base": 16391, "BERT-Large": 5179}
+    for name, (build, arguments, options) in shipped.CONFIGURATIONS.items():
+        plan = shipped.plan(build(**arguments), **options)
+        memory.append([name, " ".join(f"{each.memory.total / plan.capacity:.0%}" for each in plan.ipus)])
+        for published in (rate for start, rate in on_16_ipus.items() if name.startswith(start)):
+            rate = arguments["batch"] / plan.interval * 16 / len(plan.ipus)
+            rows.append([f"{name}, on 16 IPUs", published, f"{rate:.0f}", f"{rate / published:.2f}"])
+    print_table(["samples a second", "published", "estimate", "ratio"], rows)
+    print_table(["known to fit", "estimated memory of each IPU"], memory)
+
+
+if __name__ == "__main__":
+    planning_time()
+    estimates()
