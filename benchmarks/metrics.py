@@ -1,6 +1,6 @@
 """Time Waymo's and Lingvo's metrics beside the upstream TensorFlow ops, and check that the results agree.
 
-    python benchmarks/metrics.py PEER_PYTHON [--only kitti]
+    python benchmarks/metrics.py PEER_PYTHON [--only kitti] [--frames 200]
 
 PEER_PYTHON belongs to an environment of its own, made with Python 3.10:
 
@@ -25,7 +25,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-FRAMES, BOXES = 200, 100
+BOXES = 100  # of ground truth in each frame, and as many predictions
 WAYMO_CONFIG = {
     "breakdown_generator_ids": ["ONE_SHARD", "OBJECT_TYPE", "RANGE", "VELOCITY"],
     "difficulties": [{"levels": ["LEVEL_1", "LEVEL_2"]}] * 4,
@@ -88,13 +88,13 @@ def flat(outputs: Any) -> np.ndarray:
     return np.concatenate([np.ravel(output) for output in outputs])
 
 
-def run_upstream(case: str, output: str) -> None:
+def run_upstream(case: str, frames: str, output: str) -> None:
     import tensorflow as tf
     from google.protobuf.json_format import ParseDict
     from waymo_open_dataset.metrics.ops import py_metrics_ops
     from waymo_open_dataset.protos.metrics_pb2 import Config
 
-    inputs = arguments(case, FRAMES)
+    inputs = arguments(case, int(frames))
     if case == "waymo":
         inputs["config"] = ParseDict(WAYMO_CONFIG, Config()).SerializeToString()
         seconds, (ap, aph, _, pr, prh, *_) = best_time(partial(py_metrics_ops.detection_metrics, **inputs), 1)
@@ -120,14 +120,14 @@ def run_ours(case: str, frames: int) -> tuple[float, float, np.ndarray]:
     return seconds, peak, flat([result.ap, result.aph, result.pr, result.prh] if case == "waymo" else result)
 
 
-def compare(case: str, peer_python: str) -> None:
+def compare(case: str, frames: int, peer_python: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         output = str(Path(folder, "upstream.npz"))
-        subprocess.run([peer_python, __file__, "--upstream", case, output], check=True)
+        subprocess.run([peer_python, __file__, "--upstream", case, str(frames), output], check=True)
         with np.load(output) as upstream:
             their_seconds, expected = float(upstream["seconds"]), upstream["values"]
-    seconds, peak, values = run_ours(case, FRAMES)
-    longer, higher, _ = run_ours(case, 10 * FRAMES)
+    seconds, peak, values = run_ours(case, frames)
+    longer, higher, _ = run_ours(case, 10 * frames)
     print(
         f"{case}: upstream {their_seconds:.3f} s, ours {seconds:.3f} s and {peak:.0f} MiB, "
         f"{their_seconds / seconds:.1f} times as fast; results differ by {abs(values - expected).max():.0e}; "
@@ -140,10 +140,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("peer_python")
     parser.add_argument("--only", nargs="+", choices=["kitti", "voc", "waymo"], default=["kitti", "voc", "waymo"])
+    parser.add_argument("--frames", type=int, default=200)
     options = parser.parse_args()
     for case in CASES:
         if case.startswith(tuple(options.only)):
-            compare(case, options.peer_python)
+            compare(case, options.frames, options.peer_python)
 
 
 if __name__ == "__main__":

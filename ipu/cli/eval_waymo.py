@@ -78,7 +78,7 @@ def _arrays(path: Path, prefix: str) -> dict[str, np.ndarray]:
     parameters = inspect.signature(detection_metrics).parameters
     names = [name for name in parameters if name.startswith(prefix)]
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             arrays = {name: archive[name] for name in archive if name.startswith(prefix)}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"{path} cannot be read as an .npz file of plain arrays: {error}") from error

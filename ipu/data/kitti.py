@@ -44,7 +44,7 @@ class KittiLabels:
     @property
     def has_3d(self) -> np.ndarray:
         """False for objects with only an image box, whose sizes KITTI writes as -1."""
-        return (self.dimensions > 0).all(axis=1)
+        return self.dimensions.min(axis=1) > 0
 
     @property
     def difficulty(self) -> np.ndarray:
@@ -163,6 +163,8 @@ def read_frame_list(path: PathLike) -> list[str]:
             raise DataError(f"{where}: expected one frame name a line, and found {len(fields)} words")
         name = Path(fields[0])
         frames[name.stem if name.suffix.lower() in (".txt", ".png", ".bin") else name.name] = None
+    if not frames:
+        raise DataError(f"{path} is empty; expected one frame name a line, such as 000007")
     return list(frames)
 
 

@@ -115,9 +115,13 @@ def normal_id(value: Any) -> int | str:
 
 
 def _finite(value: Any, field: str) -> float:
-    if not math.isfinite(float(value)):
-        raise ValueError(f"{field} holds {value}")
-    return float(value)
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{field} holds {value!r}; expected a finite number")
+    return number
 
 
 def _category(entry: Mapping[str, Any]) -> tuple[int | str, str]:
@@ -134,8 +138,11 @@ def _box(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 def _truth(entry: Mapping[str, Any]) -> dict[str, Any]:
     box = _box(entry)
-    area = _finite(entry.get("area") or box["area"], "area")
-    return {**box, "area": area, "iscrowd": int(entry.get("iscrowd") or 0)}
+    x, y, width, height = box["bbox"]
+    # A box dragged backwards in a labelling tool has a negative size, and pycocotools would never match it.
+    bbox = [min(x, x + width), min(y, y + height), abs(width), abs(height)]
+    area = abs(_finite(entry.get("area") or box["area"], "area"))
+    return {**box, "bbox": bbox, "area": area, "iscrowd": int(entry.get("iscrowd") or 0)}
 
 
 def _result(entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -116,7 +116,7 @@ class _Task:
         pairs = pairs.take((pairs.iou > self.threshold) & self.matchable[pairs.truth] & candidate[pairs.prediction])
         first = matching.kitti_first_pass(pairs, frame, score)
         scores = score[first.prediction[self.counted[first.truth] & ~self.small[first.prediction]]]
-        cutoffs = matching.kitti_cutoffs(scores, np.count_nonzero(self.counted), _RECALLS)
+        cutoffs = matching.kitti_cutoffs(scores, int(self.counted.sum()), _RECALLS)
         pairs, matched = matching.kitti_second_pass(pairs, frame, score, self.small, cutoffs)
 
         liable = self.claimed & ~self.small

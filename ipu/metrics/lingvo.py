@@ -84,7 +84,7 @@ def kitti_algorithm(scene: Scene, threshold: float, points: int) -> AveragePreci
 
     recalls = np.arange(points, dtype=np.float32) / np.float32(points - 1)
     counted = first.prediction[(ignore[first.truth] == 0) & ~flagged[first.prediction]]
-    cutoffs = matching.kitti_cutoffs(score[counted], np.count_nonzero(ignore != 1), recalls)
+    cutoffs = matching.kitti_cutoffs(score[counted], int((ignore != 1).sum()), recalls)
     pairs, matched = matching.kitti_second_pass(pairs, frame, score, flagged, cutoffs)
     shielded = ignore[pairs.truth] == 1
     total = matching.count_at_least(score[~flagged], cutoffs) - matched[shielded].sum(axis=0)
@@ -102,9 +102,8 @@ def voc_algorithm(scene: Scene, threshold: float, points: int) -> AveragePrecisi
         return AveragePrecision3D(np.nan, _columns(np.zeros(points), np.linspace(0, 1, points)), unused)
 
     pairs = pairs.take(pairs.iou >= np.float32(threshold))
-    pairs = pairs.take(
-        np.lexsort((pairs.truth, -pairs.iou, pairs.prediction, -score[pairs.prediction], frame[pairs.truth]))
-    )
+    priority = -score[pairs.prediction], pairs.prediction, -pairs.iou, pairs.truth
+    pairs = matching.by_priority(pairs, frame[pairs.truth], *priority)
     everything = np.ones((len(pairs.iou), 1), bool)
     matched = matching.match_greedily(pairs, frame[pairs.truth], everything, ignore[pairs.truth] == 2)[:, 0]
     outcome = np.full(len(score), -1)  # the flag of the matched truth

@@ -9,6 +9,8 @@ import numpy as np
 from ipu.metrics.arrays import run_starts
 from ipu.metrics.overlap import Pairs
 
+_FRAMES_AT_ONCE = 256  # few enough to stay in cache, so that time grows no faster than the dataset
+
 
 def match_greedily(
     pairs: Pairs, frame: np.ndarray, eligible: np.ndarray, reusable: np.ndarray | None = None
@@ -21,22 +23,37 @@ def match_greedily(
     taken = np.zeros_like(eligible)
     truth_free = np.ones((pairs.truth.max(initial=0) + 1, eligible.shape[1]), bool)
     prediction_free = np.ones((pairs.prediction.max(initial=0) + 1, eligible.shape[1]), bool)
-    # Frames share no box, so the k-th pairs of all frames take their turn at once.
-    turn = np.flatnonzero(run_starts(frame))
-    ends = np.append(turn[1:], len(frame))
-    while len(turn):
+    for turn in _turns(frame):
         truth, prediction = pairs.truth[turn], pairs.prediction[turn]
         taken[turn] = take = eligible[turn] & truth_free[truth] & prediction_free[prediction]
         prediction_free[prediction] &= ~take
         truth_free[truth] &= ~take if reusable is None else ~take | reusable[turn, None]
-        more = turn + 1 < ends
-        turn, ends = turn[more] + 1, ends[more]
     return taken
+
+
+def _turns(frame: np.ndarray) -> Iterator[np.ndarray]:
+    """Frames share no box, so the k-th pairs of many frames can take their turn at once."""
+    starts = np.flatnonzero(run_starts(frame))
+    stops = np.append(starts[1:], len(frame))
+    for first in range(0, len(starts), _FRAMES_AT_ONCE):
+        turn, stop = starts[first : first + _FRAMES_AT_ONCE], stops[first : first + _FRAMES_AT_ONCE]
+        while len(turn):
+            yield turn
+            more = turn + 1 < stop
+            turn, stop = turn[more] + 1, stop[more]
+
+
+def by_priority(pairs: Pairs, frame: np.ndarray, *keys: np.ndarray) -> Pairs:
+    """Sort by `frame`, and within a frame by `keys`, the first of which counts most."""
+    order = np.argsort(frame, kind="stable")  # quick, as pairs are found frame by frame
+    blocks = np.split(order, np.flatnonzero(run_starts(frame[order]))[_FRAMES_AT_ONCE::_FRAMES_AT_ONCE])
+    ordered = [block[np.lexsort([key[block] for key in (*keys[::-1], frame)])] for block in blocks]
+    return pairs.take(np.concatenate(ordered))
 
 
 def kitti_first_pass(pairs: Pairs, truth_frame: np.ndarray, score: np.ndarray) -> Pairs:
     """The matches made when each truth, in order, takes its highest-scoring free candidate."""
-    pairs = pairs.take(np.lexsort((pairs.prediction, -score[pairs.prediction], pairs.truth, truth_frame[pairs.truth])))
+    pairs = by_priority(pairs, truth_frame[pairs.truth], pairs.truth, -score[pairs.prediction], pairs.prediction)
     return pairs.take(match_greedily(pairs, truth_frame[pairs.truth], np.ones((len(pairs.iou), 1), bool))[:, 0])
 
 
@@ -63,7 +80,7 @@ def kitti_second_pass(
     """
     # A flagged prediction is a last resort and counts for nothing, so taking one changes no count.
     pairs = pairs.take(~flagged[pairs.prediction])
-    pairs = pairs.take(np.lexsort((pairs.prediction, -pairs.iou, pairs.truth, truth_frame[pairs.truth])))
+    pairs = by_priority(pairs, truth_frame[pairs.truth], pairs.truth, -pairs.iou, pairs.prediction)
     return pairs, match_greedily(pairs, truth_frame[pairs.truth], score[pairs.prediction, None] >= cutoffs)
 
 

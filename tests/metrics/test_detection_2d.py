@@ -35,6 +35,7 @@ def test_coco_equals_pycocotools_on_real_annotations(golden):
 
 def test_coco_takes_files_as_tools_write_them_and_leaves_them_alone(capsys):
     dataset = coco_dataset()  # no info, area or iscrowd, and every annotation has id 0
+    dataset["annotations"][0]["bbox"] = [30, 10, -20, 20]
     results = [coco_result("1", 1.0), coco_result("b", 90), coco_result(1, 5)]
     before = copy.deepcopy((dataset, results))
     result = coco_ap(dataset, results)

@@ -27,7 +27,8 @@ def score(tmp_path):
 
 
 @pytest.mark.parametrize("case", RECORDED, ids=lambda case: f"{case['scene']['frames']} frames")
-def test_agrees_with_the_development_kit_and_with_lingvo(score, case):
+def test_agrees_with_the_development_kit_and_with_lingvo(score, case, monkeypatch):
+    monkeypatch.setattr("ipu.metrics.matching._FRAMES_AT_ONCE", 50)
     result = score(*street(**case["scene"]))
     for figure in ("ap", "ap11"):
         for key, expected in case[figure].items():
