@@ -1,6 +1,8 @@
 """bF: build PopART graphs from tensors. Use it as `from ipu import builder as bF`."""
 
+from ipu.builder import optimizers
 from ipu.builder.audio import log_mel
+from ipu.builder.autodiff import gradients
 from ipu.builder.builder import Builder
 from ipu.builder.detection import batched_nms, nms
 from ipu.builder.graph import Graph, layer, name_scope, stage
@@ -137,6 +139,7 @@ from ipu.builder.tensor import Tensor
 # fmt: off
 __all__ = [
     "Builder",
+    "gradients", "optimizers",
     "Graph", "layer", "name_scope", "stage",
     "TTensor", "add", "add_input_tensor", "cast", "div", "get_builder", "get_valid_area_mask", "load_lib",
     "mappin_gc2npy", "mul", "reduceSum", "sub", "to_tensor",

@@ -203,7 +203,7 @@ class Builder:
 
     def checkpointOutput(self, nodeOutputNames: Sequence[str]) -> list[str]:
         with self.settings({RECOMPUTE: _CHECKPOINT}):
-            return [self.aiGraphcore.nop([tensor]) for tensor in nodeOutputNames]
+            return [self.aiOnnx.identity([tensor], "Checkpoint") for tensor in nodeOutputNames]
 
     def setAvailableMemoryProportion(self, nodeOutputName: Any, availableMemoryProportion: float) -> None:
         if not 0 < availableMemoryProportion <= 1:

@@ -140,7 +140,7 @@ def _same(node: Node, model: Model, x: Info, *rest: Info) -> list[Info]:
 
 
 @_rule("Add Sub Mul Div Mod Pow Max Min Sum Mean And Or Xor Equal Less Greater Not")
-@_rule("Atan2 Fmod Remainder", GRAPHCORE)
+@_rule("Atan2 BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Fmod Remainder", GRAPHCORE)
 def _elementwise(node: Node, model: Model, *inputs: Info) -> list[Info]:
     dtype = _common_dtype(*inputs)
     if node.op in ("And", "Or", "Xor", "Not"):

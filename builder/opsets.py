@@ -46,6 +46,7 @@ _GRAPHCORE = {
     "identityloss": _graphcore("IdentityLoss", reduction=ReductionType.Mean),
     "l1loss": _graphcore("L1", "lambda", reduction=ReductionType.Mean),
     "nllloss": _graphcore("Nll", reduction=ReductionType.Mean, ignoreIndex=None, inputIsLogProbability=False),
+    "replicatedallreduce": _graphcore("ReplicatedAllReduce"),
     "reverse": _graphcore("Reverse", "dimensions"),
     "scale": _graphcore("Scale", "scale"),
     "subsample": _graphcore("Subsample", "strides"),

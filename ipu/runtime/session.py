@@ -198,6 +198,11 @@ class Session:
         return self._trainer().step
 
     @property
+    def micro_batches_per_step(self) -> int:
+        """How many micro-batches this instance feeds for one update."""
+        return self._trainer().micro_batches_per_step
+
+    @property
     def learning_rate(self) -> float:
         """The rate of the next update."""
         return self._trainer().optimizer.rate(self.step)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Iterable
+from typing import Any, Iterable, Sequence
 
 from ipu.builder.opsets import ReductionType
 from ipu.sim.errors import NotSimulated, require
@@ -24,6 +25,16 @@ class RecomputeType(Enum):
 
 class MeanReductionStrategy(Enum):
     Running, Post = range(2)
+
+
+class AccumulateOuterFragmentSchedule(Enum):
+    Scheduler, Serial, OverlapCycleOptimized, OverlapMemoryOptimized = range(4)
+
+
+@dataclass
+class AccumulateOuterFragmentSettings:
+    schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
+    excludedVirtualGraphs: Sequence[int] = ()
 
 
 class PatternsLevel(Enum):
@@ -52,6 +63,7 @@ _DEFAULTS: dict[str, Any] = {
     **_each("accumulationFactor replicatedGraphCount globalReplicationFactor defaultBufferingDepth", 1),
     **_each("engineOptions convolutionOptions matmulOptions lstmOptions reportOptions gclOptions", {}),
     **_each("partialsTypeMatMuls customCodeletCompileFlags logDir", ""),
+    "accumulateOuterFragmentSettings": AccumulateOuterFragmentSettings(),
     "bufferingDepthMap": {},
     "customCodelets": [],
     "globalReplicaOffset": 0,

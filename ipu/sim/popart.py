@@ -30,7 +30,23 @@ from ipu.sim.errors import (
     poplar_unrecoverable_runtime_error,
     poplibs_exception,
 )
+from ipu.sim.optimizers import (
+    SGD,
+    Adam,
+    AdamMode,
+    Adaptive,
+    AdaptiveMode,
+    ClipNormSettings,
+    ConstSGD,
+    DataType,
+    Optimizer,
+    OptimizerValue,
+    SGDAccumulatorAndMomentum,
+    WeightDecayMode,
+)
 from ipu.sim.options import (
+    AccumulateOuterFragmentSchedule,
+    AccumulateOuterFragmentSettings,
     MeanReductionStrategy,
     Patterns,
     PatternsLevel,
@@ -41,6 +57,7 @@ from ipu.sim.options import (
 )
 from ipu.sim.session import InferenceSession
 from ipu.sim.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
+from ipu.sim.training import PREFIXES, TrainingSession
 
 # fmt: off
 __all__ = [
@@ -49,6 +66,9 @@ __all__ = [
     "DeviceConnectionType", "DeviceInfo", "DeviceManager", "DeviceSelectionCriterion", "DeviceType", "SyncPattern",
     "MeanReductionStrategy", "Patterns", "PatternsLevel", "RecomputationType", "RecomputeType", "SessionOptions",
     "VirtualGraphMode", "InferenceSession",
+    "TrainingSession", "AccumulateOuterFragmentSchedule", "AccumulateOuterFragmentSettings", "ClipNormSettings",
+    "Optimizer", "OptimizerValue", "SGD", "ConstSGD", "SGDAccumulatorAndMomentum", "Adam", "AdamMode", "Adaptive",
+    "AdaptiveMode", "WeightDecayMode", "DataType",
     "OutOfMemoryException", "popart_exception", "popart_internal_exception", "popart_runtime_error",
     "poplar_application_runtime_error", "poplar_exception", "poplar_recoverable_runtime_error", "poplar_runtime_error",
     "poplar_system_runtime_error", "poplar_unknown_runtime_error", "poplar_unrecoverable_runtime_error",
@@ -61,4 +81,6 @@ defaultAiGraphcoreOpset = 1
 
 
 def __getattr__(name: str) -> Any:
+    if name in PREFIXES:
+        return lambda: PREFIXES[name]
     raise NotSimulated(f"popart.{name} is not in the simulator")

@@ -13,7 +13,6 @@ import numpy as np
 
 from ipu.builder.dtypes import BOOL, FLOAT32, INT32, onnx_code
 from ipu.builder.ir import GRAPHCORE, Info, Model, Node
-from ipu.sim.errors import NotSimulated
 from ipu.sim.options import SessionOptions
 
 ORT_OPSET = 17
@@ -150,7 +149,7 @@ def _unchanged(t: Translator, node: Node, *inputs: Value) -> list[str]:
 
 
 @rule("Identity")
-@rule("Detach Nop", GRAPHCORE)
+@rule("Detach Nop ReplicatedAllReduce", GRAPHCORE)  # the engine runs the last itself
 def _identity(t: Translator, node: Node, x: str) -> str:
     return x
 
@@ -267,13 +266,6 @@ def _round_away_from_zero(t: Translator, node: Node, x: str) -> str:
     whole = t("Floor", size)
     up = t.cast(t("GreaterOrEqual", t("Sub", size, whole), floats(0.5)), FLOAT32)
     return t("Mul", t("Sign", x), t("Add", whole, up))
-
-
-@rule("BatchNormalization")
-def _batch_norm(t: Translator, node: Node, *inputs: str) -> str:
-    if len(node.outputs) > 1 or not node.attrs.get("spatial", 1):
-        raise NotSimulated(f"{node}: only the spatial, one-output form is simulated")
-    return t("BatchNormalization", *inputs, epsilon=node.attrs.get("epsilon", 1e-5))
 
 
 @rule("RoiAlign")

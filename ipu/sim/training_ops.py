@@ -1,0 +1,107 @@
+"""The ops that training adds, in the forms that run fastest on a CPU. Importing this registers them."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+import numpy as np
+
+from ipu.builder import autodiff
+from ipu.builder.autodiff.spatial import Window
+from ipu.builder.ir import GRAPHCORE, Model, Node
+from ipu.sim.errors import NotSimulated, poplar_application_runtime_error
+from ipu.sim.translate import Translator, carrier, floats, longs, rule, unsigned
+
+RULES = autodiff.walk.RULES
+_MANY_ELEMENTS = 2**16
+_LONG_ROW = 16  # shorter rows are slower to gather than to convolve
+
+
+@rule("ScatterReduce", GRAPHCORE)
+def _scatter_reduce(t: Translator, node: Node, values: str, indices: str, *initial: str) -> str:
+    if node.attrs.get("reduction", "sum") != "sum" or node.attrs.get("group_size", 1) != 1:
+        raise NotSimulated(f"{node}: only the sum without groups is simulated")
+    (shape, dtype), axis = t.info(node), node.attrs.get("axis", -1)
+    indices = unsigned(t, node, 1, indices)
+    if t.info(node, 1).shape != shape:
+        indices = t("Expand", t.reshape(indices, [-1] + [1] * (len(shape) - axis % len(shape) - 1)), longs(shape))
+    start = initial[0] if initial else t("Expand", np.zeros(1, carrier(dtype)), longs(t.result(node).shape))
+    return t("ScatterElements", start, indices, values, axis=axis, reduction="add")
+
+
+class RowSums:
+    """A large ScatterReduce of whole rows, as a sparse matrix product.
+
+    ONNX Runtime's ScatterElements goes element by element, and its ScatterND races on a repeated index.
+    """
+
+    def __init__(self, node: Node, model: Model) -> None:
+        self.node, self.inputs, self.outputs = node, node.inputs, node.outputs
+        self._result = model.info[node.outputs[0]]
+
+    @staticmethod
+    def suits(node: Node, model: Model) -> bool:
+        if node.op != "ScatterReduce" or len(node.inputs) != 2:
+            return False
+        values, indices = (model.info[name] for name in node.inputs)
+        plain = [node.attrs.get(key) for key in ("axis", "reduction", "group_size")] == [0, "sum", 1]
+        return plain and values.dtype.kind == "f" and values.size >= _MANY_ELEMENTS and indices.size == values.shape[0]
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        from scipy.sparse import csc_matrix
+
+        (shape, dtype), rows = self._result, inputs[1].reshape(-1)
+        if not 0 <= rows.min() <= rows.max() < shape[0]:
+            raise poplar_application_runtime_error(f"{self.node} was given an index outside 0 to {shape[0] - 1}")
+        picks = csc_matrix((np.ones(len(rows), np.float32), rows, np.arange(len(rows) + 1)), (shape[0], len(rows)))
+        sums = picks @ inputs[0].reshape(len(rows), -1).astype(np.float32, copy=False)
+        return [sums.reshape(shape).astype(dtype, copy=False)]
+
+
+@rule("Conv")
+def _conv(t: Translator, node: Node, x: str, kernel: str, *bias: str) -> str:
+    """A weight's gradient has a kernel larger than its result. As one matrix product it takes half the time."""
+    image, weights, result = t.info(node), t.info(node, 1), t.result(node)
+    taps, outputs = math.prod(weights.shape[2:]), math.prod(result.shape[2:])
+    fixed = node.inputs[1] in t.model.constants
+    if fixed or bias or node.attrs.get("group", 1) > 1 or taps <= outputs or image.shape[0] < _LONG_ROW:
+        return t("Conv", x, kernel, *bias, **node.own_attrs)
+    window = Window.of(node, image, result, weights.shape[2:])
+    batch, channels, *space = image.shape
+    positions, inside = window.positions()
+    rows = positions.T + math.prod(space) * np.arange(channels)[:, None, None]  # [channels, taps, outputs]
+    table = t.reshape(t("Transpose", x, perm=[*range(1, len(image.shape)), 0]), [-1, batch])
+    if not inside.all():
+        table = t("Concat", table, np.zeros((1, batch), np.float32), axis=0)
+        rows = np.where(inside.T, rows, channels * math.prod(space))
+    patches = t.reshape(t("Gather", table, rows.astype(np.int32)), [channels * taps, -1])
+    product = t("MatMul", t.reshape(kernel, [weights.shape[0], -1]), patches)
+    return t.reshape(t("Transpose", t.reshape(product, [-1, outputs, batch]), perm=[2, 0, 1]), result.shape)
+
+
+@rule("BatchNormalization")
+@rule("BatchNormalization", GRAPHCORE)
+def _batch_norm(t: Translator, node: Node, x: str, scale: str, bias: str, *running: str) -> list[str]:
+    info, epsilon, momentum = t.info(node), node.attrs.get("epsilon", 1e-5), node.attrs.get("momentum", 0.9)
+    channels = t.info(node, 1)
+    x, scale, bias = t.reshape(x, [info.shape[0], channels.size, -1]), t.reshape(scale, [-1]), t.reshape(bias, [-1])
+    if len(node.outputs) == 1:
+        batch = [t.reshape(statistic, [-1]) for statistic in running]
+    else:
+        mean = _channel_mean(t, x)
+        centred = t("Sub", x, t.reshape(mean, [-1, 1]))
+        batch = [mean, _channel_mean(t, t("Mul", centred, centred))]
+    y = t.reshape(t("BatchNormalization", x, scale, bias, *batch, epsilon=epsilon), info.shape)
+    if len(node.outputs) == 1:
+        return [y]
+    if node.attrs.get("unbiased_variance"):
+        count = info.size // channels.size
+        batch[1] = t("Mul", batch[1], floats(count / max(count - 1, 1)))
+    batch = [t.reshape(statistic, channels.shape) for statistic in batch]
+    kept, added = floats(momentum), floats(1 - momentum)
+    return [y, *(t("Add", t("Mul", old, kept), t("Mul", new, added)) for old, new in zip(running, batch)), *batch]
+
+
+def _channel_mean(t: Translator, x: str) -> str:
+    return t("ReduceMean", t("ReduceMean", x, axes=[2], keepdims=0), axes=[0], keepdims=0)
