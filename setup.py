@@ -60,7 +60,6 @@ setup(
         "cityhash",
         "simplejpeg",
         "tomli",
-        "tensorboardX",
     ],
     extras_require=extras,
     entry_points={"console_scripts": ["ipu = ipu.cli:main"]},
