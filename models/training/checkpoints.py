@@ -9,8 +9,7 @@ from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from ipu.errors import DataError, Error
 from ipu.files import atomic_path
@@ -57,13 +56,10 @@ def claim(folder: Path) -> Iterator[None]:
 
 
 def _write(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
-    with atomic_path(path) as partial:
-        try:
-            save_file({name: np.asarray(value, order="C") for name, value in tensors.items()}, partial, metadata)
-        except SafetensorError as error:
-            raise Error(f"{path} could not be written: {error}") from error
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        file.write(save({name: np.asarray(value, order="C") for name, value in tensors.items()}, metadata))
+        file.flush()
+        os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
 
 
 def write_model(folder: Path, model: FasterRcnn) -> None:

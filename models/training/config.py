@@ -48,6 +48,7 @@ class Optimizer:
     name: Literal["sgd", "adam"] = "sgd"
     momentum: float = option(0.9, low=0, high=0.9999)
     weight_decay: float = option(1e-4, low=0, high=1)
+    max_norm: Optional[float] = option(None, low=1e-12)
     schedule: Literal["cosine", "step", "constant"] = "cosine"
     warmup_steps: int = option(500, low=0)
 
