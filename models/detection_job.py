@@ -42,7 +42,7 @@ class GroundTruth:
         return entries[0][1] if entries else None
 
     def category_ids(self, names: Mapping[int, str]) -> dict[int, int]:
-        """The file's id for each of the model's categories, by name. One whose id the file uses otherwise is left out."""
+        """The file's id for each of the model's categories, by name. One whose id means another there is left out."""
         by_name = {category["name"].casefold(): category["id"] for category in self.coco["categories"]}
         taken = set(by_name.values())
         found = {own: by_name.get(name.casefold(), None if own in taken else own) for own, name in names.items()}

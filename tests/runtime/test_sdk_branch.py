@@ -31,8 +31,8 @@ def DeviceManager():
     return Recorded(__getattr__("DeviceManager")())
 
 def InferenceSession(**arguments):
-    options = arguments["userOptions"]
-    calls.append(["InferenceSession", options.enableEngineCaching, options.enablePipelining, options.replicatedGraphCount])
+    given = arguments["userOptions"]
+    calls.append(["InferenceSession", given.enableEngineCaching, given.enablePipelining, given.replicatedGraphCount])
     return Recorded(__getattr__("InferenceSession")(**arguments))
 
 def __getattr__(name):

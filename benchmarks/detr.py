@@ -1,0 +1,110 @@
+"""DETR on the simulator against transformers, on the same cores and input size, and over 4 simulated IPUs.
+
+python benchmarks/detr.py [--images 5]
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+import numpy as np
+from PIL import Image
+
+import ipu
+from ipu import builder as bF
+from ipu.models.detector import DEFAULT_MODEL, Detector, load_architecture
+
+HEIGHT, WIDTH = 800, 1088
+# Prints when the device is first given a photograph, and stops there.
+FIRST_IMAGE = """
+import os, sys, time
+from ipu.cli import main
+from ipu.runtime.executable import Executable
+Executable.run = lambda *_: (print(time.time(), flush=True), os._exit(0))
+main(sys.argv[1:])
+"""
+
+
+def seconds_each(runs: dict[str, Callable[[list[Any]], Any]], items: list[Any], rounds: int = 3) -> dict[str, float]:
+    """The median over rounds in which the runs take turns, so that a busy machine slows them alike."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for run in runs.values():
+        run(items[:1])
+    for name, run in [*runs.items()] * rounds:
+        start = time.perf_counter()
+        run(items)
+        times[name].append((time.perf_counter() - start) / len(items))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def command_line(photos: list[np.ndarray]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for index, size in enumerate([(800, 800), (1088, 800), (800, 1088), (1344, 800), (800, 1344)]):
+            Image.fromarray(photos[0]).resize(size).save(Path(folder, f"{index}.jpg"))
+        arguments = ["detect", folder, "--out", f"{folder}/out", "--device", "sim"]
+        subprocess.run([sys.executable, "-m", "ipu", *arguments], check=True, capture_output=True)
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
+        start = time.time()
+        first = subprocess.run([sys.executable, "-c", FIRST_IMAGE, *arguments], check=True, capture_output=True)
+    print(f"ipu detect: first image after {float(first.stdout) - start:.1f} s; {peak:.2f} GB with all five canvases")
+
+
+def against_transformers(photos: list[np.ndarray]) -> None:
+    import torch
+    import transformers
+
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    processor = transformers.DetrImageProcessor()
+    peer = transformers.DetrForObjectDetection.from_pretrained(DEFAULT_MODEL).eval()
+
+    @torch.inference_mode()
+    def theirs(batch: list[np.ndarray]) -> None:
+        for photo in batch:
+            processor.post_process_object_detection(peer(**processor(photo, return_tensors="pt")), threshold=0)
+
+    with Detector(device="sim") as detector:
+        times = seconds_each({"ours": lambda batch: list(detector.stream(enumerate(batch))), "peer": theirs}, photos)
+    ours, peer_time = times["ours"], times["peer"]
+    print(f"simulator {1 / ours:.2f} images/s, transformers {1 / peer_time:.2f}: {peer_time / ours:.2f} times as many")
+
+
+def pipelined(photos: list[np.ndarray]) -> None:
+    """The peer is the same graph, without its NMS node, as a single ONNX Runtime session."""
+    from ipu.builder.loading import read_model, resolve
+    from ipu.sim.engine import Engine
+
+    with bF.Graph() as graph:
+        pixels, filled = (
+            bF.placeholder("uint8", (1, HEIGHT, WIDTH, 3), "pixels"),
+            bF.placeholder("int32", (1, 2), "filled"),
+        )
+        found = load_architecture(DEFAULT_MODEL).detect(pixels, filled)
+    before_nms = next(node.inputs for node in graph.model.nodes if node.op == "Nms")
+    model = read_model(graph.model.prune(before_nms).to_onnx())
+    model.constants, model.variables = {**model.constants, **model.variables}, {}
+    (plain,) = Engine(resolve(model)).steps
+    feeds = [{"pixels": photo[None], "filled": np.array([[HEIGHT, WIDTH]], np.int32)} for photo in photos]
+    with ipu.Session(graph, found, device="sim", ipus=4) as session:
+        runs: dict[str, Callable[[list[Any]], Any]] = {
+            "ours": lambda batch: list(session.stream(batch)),
+            "peer": lambda batch: [plain.run([item[name] for name in plain.inputs]) for item in batch],
+        }
+        times = seconds_each(runs, feeds)
+    print(f"4 simulated IPUs take {times['ours'] / times['peer']:.2f} times one ONNX Runtime session's time")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=int, default=5)
+    samples = list(np.random.default_rng(0).integers(0, 256, (parser.parse_args().images, HEIGHT, WIDTH, 3), np.uint8))
+    for benchmark in (command_line, against_transformers, pipelined):
+        benchmark(samples)
