@@ -51,8 +51,8 @@ class Graph:
         """A graph with the same tensor names and weights, to which nodes can be added apart."""
         model = self.model
         nodes = [replace(node, attrs=dict(node.attrs)) for node in model.nodes]
-        tables = (model.inputs, model.outputs, model.variables, model.constants, model.info)
-        twin = Graph(Model(nodes, *(table.copy() for table in tables), model.opset))  # type: ignore[arg-type]
+        tables = {key: getattr(model, key).copy() for key in ("inputs", "outputs", "variables", "constants", "info")}
+        twin = Graph(replace(model, nodes=nodes, **tables))
         twin.frozen, twin.infeeds, twin.layers = set(self.frozen), list(self.infeeds), list(self.layers)
         twin.subgraphs = dict(self.subgraphs)
         return twin

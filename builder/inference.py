@@ -186,6 +186,13 @@ def _transpose(node: Node, model: Model, x: Info) -> list[Info]:
     return [Info(tuple(x.shape[axis] for axis in order), x.dtype)]
 
 
+@_rule("Pad")
+def _pad(node: Node, model: Model, x: Info, *rest: Info) -> list[Info]:
+    pads = node.attrs["pads"] if "pads" in node.attrs else _constant(node, model, 1).tolist()
+    _require(len(pads) == 2 * len(x.shape), "needs two pads for each axis")
+    return [Info(tuple(map(sum, zip(x.shape, pads, pads[len(x.shape) :]))), x.dtype)]
+
+
 @_rule("Concat")
 def _concat(node: Node, model: Model, *inputs: Info) -> list[Info]:
     first = inputs[0].shape

@@ -93,10 +93,10 @@ def _narrow_constants(node: Node, model: Model) -> None:
             model.info[name] = Info.of(table[name])
 
 
-# Attributes that became inputs on the way to opset 11, with their dtypes; None is that of the first input.
+# Attributes that became inputs on the way to opset 11, with the dtypes that PopART reads them in.
 _MOVED: dict[str, dict[str, Any]] = {
-    "Clip": {"min": None, "max": None},
-    "Pad": {"pads": np.int64, "value": None},
+    "Clip": {"min": np.float32, "max": np.float32},
+    "Pad": {"pads": np.int64, "value": np.float32},
     "Slice": {"starts": np.int64, "ends": np.int64, "axes": np.int64},
     "TopK": {"k": np.int64},
     "Upsample": {"scales": np.float32},
@@ -116,9 +116,7 @@ def _upgrade(node: Node, model: Model) -> Node:
     moved = _MOVED.get(node.op, {}) if len(inputs) == 1 else {}
     for key, dtype in moved.items():
         if key in attrs:
-            with np.errstate(over="ignore"):
-                value = np.array(attrs.pop(key), dtype or model.info[inputs[0]].dtype, ndmin=int(key == "k"))
-            inputs.append(constant(key, value))
+            inputs.append(constant(key, np.array(attrs.pop(key), dtype, ndmin=int(key == "k"))))
         else:
             inputs.append("")
     if node.op in ("Resize", "Upsample"):

@@ -72,7 +72,7 @@ def _onnx_signature(method: str, version: int) -> Signature | None:
         *(["num_outputs"] if schema.min_output != schema.max_output else []),
         *(name for name, attribute in attributes.items() if attribute.required),
     ]
-    floats = tuple(name for name, attribute in attributes.items() if "FLOAT" in attribute.type.name)
+    floats = tuple(name for name, attribute in attributes.items() if "FLOAT" in str(attribute.type))
     return Signature(schema.name, dict.fromkeys([*required, *attributes]), tuple(required), schema.min_output, floats)
 
 

@@ -101,7 +101,9 @@ class Detector:
             raise DataError(f"A photograph is uint8 [height, width, 3], not {photo.dtype}{list(photo.shape)}.")
         canvas, (height, width) = self._architecture.fit(photo.shape[0], photo.shape[1], self.size)
         pixels = np.zeros((1, *canvas, 3), np.uint8)
-        pixels[0, :height, :width] = Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR)
+        pixels[0, :height, :width] = np.asarray(
+            Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR)
+        )
         return key, photo.shape, {"pixels": pixels, "filled": np.array([[height, width]], np.int32)}
 
     def __call__(self, photo: np.ndarray) -> Boxes:

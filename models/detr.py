@@ -29,7 +29,9 @@ class Detr:
         self.config, self.weights = config, weights
         names = config.get("id2label", {})
         classes = len(weights["class_labels_classifier.bias"]) - 1  # the last means "nothing"
-        self.categories = {index: names.get(str(index), f"class {index}") for index in range(classes)}
+        self.categories: Mapping[int, str] = {
+            index: names.get(str(index), f"class {index}") for index in range(classes)
+        }
 
     def detect(self, pixels: bF.Tensor, filled: bF.Tensor) -> Found:
         mask = pixel_mask(filled, *pixels.shape[1:3])

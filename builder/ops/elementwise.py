@@ -113,7 +113,8 @@ def mul(a: Any, b: Any) -> Tensor:
 @op
 def div(a: Any, b: Any) -> Tensor:
     """True division: integers give float32."""
-    return arithmetic("Div", *map(as_float, align(a, b)))
+    a, b = map(as_float, align(a, b))
+    return arithmetic("Div", a, b)
 
 
 @op
@@ -171,7 +172,7 @@ def minimum(a: Any, b: Any) -> Tensor:
 @op
 def clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     """Limit `x` from below, above or both. The bounds may be numbers, arrays or tensors."""
-    if x.info.dtype.kind == "f" and np.isscalar(low) and np.isscalar(high):
+    if x.info.dtype == FLOAT32 and np.isscalar(low) and np.isscalar(high):  # PopART reads the limits as float32
         return emit("Clip", *align(x, low, high))
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)

@@ -10,7 +10,7 @@ import numpy as np
 from ipu.builder.graph import op
 from ipu.builder.inference import broadcast_shapes, normalize_axis, resolve_shape
 from ipu.builder.ir import GRAPHCORE
-from ipu.builder.ops.elementwise import align, cast, widen
+from ipu.builder.ops.elementwise import align, cast, where, widen
 from ipu.builder.tensor import Tensor, as_tensor, emit, emit_many, parameter
 from ipu.errors import ShapeError
 
@@ -141,6 +141,7 @@ def pad(x: Tensor, widths: Sequence[Sequence[int]], value: float = 0, mode: str 
         raise ShapeError(f"a reflection must be shorter than its axis, and {widths} is not")
     if not np.any(widths):
         return x
-    wide = widen(x)
-    fill = as_tensor(value, wide.dtype) if mode == "constant" else None
-    return cast(emit("Pad", wide, parameter(np.transpose(widths).ravel()), fill, mode=mode), x.dtype)
+    fill = as_tensor(value, x.dtype) if mode == "constant" and value != 0 else None
+    if fill is not None and x.dtype != np.float32:  # PopART reads the value as float32, which ONNX forbids here
+        return where(pad(broadcast_to(True, x.shape), widths), pad(x, widths), fill)
+    return cast(emit("Pad", widen(x), parameter(np.transpose(widths).ravel()), fill, mode=mode), x.dtype)

@@ -14,7 +14,7 @@ from ipu.builder.ops.shapes import pad
 from ipu.builder.tensor import Tensor, emit
 from ipu.errors import ShapeError
 
-Sizes = Union[int, Sequence[int]]
+Sizes = Union[int, Sequence[int], np.ndarray]
 
 
 def _per_axis(x: Tensor, name: str, value: Sizes, least: int = 1) -> list[int]:
@@ -86,7 +86,14 @@ def conv_transpose(
 ) -> Tensor:
     """The transpose of `conv`. `weight` is [inputs, outputs / groups, *kernel]."""
     extra = _per_axis(x, "output_padding", output_padding, 0)
-    return _convolution("ConvTranspose", x, weight, bias, stride, padding, dilation, group=groups, output_padding=extra)
+    x, weight = align(x, weight)
+    # PopART's ConvTranspose has no dilation, so zeros go between the weights.
+    for axis, gap in enumerate(_per_axis(x, "dilation", dilation), start=2):
+        if gap > 1:
+            widths = [(0, (other == axis + 1) * (gap - 1)) for other in range(weight.ndim + 1)]
+            spaced = pad(weight.unsqueeze(axis + 1), widths).flatten(axis, axis + 1)
+            weight = spaced[(slice(None),) * axis + (slice(1 - gap),)]
+    return _convolution("ConvTranspose", x, weight, bias, stride, padding, 1, group=groups, output_padding=extra)
 
 
 def _pool(onnx_op: str, x: Tensor, kernel: Sizes, stride: Sizes | None, pads: list[int], ceil_mode: bool) -> Tensor:

@@ -64,6 +64,11 @@ def _limits(node: Node, model: Model, patterns: Patterns) -> Iterator[str]:
         steps = model.constants[node.inputs[4]]
         if np.any(abs(steps) != 1) and not patterns.isPatternEnabled("Slice2SliceSubsample"):
             yield f"the steps {steps.tolist()} must be 1 or -1, unless the Slice2SliceSubsample pattern is enabled"
+    for name in node.inputs[{"Clip": 1, "Pad": 2}.get(node.op, len(node.inputs)) :]:
+        if name and model.info[name].dtype != np.float32:
+            yield f"its input {name!r} must be float32, whatever the tensor's dtype"
+    if node.op == "ConvTranspose" and set(attrs.get("dilations", [1])) != {1}:
+        yield "dilations must be 1"
     if node.op == "MaxPool" and (set(attrs.get("dilations", [1])) != {1} or attrs.get("storage_order")):
         yield "dilations must be 1 and storage_order 0"
     if node.op == "AveragePool" and attrs.get("count_include_pad"):

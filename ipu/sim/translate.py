@@ -7,7 +7,7 @@ rounded to its own type and widened again, so float16 overflows and int8 wraps w
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Iterable, Sequence, Union
+from typing import Any, Callable, Iterable, Sequence, TypeVar, Union
 
 import numpy as np
 
@@ -19,34 +19,12 @@ ORT_OPSET = 17
 ORT_DOMAIN = "com.microsoft"
 Value = Union[str, np.ndarray]  # a tensor of the translated graph, or a constant to add to it
 Rule = Callable[..., Union[str, Sequence[str]]]  # (translator, node, *inputs) to its outputs
+R = TypeVar("R", bound=Rule)
 _RULES: dict[tuple[str, str], Rule] = {}
 _NOT_SIMULATED = ("If", "Loop", "Scan")
 _ONLY_MOVE = frozenset(
-    [
-        "Concat",
-        "CopyVarUpdate",
-        "Detach",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "Identity",
-        "Max",
-        "MaxPool",
-        "Min",
-        "Nop",
-        "Pad",
-        "Relu",
-        "Reshape",
-        "Reverse",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Subsample",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-        "Where",
-    ]
+    "Concat CopyVarUpdate Detach Expand Flatten Gather Identity Max MaxPool Min Nop Relu Reshape Reverse "
+    "Slice Split Squeeze Subsample Tile Transpose Unsqueeze Where".split()
 )
 
 
@@ -60,8 +38,8 @@ def simulates(node: Node) -> bool:
     return (node.domain, node.op) in _RULES if node.domain else node.op not in _NOT_SIMULATED
 
 
-def rule(ops: str, domain: str = "") -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(ops: str, domain: str = "") -> Callable[[R], R]:
+    def register(function: R) -> R:
         _RULES.update({(domain, op): function for op in ops.split()})
         return function
 
@@ -182,7 +160,8 @@ def _with_long_parameters(t: Translator, node: Node, x: str, *parameters: str) -
 
 @rule("Pad")
 def _pad(t: Translator, node: Node, x: str, pads: str, *value: str) -> str:
-    return t("Pad", x, longs(t.fixed(node, 1)), *value, **node.own_attrs)
+    fill = [t.cast(name, carrier(t.info(node).dtype)) for name in value if name]
+    return t("Pad", x, longs(t.fixed(node, 1)), *fill, **node.own_attrs)
 
 
 @rule("Resize")

@@ -120,6 +120,12 @@ def test_cumsum_exclusive_and_reversed(x):
     )
 
 
+@pytest.mark.parametrize("x", [X, X.astype(np.float16), INTS, X > 0])
+def test_pad_with_a_value_in_every_dtype(x):
+    widths = [(0, 1), (2, 0), (0, 0)]
+    assert_matches(lambda x: bF.pad(x, widths, 1), lambda x: np.pad(x, widths, constant_values=1), x)
+
+
 def test_topk():
     assert_matches(
         lambda x: (bF.topk(x, 2, 1), bF.topk(x, 3, largest=False)),

@@ -190,6 +190,20 @@ def test_slice_steps():
     np.testing.assert_array_equal(apply(stepped(-2), X, patterns=patterns), X[:, ::-2])
 
 
+def test_limits_are_read_as_float32_whatever_the_tensor_is():
+    def clip(dtype):
+        return apply(lambda b, x: b.aiOnnx.clip([x, b.aiOnnx.constant(np.array(0, dtype))]), X.astype(np.float16))
+
+    np.testing.assert_array_equal(clip(np.float32), X.astype(np.float16).clip(0))
+    with refused("must be float32"):
+        clip(np.float16)
+
+
+def test_conv_transpose_has_no_dilation():
+    with refused("dilations must be 1"):
+        apply(lambda b, x: b.aiOnnx.convtranspose([x, x], dilations=[2, 2]), IMAGE)
+
+
 def test_pooling_limits():
     with refused("dilations must be 1"):
         apply(lambda b, x: b.aiOnnx.maxpool([x], 1, [2, 2], dilations=[2, 2])[0], IMAGE)
