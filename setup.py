@@ -62,5 +62,5 @@ setup(
         "tomli",
     ],
     extras_require=extras,
-    entry_points={"console_scripts": ["ipu = ipu.cli:main"]},
+    entry_points={"console_scripts": ["ipu = ipu.cli:main"], "pytest11": ["ipu = ipu.sim.pytest_plugin"]},
 )
