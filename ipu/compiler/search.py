@@ -1,88 +1,86 @@
-"""The best contiguous split of a workload, found exactly by dynamic programming."""
+"""The best contiguous split of a workload, found exactly by dynamic programming.
+
+Trying every stage would be quadratic in the nodes. So a search drops a start for good once the stage that begins
+there has outgrown a limit on its time or its memory. That loses nothing if the best split found is within the
+limit; if it is not, its cost is a limit that is certain to be enough.
+"""
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from ipu.compiler.workload import RUNTIME_BYTES, WEIGHTS, Workload
+from ipu.compiler.workload import KEPT, Workload
 
-# (starts, stop, bytes [stage, start]) to the cost of each of those stages
-Cost = Callable[[np.ndarray, int, np.ndarray], np.ndarray]
+DROP_EVERY = 16  # stops, since looking for starts to drop costs as much as a stop does
+
+
+class _Found(NamedTuple):
+    cost: float
+    bounds: list[int] | None
+    limited: bool  # whether the limit dropped any start, so that a higher one might find more
 
 
 def fastest_split(work: Workload, stages: int) -> list[int] | None:
     """The positions, from 0 to the end, that bound the split with the fastest slowest stage. None if none fits."""
-    capacity = work.chip.memory
-
-    def cost(starts: np.ndarray, stop: int, memory: np.ndarray) -> np.ndarray:
-        return np.where(memory <= capacity, work.stage_seconds(starts, stop), np.inf)
-
-    weights = _first_uses(work)
-    room = capacity - RUNTIME_BYTES
-    if weights[-1] > stages * room or work.live.max() > room:
+    if work.resident_bytes[:KEPT].sum() > stages * work.chip.memory or work.live.max() > work.chip.memory:
         return None
-    # A search among stages that compute for at most `limit` is exact if its best split is no slower than that.
-    # Otherwise that split's time is a limit that is certain to be enough.
-    limit = 1.5 * work.seconds[-1] / stages
-    while True:
-        earliest = np.maximum(_reach(work.seconds, limit), _reach(weights, room))
-        slowest, bounds = _search(work, stages, earliest, cost)
-        if slowest <= limit or limit >= work.seconds[-1]:
-            return bounds
-        limit = slowest if bounds else 4 * limit
+    return _deepen(work, stages, 1.25 * work.seconds[-1] / stages, by_memory=False)
 
 
 def smallest_split(work: Workload, stages: int) -> list[int]:
     """The split whose fullest IPU holds the least, to show how far a model is from fitting."""
-    weights = _first_uses(work)
-    limit = 2 * weights[-1] / stages
+    share = work.resident_bytes[:KEPT].sum() / stages + work.resident_bytes[KEPT] / 2
+    bounds = _deepen(work, stages, 1.25 * max(share, work.chip.memory), by_memory=True)
+    assert bounds, "without a capacity every split is possible"
+    return bounds
+
+
+def _deepen(work: Workload, stages: int, limit: float, by_memory: bool) -> list[int] | None:
     while True:
-        fullest, bounds = _search(work, stages, _reach(weights, limit), lambda starts, stop, memory: memory)
-        if bounds and fullest <= limit:
-            return bounds
-        limit = fullest if bounds else 4 * limit
+        found = _search(work, stages, limit, by_memory)
+        if found.cost <= limit or not found.limited:
+            return found.bounds
+        limit = found.cost if found.bounds else 2 * limit
 
 
-def _first_uses(work: Workload) -> np.ndarray:
-    """The running total of weights where they are first used. A stage holds at least its share of it."""
-    first = np.zeros(len(work.nodes) + 1)
-    for index, residents in enumerate(work.residents):
-        first[index + 1] = sum(
-            n for kind, name, n in residents if kind == WEIGHTS and work.spans[str(name)][0] == index
-        )
-    return np.cumsum(first)
-
-
-def _reach(total: np.ndarray, limit: float) -> np.ndarray:
-    """For each stop, the earliest start from which `total` grows by at most `limit`, erring on the early side."""
-    return np.searchsorted(total, total - limit * (1 + 1e-9))
-
-
-def _search(work: Workload, stages: int, earliest: np.ndarray, cost: Cost) -> tuple[float, list[int] | None]:
+def _search(work: Workload, stages: int, limit: float, by_memory: bool) -> _Found:
     count, cuts = len(work.nodes), work.cuts()
+    cuts[:count] &= stages > 1
     # best[k, p] is the lowest cost of the dearest stage when k stages cover the nodes before position p.
     best = np.full((stages + 1, count + 1), np.inf)
     best[0, 0] = 0
     choice = np.zeros(best.shape, np.int64)
-    rows = np.arange(stages)
-    after = (stages - 1 - rows)[:, None]
+    after = np.arange(stages)[::-1, None]
+    first = low = 0  # every start before `first` is dropped, and so is every stage before `low`
+    stops, limited = 0, False
     for stop, latest in work.sweep():
-        first = earliest[stop]
-        if not cuts[stop] or first == stop:
+        if not cuts[stop]:
             continue
-        starts = np.arange(first, stop)
+        starts, before = np.arange(first, stop), best[low:stages, first:stop]
         held = np.cumsum(latest[:, first:stop][:, ::-1], axis=1)[:, ::-1]
         peak = np.maximum.accumulate(work.live[first:stop][::-1])[::-1]
-        dearest = np.maximum(
-            best[:-1, first:stop], cost(starts, stop, work.memory(starts, stop, after, held, peak).total)
-        )
+        memory = work.memory(starts, stop, after[low:], held, peak)
+        total = memory.total
+        cost = total if by_memory else np.where(total <= work.chip.memory, work.stage_seconds(starts, stop), np.inf)
+        dearest = np.maximum(before, cost)
         winners = dearest.argmin(axis=1)
-        best[1:, stop], choice[1:, stop] = dearest[rows, winners], first + winners
+        best[low + 1 :, stop], choice[low + 1 :, stop] = dearest[np.arange(stages - low), winners], first + winners
+        stops += 1
+        if stops % DROP_EVERY == 0 and stop < count:
+            # What crosses the links may shrink as a stage grows. These floors under its cost can only rise.
+            lasting = total - memory.buffers
+            floor = lasting if by_memory else work.seconds[stop] - work.seconds[first:stop]
+            possible = np.isfinite(before) & (by_memory or lasting <= work.chip.memory)
+            alive = possible & (floor <= limit)
+            limited = limited or not np.array_equal(alive, possible)
+            if not alive.any():
+                break
+            first, low = first + alive.any(axis=0).argmax(), low + alive.any(axis=1).argmax()
     if best[stages, count] == np.inf:
-        return np.inf, None
+        return _Found(np.inf, None, limited)
     bounds = [count]
     for stage in range(stages, 0, -1):
         bounds.append(int(choice[stage, bounds[-1]]))
-    return best[stages, count], bounds[::-1]
+    return _Found(best[stages, count], bounds[::-1], limited)

@@ -127,6 +127,8 @@ class Workload:
                 held += [Resident(KEPT, name, model.info[name].nbytes) for name in kept if not self.is_weight(name)]
             self.residents.append(held)
         self.scratch = scratch
+        distinct = {resident for held in self.residents for resident in held}
+        self.resident_bytes = np.array([sum(r.nbytes for r in distinct if r.kind == kind) for kind in KINDS], float)
         self.forward, self.seconds = (_running_total(x) / self.chip.clock for x in (forward, forward + backward))
 
     def _add_tensors(self) -> None:

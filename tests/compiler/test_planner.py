@@ -12,7 +12,7 @@ import ipu
 from ipu import builder as bF
 from ipu import custom_ops
 from ipu.builder.ir import PIPELINE_STAGE
-from ipu.compiler import PlanError, Training
+from ipu.compiler import PlanError, Training, search
 from ipu.compiler.chips import CHIPS
 from support import shipped
 from support.compiling import mlp, places
@@ -64,6 +64,15 @@ def fullest(plan):
     return max(each.memory.total for each in plan.ipus)
 
 
+@pytest.fixture(scope="module")
+def eager_pruning():
+    """So that the search drops starts in small graphs as it does in large ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search, "DROP_EVERY", 1)
+        yield
+
+
+@pytest.mark.usefixtures("eager_pruning")
 @settings(max_examples=150)
 @given(STEPS, st.integers(1, 4), st.floats(0, 1), st.sampled_from([None, False, True]))
 def test_the_split_is_the_best_that_brute_force_finds(steps, stages, room, recompute):
