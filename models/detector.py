@@ -21,8 +21,6 @@ from ipu.models.faster_rcnn.model import load_faster_rcnn
 from ipu.models.weights import fetch, load_weights, weights_file
 from ipu.runtime import Device, Session
 
-__all__ = ["Boxes", "Detector"]
-
 DEFAULT_MODEL = "facebook/detr-resnet-50"
 MIN_SIZE, MAX_SIZE = 32, 2048
 Key = TypeVar("Key")
