@@ -31,9 +31,10 @@ def to_float16(models: Sequence[Model], keep: Sequence[str], training: Training 
     for model in models:
         updating = {node for node in model.nodes if node.op == "BatchNormalization" and len(node.outputs) > 1}
         results = {*model.outputs, *([training.loss] if training else [])}
+        kept = float32_nodes(model, forced | updating)
         # Small updates would be lost in a float16 weight, so one that changes is kept and cast as it is read.
-        rewriter = _Rewriter(model, results, tied_variables(model, training), halves)
-        converted.append(rewriter.convert(float32_nodes(model, forced | updating)))
+        rewriter = _Rewriter(_without_scalars(model, kept), results, tied_variables(model, training), halves)
+        converted.append(rewriter.convert(kept))
     return converted
 
 
@@ -41,6 +42,39 @@ def _matches(node: Node, pattern: str) -> bool:
     return pattern in (node.name, *node.outputs) or any(
         fnmatchcase(node.name, glob) for glob in (pattern, f"{pattern.rstrip('/')}/*")
     )
+
+
+def _without_scalars(model: Model, kept: set[Node]) -> Model:
+    """PopART reads Clip's limits and Pad's value as float32, while ONNX wants them in the type of the data.
+
+    So in float16 a Clip becomes Max and Min, and a Pad loses a value of 0. Any other Pad is added to `kept`.
+    """
+    model = replace(model, info=dict(model.info))
+    nodes = []
+    for node in model.nodes:
+        if (
+            node in kept
+            or node.domain
+            or node.op not in ("Clip", "Pad")
+            or not any(node.inputs[1 + (node.op == "Pad") :])
+        ):
+            nodes.append(node)
+        elif node.op == "Clip":
+            x, (y,) = node.inputs[0], node.outputs
+            steps = [(op, limit) for op, limit in zip(("Max", "Min"), node.inputs[1:]) if limit]
+            for op, limit in steps:
+                result, name = (
+                    (y, node.name) if op == steps[-1][0] else (fresh_name(f"{y}/Max", model.info), f"{node.name}:Max")
+                )
+                model.info[result] = model.info[y]
+                nodes.append(Node(op, [x, limit], [result], node.settings, name=name))
+                x = result
+        elif np.any(model.constants.get(node.inputs[2], True)):
+            nodes.append(node)
+            kept.add(node)
+        else:
+            nodes.append(replace(node, inputs=node.inputs[:2]))
+    return replace(model, nodes=nodes).prune(model.outputs, (name for node in nodes for name in node.outputs if name))
 
 
 class _Rewriter:
@@ -99,7 +133,7 @@ class _Rewriter:
         key = (name, stage_of(reader))
         if key not in self.casts:
             self.casts[key] = self._declare(name, dtype)
-            if name in self.source.constants:  # such as Clip's limits, which must stay constants
+            if name in self.source.constants:
                 self.model.constants[self.casts[key]] = self._halve(self.source.constants[name])
             else:
                 self._cast(name, self.casts[key], reader)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -147,3 +148,11 @@ def test_cutting_and_joining_change_nothing(count, size, stacked):
     batches = Batches({"x": array}, infos)
     assert all(batch["x"].shape == (size, 3) for batch in batches)
     assert np.array_equal(batches.join(batches, infos)["x"], array)
+
+
+def test_offline_compiles_for_the_chip_and_the_replicas(cli, monkeypatch):
+    calls = []
+    monkeypatch.setattr(ipu.sdk, "import_popart", lambda: None)
+    monkeypatch.setattr("ipu.runtime.compile_offline", lambda bundle, path, **options: calls.append((path, options)))
+    cli("compile {} -o bundle --offline --chip c600 --replicas 2")
+    assert calls == [(Path("bundle/model.popef"), {"subgraph": "default", "replicas": 2, "ipu_version": "ipu21"})]

@@ -1,11 +1,15 @@
+import json
+
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ipu
 from ipu import builder as bF
 from ipu.builder.loading import load_model
+from ipu.cli import main
 from ipu.compiler import Training
 from support.compiling import mlp, run
 from support.graphs import normal
@@ -84,6 +88,7 @@ def test_what_would_overflow_stays_in_float32(name):
 OPS = {
     "clip": lambda x: bF.clip(x, -1, 1),
     "pad": lambda x: bF.pad(x, [(1, 0), (0, 0)], value=2.0),
+    "pad with 0": lambda x: bF.pad(x, [(1, 0), (0, 0)]),
     "resize": lambda x: bF.resize(x[None, None], (8, 8))[0, 0],
     "mask": lambda x: x * bF.constant(np.arange(8) > 2).cast("float32"),
     "where": lambda x: bF.where(np.arange(8) > 2, x, 0.5),
@@ -106,6 +111,19 @@ def test_any_sequence_of_ops_stays_well_typed_and_close(names, ipus):
         return x
 
     compare(apply, normal(4, 8), ipus=ipus)
+
+
+def test_clip_and_pad_take_no_float16_constants():
+    bundle = compare(lambda x: OPS["pad"](OPS["clip"](x)), normal(4, 8))
+    assert [dtypes(bundle, op) for op in ("Clip", "Min", "Pad")] == [[], ["float16"], ["float32"]]
+
+
+def test_sound_samples_count_as_large():
+    with bF.Graph() as graph:
+        y = bF.log_mel(bF.placeholder("int16", [2000], "x"))
+    feeds = {"x": (normal(2000) * 5000).astype(np.int16)}
+    full, half = (run(ipu.compile(graph, y, precision=precision), feeds) for precision in ("float32", "float16"))
+    np.testing.assert_allclose(half, full, atol=0.02)
 
 
 def test_nodes_can_be_kept_by_name():
@@ -132,3 +150,11 @@ def test_weights_that_change_stay_float32():
     variables = bundle.subgraph().model.variables
     assert (variables["w0"].dtype, variables["w1"].dtype) == (np.float32, np.float16)
     assert set(dtypes(bundle, "MatMul")) == {"float16"}
+
+
+@pytest.mark.slow
+def test_detr_keeps_its_ap(golden, tmp_path):
+    arguments = ["detect", golden / "coco/images", "--annotations", golden / "coco/instances.json", "--out", tmp_path]
+    result = CliRunner().invoke(main, [*map(str, arguments), "--precision", "float16", "--json"])
+    reference = json.loads((golden / "detr/summary.json").read_text())["stats"]["AP"]  # transformers, in float32
+    assert json.loads(result.stdout)["ap"] == pytest.approx(reference, abs=0.02)
