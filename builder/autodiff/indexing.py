@@ -15,6 +15,8 @@ from ipu.builder.ops.indexing import gather, put_along_axis, take_along_axis
 from ipu.builder.ops.shapes import concat, flip, pad, reshape, split, transpose
 from ipu.builder.tensor import Tensor, emit
 
+_SMALL_TABLE, _MOST_READERS = 2**20, 9
+
 RULES.update(
     Concat=lambda node, dy, y, *xs: split(dy, [x.shape[node.attrs["axis"]] for x in xs], node.attrs["axis"]),
     Expand=lambda node, dy, y, x, shape: dy,
@@ -104,10 +106,10 @@ def resize_edges(x: Tensor, widths: Any) -> Tensor:
 def _gather(node: Node, dy: Tensor, y: Tensor, x: Tensor, indices: Tensor) -> Tensor:
     axis = node.attrs.get("axis", 0) % x.ndim
     dy, size = reshape(dy, along(x, axis, indices.size)), x.shape[axis]
-    if indices.value is not None and size * indices.size <= 2**16:
+    if indices.value is not None and size * indices.size <= _SMALL_TABLE:
         # Small fixed tables, as in `resize`, are mostly on the inner axes, where scattering is slowest.
         readers = _readers(indices.value.ravel(), size)
-        if readers.size <= 2 * max(indices.size, size):
+        if len(readers) <= _MOST_READERS:
             if (readers == indices.size).any():
                 dy = pad(dy, [(0, int(other == axis)) for other in range(x.ndim)])
             return sum((gather(dy, row, axis) for row in readers[1:]), gather(dy, readers[0], axis))

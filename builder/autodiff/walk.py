@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 from ipu.builder.graph import Graph, name_scope, op
 from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model, Node
@@ -84,23 +84,21 @@ def _backward_place(node: Node, last_stage: int) -> dict[str, int]:
     return place
 
 
-def _apply(node: Node, rules: Mapping[str, Rule], dys: list[Tensor | None]) -> Sequence[Tensor | None]:
+def _apply(node: Node, dys: list[Tensor | None]) -> Sequence[Tensor | None]:
     if node.op in _NONE_IN_POPART:
         raise no_gradient(node, node.op, _NONE_IN_POPART[node.op])
-    if node.op not in rules:
+    if node.op not in RULES:
         raise CompileError(f"{node} lies between the loss and a weight, and has no gradient rule. {_DETACH}.")
     inputs = [Tensor(name) if name else None for name in node.inputs]
     if node.op in _TAKES_ALL_OUTPUTS:
-        return [rules[node.op](node, dys, [Tensor(name) for name in node.outputs], *inputs)]
+        return [RULES[node.op](node, dys, [Tensor(name) for name in node.outputs], *inputs)]
     if any(dy is not None for dy in dys[1:]):
         raise no_gradient(node, "any output but the first", "Detach the others")
-    found = rules[node.op](node, dys[0], Tensor(node.outputs[0]), *inputs)
+    found = RULES[node.op](node, dys[0], Tensor(node.outputs[0]), *inputs)
     return [found] if isinstance(found, Tensor) else found
 
 
-def differentiate(
-    y: Tensor, sources: Iterable[str], seed: Tensor | None = None, rules: Mapping[str, Rule] = RULES
-) -> dict[str, Tensor]:
+def differentiate(y: Tensor, sources: Iterable[str], seed: Tensor | None = None) -> dict[str, Tensor]:
     """Add the gradients of sum(y * seed) to y's graph. Returns them for every tensor between `sources` and `y`."""
     graph, sources = y.graph, list(sources)
     path = graph.model.prune([y.name])
@@ -124,7 +122,7 @@ def differentiate(
                 dys = [total(name) for name in node.outputs]
                 if node.op in _CONSTANT or varying.isdisjoint(node.inputs) or all(dy is None for dy in dys):
                     continue
-                for name, term in zip(node.inputs, _apply(node, rules, dys)):
+                for name, term in zip(node.inputs, _apply(node, dys)):
                     if term is not None and name in varying and path.info[name].size:
                         terms[name].append(sum_to_shape(term, path.info[name].shape))
         for name in sources:

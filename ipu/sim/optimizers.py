@@ -1,4 +1,4 @@
-"""PopART's optimizer classes: their values, and the checks that PopART makes of them (willow/src/sgd.cpp and others)."""
+"""PopART's optimizer classes: their values, and the checks made of them (willow/src/sgd.cpp and its neighbours)."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ from ipu.sim.errors import NotSimulated, popart_exception, require
 from ipu.sim.optimizers import Optimizer
 from ipu.sim.options import AccumulateOuterFragmentSchedule, MeanReductionStrategy, Patterns, SessionOptions
 from ipu.sim.session import Arrays, InferenceSession, StepIO, same_feeds
-from ipu.sim.training_ops import RULES
+from ipu.sim.training_ops import convolve_small_maps_by_products
 
 GRADIENT = "Gradient___"
 UPDATED = "UpdatedVar___"
@@ -68,6 +68,7 @@ class TrainingSession(InferenceSession):
             require(array.dtype.kind == "f", f"Only floating point variables can be trained, and {name!r} is not one")
         self._check_pipeline(model)
         self._stages = {}  # with weights that change only between steps, stages cannot alter a result
+        convolve_small_maps_by_products(model)
         self._add_gradients(model, [a[len(GRADIENT) :] for a in anchors if a.startswith(GRADIENT)])
         updates.check_clipping(self._optimizer, self._trained)
 
@@ -132,7 +133,7 @@ class TrainingSession(InferenceSession):
         graph = Graph(model)
         sources = [*weights, *(name for name in anchored if name in model.info)]
         try:
-            found = differentiate(Tensor(self._loss, graph), sources, Tensor(_SEED, graph), RULES)
+            found = differentiate(Tensor(self._loss, graph), sources, Tensor(_SEED, graph))
         except CompileError as error:
             raise popart_exception(str(error)) from None
         self._trained = dict.fromkeys(name for name in weights if name in found)

@@ -7,27 +7,28 @@ from typing import Sequence
 
 import numpy as np
 
-from ipu.builder import autodiff
+from ipu import builder as bF
 from ipu.builder.autodiff.spatial import Window
 from ipu.builder.ir import GRAPHCORE, Model, Node
 from ipu.sim.errors import NotSimulated, poplar_application_runtime_error
 from ipu.sim.translate import Translator, carrier, floats, longs, rule, unsigned
 
-RULES = autodiff.walk.RULES
 _MANY_ELEMENTS = 2**16
+_SMALL_MAP = 64
 _LONG_ROW = 16  # shorter rows are slower to gather than to convolve
 
 
 @rule("ScatterReduce", GRAPHCORE)
 def _scatter_reduce(t: Translator, node: Node, values: str, indices: str, *initial: str) -> str:
-    if node.attrs.get("reduction", "sum") != "sum" or node.attrs.get("group_size", 1) != 1:
-        raise NotSimulated(f"{node}: only the sum without groups is simulated")
+    reduction = node.attrs.get("reduction", "sum").lower().replace("sum", "add")
+    if (reduction != "add" and not initial) or node.attrs.get("group_size", 1) != 1:
+        raise NotSimulated(f"{node}: groups are not simulated, and only the sum is without initial values")
     (shape, dtype), axis = t.info(node), node.attrs.get("axis", -1)
     indices = unsigned(t, node, 1, indices)
     if t.info(node, 1).shape != shape:
         indices = t("Expand", t.reshape(indices, [-1] + [1] * (len(shape) - axis % len(shape) - 1)), longs(shape))
     start = initial[0] if initial else t("Expand", np.zeros(1, carrier(dtype)), longs(t.result(node).shape))
-    return t("ScatterElements", start, indices, values, axis=axis, reduction="add")
+    return t("ScatterElements", start, indices, values, axis=axis, reduction=reduction)
 
 
 class RowSums:
@@ -57,6 +58,30 @@ class RowSums:
         picks = csc_matrix((np.ones(len(rows), np.float32), rows, np.arange(len(rows) + 1)), (shape[0], len(rows)))
         sums = picks @ inputs[0].reshape(len(rows), -1).astype(np.float32, copy=False)
         return [sums.reshape(shape).astype(dtype, copy=False)]
+
+
+def convolve_small_maps_by_products(model: Model) -> None:
+    """Rewrite, in place, each convolution with few outputs a channel as a gather and one matrix product.
+
+    ONNX Runtime would read all the weights again for each sample, in the forward pass and in both gradients.
+    """
+    nodes, model.nodes = model.nodes, []
+    with bF.Graph(model):
+        for node in nodes:
+            plain = node.op == "Conv" and node.attrs.get("group", 1) == 1 and node.inputs[1] not in model.constants
+            if plain and math.prod(model.info[node.outputs[0]].shape[2:]) <= _SMALL_MAP:
+                y = _as_product(node, *map(bF.Tensor, (node.outputs[0], *filter(None, node.inputs))))
+                node = Node("Identity", [y.name], node.outputs, name=node.name)
+            model.nodes.append(node)
+
+
+def _as_product(node: Node, y: bF.Tensor, x: bF.Tensor, weight: bF.Tensor, bias: bF.Tensor | None = None) -> bF.Tensor:
+    window = Window.of(node, x, y, weight.shape[2:])
+    padded = bF.pad(bF.moveaxis(x, 0, -1), [(0, 0), *window.padding.tolist(), (0, 0)])
+    positions, _ = window._replace(wide=np.array(padded.shape[1:-1]), before=0 * window.before).positions()
+    patches = bF.gather(bF.flatten(padded, 1, -2), positions.T, 1)  # [channels, taps, outputs, batch]
+    product = bF.flatten(weight, 1) @ patches.reshape(math.prod(weight.shape[1:]), -1)
+    return bF.moveaxis((product if bias is None else product + bias[:, None]).reshape(*y.shape[1:], -1), -1, 0)
 
 
 @rule("Conv")
