@@ -84,7 +84,7 @@ class Batches:
         return stacks if self.varying else {key: stack[0, ...] for key, stack in stacks.items()}
 
 
-def _read(path: Path) -> dict[str, np.ndarray]:
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
     if not zipfile.is_zipfile(path):
         raise DataError(f"{path} is not an .npz file. Write one with numpy.savez(path, input_name=array).")
     try:
@@ -151,7 +151,7 @@ def command(
     name = subgraph or loaded.main
     chosen = loaded.subgraph(name)
     info = chosen.model.info
-    batches = Batches(_select(_read(source) if source else {}, chosen, source), info)
+    batches = Batches(_select(read_arrays(source) if source else {}, chosen, source), info)
     outputs = {key or tensor: info[tensor] for key, tensor in leaves(chosen.fetches) if tensor}
 
     def results() -> Generator[Arrays, None, None]:

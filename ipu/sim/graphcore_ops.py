@@ -47,6 +47,21 @@ def _remainder(t: Translator, node: Node, a: str, b: str) -> str:
     return t("Mod", t("Add", t("Mod", a, b, fmod=1), b), b, fmod=1)
 
 
+@rule("BitwiseNot", GRAPHCORE)
+def _bitwise_not(t: Translator, node: Node, x: str) -> str:
+    return t("Sub", np.array(-1, carrier(t.result(node).dtype)), x)
+
+
+@rule("BitwiseAnd BitwiseOr BitwiseXor", GRAPHCORE)
+def _bitwise(t: Translator, node: Node, *inputs: str) -> str:
+    """Bit by bit along a new last axis, since ONNX has these ops only after the opset used here."""
+    powers = longs(2 ** np.arange(32, dtype=np.int64))
+    wide = (t("Unsqueeze", t.cast(x, np.int64), longs([-1])) for x in inputs)
+    bits = t(node.op[len("Bitwise") :], *(t("GreaterOrEqual", t("Mod", x, powers * 2), powers) for x in wide))
+    total = t("MatMul", t.cast(bits, np.int64), powers)
+    return t.cast(total, carrier(t.result(node).dtype))
+
+
 @rule("Atan2", GRAPHCORE)
 def _atan2(t: Translator, node: Node, y: str, x: str) -> str:
     zero = floats(0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -15,9 +16,14 @@ from ipu.builder.dtypes import onnx_code
 from ipu.builder.ir import Info, Node
 from ipu.compiler.importer.values import PLAIN_TYPES, Known, Value, check_size, fixed_shape, is_plain, type_of
 
-# Every supported ONNX Runtime has this opset. Later ones added ops, types and attributes but changed no result,
-# and a node that uses any of those is not folded here.
+# A model may be newer than the installed ONNX Runtime, which has at least this opset. These ops, which shape
+# arithmetic is made of, have not changed their results since.
 _RUNTIME_OPSET = 21
+_STABLE = re.compile(
+    "Abs|Add|And|Cast|Ceil|Clip|Concat|Cos|CumSum|Div|Equal|Exp|Floor|Gather.*|Greater.*|Less.*|Log|MatMul|Max|Min|"
+    "Mod|Mul|Neg|NonZero|Not|Or|Pad|Pow|Range|Reciprocal|Reduce(Max|Min|Prod|Sum)|Round|Sign|Sin|Slice|Split|Sqrt|"
+    "Sub|Tile|Trilu|Where|Xor"
+)
 _SHAPE_DATA = 64  # elements; larger inputs never decide a shape
 _NEVER = ("Bernoulli", "Dropout", "Multinomial", "NonMaxSuppression", "Random")
 
@@ -65,7 +71,7 @@ def fold(node: Node, inputs: Sequence[Value], opset: int) -> list[np.ndarray] | 
         return None
     if not all(map(is_plain, arrays.values())):
         return None
-    opset = min(opset, _RUNTIME_OPSET)
+    opset = min(opset, _RUNTIME_OPSET) if _STABLE.fullmatch(node.op) else opset
     infos = infer_outputs(node, inputs, opset)
     given = sum(array.nbytes for array in arrays.values())
     for info in infos:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 import onnx
 
 from ipu.builder.ir import Node
+from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.values import Value, type_of
 
 
@@ -18,16 +19,21 @@ def schema_with_body(node: Node, opset: int) -> onnx.defs.OpSchema | None:
     return schema if schema.has_function or schema.has_context_dependent_function else None  # type: ignore[attr-defined]
 
 
-def body_of(schema: onnx.defs.OpSchema, node: Node, inputs: Sequence[Value]) -> onnx.FunctionProto:
+def body_of(schema: Any, node: Node, inputs: Sequence[Value], opset: int) -> onnx.FunctionProto:
     """The schema's body for this node, with the defaults of its attributes."""
-    if schema.has_context_dependent_function:  # type: ignore[attr-defined]
-        content = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            min(schema.context_dependent_function_opset_versions),  # type: ignore[attr-defined]
+    if opset > onnx.defs.onnx_opset_version():
+        raise Refusal(
+            f"it is lowered through ONNX's own definition, and onnx {onnx.__version__} predates opset {opset}",
+            "Compile the model where a newer onnx installs, and bring the bundle here.",
+        )
+    if schema.has_context_dependent_function:
+        content = schema.get_context_dependent_function_with_opset_version(
+            min(schema.context_dependent_function_opset_versions),
             node.to_onnx(settings=False).SerializeToString(),
             [type_of(value).SerializeToString() for value in inputs],
         )
     else:
-        content = schema.get_function_with_opset_version(min(schema.function_opset_versions))  # type: ignore[attr-defined]
+        content = schema.get_function_with_opset_version(min(schema.function_opset_versions))
     body = onnx.FunctionProto.FromString(content)
     if not body.node:
         raise ValueError("ONNX does not define it for these inputs and attributes")

@@ -9,6 +9,7 @@ import onnx
 
 from ipu import builder as bF
 from ipu.builder.ir import Model, Node
+from ipu.builder.popart_ops import CONSTANT_INPUTS
 from ipu.compiler.importer.inputs import InputShapes, Shapes, fed_inputs
 from ipu.compiler.importer.problems import Problem, Refusal, UnsupportedModel, grouped
 from ipu.compiler.importer.reading import Source, name_of, opset_of, read_model
@@ -58,6 +59,10 @@ def lower(model: onnx.ModelProto, shapes: Shapes | None, source: str) -> Lowered
             raise DataError(f"{source} is not a valid ONNX model: {error}.") from None
         except TooLarge as error:
             raise CompileError(f"{source} is too large to import: {error}.") from None
+        for node in model.graph.node:
+            if node.op_type == "CopyVarUpdate" and node.output[0] not in scope.values:
+                reason, remedy = "no output depends on it, so the update would be lost", "Make its result an output."
+                walk.problems.append(Problem(node.op_type, reason, remedy, (node.name or node.output[0],)))
         fetches = {}
         for name, value in zip(names, values):
             if not isinstance(value, Missing):
@@ -101,7 +106,8 @@ def _pruned(graph: bF.Graph, fetches: dict[str, bF.Tensor], feeds: dict[str, bF.
     model = graph.model.prune((x.name for x in fetches.values()), keep=(x.name for x in feeds.values()))
     model.outputs = []
     for node in model.nodes:
-        if any(name and not model.info[name].size for name in node.inputs):
+        data = (name for index, name in enumerate(node.inputs) if index not in CONSTANT_INPUTS.get(node.op, ()))
+        if any(name and not model.info[name].size for name in data):
             reason = "it computes on an empty tensor, which PopART drops from a graph"
             walk.problems.append(Problem(node.op, reason, "Check the input shapes.", (node.name,)))
     return model

@@ -27,7 +27,7 @@ class Problem(NamedTuple):
         shown = ", ".join(map(repr, self.places[:_PLACES_SHOWN]))
         hidden = len(self.places) - _PLACES_SHOWN
         more = f" and {hidden:,} more" if hidden > 0 else ""
-        return f"{self.subject} at {shown}{more}: {self.reason}.\n    {self.remedy}"
+        return f"{self.subject}{' at ' if shown else ''}{shown}{more}: {self.reason}.\n    {self.remedy}"
 
 
 def grouped(problems: Iterable[Problem]) -> list[Problem]:

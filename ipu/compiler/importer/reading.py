@@ -36,18 +36,25 @@ def read_model(source: Source) -> onnx.ModelProto:
     if not model.graph.output or not model.opset_import:
         raise DataError(f"{name} is not a whole ONNX model: it has no outputs or no opset. It may be cut short.")
     opset = opset_of(model.opset_import)
-    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+    if opset > NEWEST_OPSET or (opset < OLDEST_OPSET and not all(_unchanged(n, opset) for n in model.graph.node)):
         raise DataError(
             f"{name} uses opset {opset}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported. "
             "Export it again with one of those, or use onnx.version_converter."
         )
-    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    for tensor in (*model.graph.initializer, *_tensors(nodes)):
+    for tensor in _tensors(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             if isinstance(source, onnx.ModelProto):
                 raise DataError(f"The weight {tensor.name!r} is in an external file. Pass the model's path instead.")
             _load_external(tensor, Path(source))
     return model
+
+
+def _unchanged(node: onnx.NodeProto, opset: int) -> bool:
+    """Whether an op of an older opset is the same in the oldest one supported."""
+    try:
+        return onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version <= opset
+    except onnx.defs.SchemaError:
+        return bool(node.domain)
 
 
 def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int = NEWEST_OPSET) -> int:
@@ -72,11 +79,20 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    for node in nodes:
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """The nodes of the graph, of the functions, and of every subgraph in either."""
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    while nodes:
+        node = nodes.pop()
+        nodes += (inner for graph in subgraphs(node) for inner in graph.node)
+        yield node
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    for node in all_nodes(model):
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for graph in subgraphs(node):
-            yield from (*graph.initializer, *_tensors(graph.node))
+        yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
 
 
 def _load_external(tensor: onnx.TensorProto, model: Path) -> None:

@@ -25,11 +25,11 @@ from ipu.compiler.importer.registry import Context, rule_for
 from ipu.compiler.importer.values import Known, Missing, Value, settle, tensor_of
 from ipu.errors import CompileError, DataError
 
-MAX_NODES = 250_000  # read or written, after loops are unrolled and functions expanded
+MAX_NODES = 100_000  # read or written, after loops are unrolled and functions expanded
 MAX_DEPTH = 64
 MAX_FOLDED_BYTES = 2**32  # by which folding may grow the model's constants in all
 # What a node that breaks ONNX's rules may raise in a rule.
-_INVALID = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+_INVALID = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError)
 
 
 class TooLarge(CompileError):
@@ -97,11 +97,22 @@ class Walk:
             self._visit(proto, scope)
         return [scope.get(name) for name in outputs]
 
-    def spend(self, nodes: int, label: str) -> None:
-        """Count work against the limit."""
+    @property
+    def _size(self) -> np.ndarray:
+        return np.array([self._nodes, len(bF.get_builder().model.nodes)])
+
+    def spend(self, nodes: int, label: str, ahead: Any = 0) -> None:
+        """Count nodes read against the limit, with room for `ahead` more."""
         self._nodes += nodes
-        if max(self._nodes, len(bF.get_builder().model.nodes)) > MAX_NODES:
+        if (self._size + ahead).max() > MAX_NODES:
             raise TooLarge(f"it unrolls to more than {MAX_NODES:,} nodes at {label!r}. Use shorter loops or sequences")
+
+    def steps(self, count: int, label: str) -> Iterator[int]:
+        """`range(count)` for unrolling. It refuses as soon as one step shows that the rest would be too many."""
+        for step in range(count):
+            before = self._size
+            yield step
+            self.spend(0, label, (self._size - before) * float(count - 1 - step) if step else 0)
 
     @contextmanager
     def noting(self, subject: str, place: str) -> Iterator[None]:
@@ -167,7 +178,7 @@ class Walk:
                 results = rule.function(*args, **kwargs)
             return results if isinstance(results, tuple) else [results]
         if schema:
-            return self._call(body_of(schema, node, inputs), context, proto, inputs)
+            return self._call(body_of(schema, node, inputs, context.opset), context, proto, inputs)
         if supported:
             return _pass_through(context, inputs)
         raise rules.refusal(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from ipu.compiler.importer.rules.elementwise import where
 from ipu.compiler.importer.rules.sequences import join
 from ipu.compiler.importer.values import Known, Value, array_of, settle, tensor_of
 
-MAX_TRIPS = 10_000
 _NO_LIMIT = 2**31 - 1  # exporters write a `while` loop's trip count as the largest integer
 
 
@@ -63,17 +63,13 @@ def loop(trips: Value, condition: Value, *carried: Value, context: Context, body
     state, steps = list(carried), []
     collected = len(body.output) - 1 - len(state)
     going: Value = Known(np.array(True)) if condition is None else condition
-    for trip in range(count):
+    for trip in context.scope.walk.steps(count, context.label) if count < _NO_LIMIT else itertools.count():
         if isinstance(going, Known) and not going.array.item():
             break
         if not isinstance(going, Known) and (collected or count >= _NO_LIMIT):
             raise Refusal(
                 "its number of steps depends on the data",
                 "Export it with a fixed number of steps, or export one step and loop on the host.",
-            )
-        if trip == MAX_TRIPS or MAX_TRIPS < count < _NO_LIMIT:
-            raise Refusal(
-                f"it would be unrolled to more than {MAX_TRIPS:,} steps", "Export one step, and loop on the host."
             )
         given = [Known(np.array(trip, np.int64)), going, *state]
         again, *results = context.scope.run_subgraph(body, given, f"{context.label}/{trip}")
@@ -99,10 +95,10 @@ def scan(
     zeros, collected = [0] * num_scan_inputs, [0] * (len(body.output) - len(state))
     with bF.name_scope(context.label):
         for x, axis, back in zip(inputs[len(state) :], scan_input_axes or zeros, scan_input_directions or zeros):
-            x = bF.moveaxis(tensor_of(x), axis, 0)
-            context.scope.walk.spend(len(x), context.label)
-            sources.append(list(x)[:: -1 if back else 1])
-    for step, items in enumerate(zip(*sources)):
+            sources.append(bF.flip(bF.moveaxis(tensor_of(x), axis, 0), [0] if back else []))
+    for step in context.scope.walk.steps(len(sources[0]), context.label):
+        with bF.name_scope(context.label):
+            items = [source[step] for source in sources]
         results = context.scope.run_subgraph(body, [*state, *items], f"{context.label}/{step}")
         state = results[: len(state)]
         steps.append(results[len(state) :])

@@ -23,6 +23,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     **{op: getattr(bF, op.lower()) for op in ("Ceil", "Floor", "Round", "Erf", "Exp", "Expm1", "Log", "Log1p")},
     **{op: getattr(bF, op.lower()) for op in ("IsNaN", "Reciprocal", "Relu", "Sigmoid", "Softplus", "Sqrt")},
     "Not": bF.logical_not,
+    "Mish": lambda x: x * bF.tanh(bF.softplus(x)),
 }
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     **{"Add": bF.add, "Sum": bF.add, "Sub": bF.sub, "Mul": bF.mul, "Max": bF.maximum, "Min": bF.minimum},

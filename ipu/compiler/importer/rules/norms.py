@@ -90,7 +90,8 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 @lowering("LRN")
 def local_response(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
-    squares = bF.pad(bF.square(x), widths)
-    near = bF.stack([squares[:, first : first + x.shape[1]] for first in range(min(size, squares.shape[1]))])
-    return x * bF.pow(bF.sum(near, 0) * (alpha / size) + bias, -beta)
+    before, after = (min(reach, x.shape[1]) for reach in ((size - 1) // 2, size // 2))
+    widths = [(0, 0), (before, after), *[(0, 0)] * (x.ndim - 2)]
+    squares = bF.pad(bF.square(bF.cast(x)), widths)
+    near = bF.stack([squares[:, first : first + x.shape[1]] for first in range(before + after + 1)])
+    return bF.cast(bF.cast(x) * bF.pow(bF.sum(near, 0) * (alpha / size) + bias, -beta), x.dtype)

@@ -89,9 +89,8 @@ def _unroll(
 ) -> list[Tensor]:
     """Every step's output [T, B, H], and the last state. Past a sequence's end, outputs are 0 and the state stays."""
     outputs = []
-    for time, x in enumerate(inputs):
-        context.scope.walk.spend(1, context.label)
-        new = step(x, *state)
+    for time in context.scope.walk.steps(len(inputs), context.label):
+        new = step(inputs[time], *state)
         live = None if lengths is None else lengths[:, None] > time
         outputs.append(new[0] if live is None else bF.where(live, new[0], 0))
         state = new if live is None else [bF.where(live, now, before) for now, before in zip(new, state)]

@@ -22,8 +22,8 @@ def _mean(x: Tensor, axes: Ints, keep: bool) -> Tensor:
 _REDUCTIONS: dict[str, Callable[[Tensor, Ints, bool], Tensor]] = {
     "ReduceSum": bF.sum,
     "ReduceProd": bF.prod,
-    "ReduceMax": bF.max,
-    "ReduceMin": bF.min,
+    "ReduceMax": lambda x, *over: (bF.any if x.dtype == bool else bF.max)(x, *over),
+    "ReduceMin": lambda x, *over: (bF.all if x.dtype == bool else bF.min)(x, *over),
     "ReduceMean": _mean,
     "ReduceL1": lambda x, *over: bF.sum(bF.abs(x), *over),
     "ReduceL2": lambda x, *over: bF.sqrt(bF.sum(bF.square(bF.cast(x)), *over)),

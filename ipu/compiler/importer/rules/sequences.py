@@ -8,7 +8,7 @@ import numpy as np
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.compiler.importer.registry import lowering
+from ipu.compiler.importer.registry import Context, lowering
 from ipu.compiler.importer.rules.shapes import cut
 from ipu.compiler.importer.values import Known, Value, settle, tensor_of
 
@@ -49,11 +49,12 @@ def erase(sequence: Value, position: int = -1) -> Value:
 
 
 @lowering("SplitToSequence")
-def split(x: Tensor, split: np.ndarray | None = None, *, axis: int = 0, keepdims: int = 1) -> Value:
+def split(x: Tensor, split: np.ndarray | None = None, *, context: Context, axis: int = 0, keepdims: int = 1) -> Value:
     if split is not None and split.ndim:
         sizes = split.tolist()
     else:
         each = 1 if split is None else split.item()
+        context.scope.walk.spend(x.shape[axis] // each, context.label)
         sizes = [min(each, x.shape[axis] - start) for start in range(0, x.shape[axis], each)]
     parts = cut(x, sizes, axis)
     return [settle(part if keepdims or split is not None else bF.squeeze(part, axis), "") for part in parts]

@@ -124,7 +124,7 @@ def cut(x: Tensor, sizes: Ints, axis: int) -> list[Tensor]:
 def split(
     x: Tensor, split: Ints | None = None, *, context: Context, axis: int = 0, num_outputs: int | None = None
 ) -> tuple[Tensor, ...]:
-    length, count = x.shape[axis], num_outputs or context.outputs
+    length, count = x.shape[axis], context.outputs
     each = -(-length // count)
     return tuple(cut(x, split or [min(each, max(length - part * each, 0)) for part in range(count)], axis))
 
@@ -153,22 +153,27 @@ def pad(
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[chosen] = np.reshape(pads, (2, len(chosen))).T
     crop = tuple(slice(-min(before, 0), min(after, 0) or None) for before, after in widths.tolist())
-    x, widths = x[crop], np.maximum(widths, 0)
-    choose("mode", mode, dict.fromkeys(("constant", "edge", "reflect", "wrap")))
-    fill = np.array(value) if constant_value is None else constant_value.value
-    # PopART holds the value as a float32.
-    if mode == "constant" and x.size and fill is not None and np.float32(fill.item()) == fill.item():
-        return bF.pad(x, widths.tolist(), fill.item())
-    for axis, (before, after) in enumerate(widths.tolist()):
-        if mode == "constant":
-            filler = bF.constant(value, x.dtype) if constant_value is None else bF.reshape(constant_value, [])
-            ends = [bF.broadcast_to(filler, [*x.shape[:axis], n, *x.shape[axis + 1 :]]) for n in (before, after)]
-            x = bF.concat([ends[0], x, ends[1]], axis)
-        elif mode != "wrap" and max(before, after) < x.shape[axis]:
+    added = np.maximum(widths, 0).tolist()
+    if choose("mode", mode, {"constant": True, **dict.fromkeys(("edge", "reflect", "wrap"))}):
+        fill = bF.constant(value, x.dtype) if constant_value is None else constant_value
+        return _pad_with(x, added, fill)[crop]
+    x = x[crop]
+    for axis, (before, after) in enumerate(added):
+        if mode != "wrap" and max(before, after) < x.shape[axis]:
             x = bF.pad(x, [(before, after) if a == axis else (0, 0) for a in range(x.ndim)], mode=mode)
         elif before or after:
             check_size([before + after])
             x = bF.gather(x, np.pad(np.arange(x.shape[axis]), (before, after), mode), axis)  # type: ignore
+    return x
+
+
+def _pad_with(x: Tensor, widths: list[Ints], fill: Tensor) -> Tensor:
+    # PopART's Pad holds its value as a constant float32.
+    if x.size and fill.value is not None and float(np.float32(fill.value.item())) == fill.value.item():
+        return bF.pad(x, widths, fill.value.item())
+    for axis, pair in enumerate(widths):
+        before, after = (bF.broadcast_to(fill.reshape([]), [*x.shape[:axis], n, *x.shape[axis + 1 :]]) for n in pair)
+        x = bF.concat([before, x, after], axis)
     return x
 
 

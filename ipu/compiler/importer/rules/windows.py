@@ -1,7 +1,7 @@
 """Convolutions and pools.
 
 PopART's `auto_pad` ignores dilation, its `ceil_mode` keeps a window that lies wholly in the padding, and it has
-no dilated pool or dilated ConvTranspose. So all padding is worked out here, and dilation is lowered away.
+no dilated pool. So all padding is worked out here, and a pool that PopART lacks gathers its windows.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ import numpy as np
 
 from ipu import builder as bF
 from ipu.builder import Tensor
+from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.registry import Context, Ints, choose, lowering
 from ipu.compiler.importer.rules.indexing import scatter_rows
-from ipu.compiler.importer.rules.shapes import along
 from ipu.compiler.importer.values import check_size
 
 # The part of a total padding that goes before an axis.
@@ -145,16 +145,9 @@ def conv_transpose(
         starts = _BEFORE.get(auto_pad, _BEFORE["SAME_LOWER"])(np.maximum(full + extra - sizes, 0))
     else:
         starts, sizes = w.pads[:, 0], full + extra - w.pads.sum(1)
-    for axis, gap in enumerate(w.dilations.tolist(), start=2):  # zeros between the weights stand for dilation
-        if gap > 1:
-            spaced = bF.pad(
-                bF.unsqueeze(weight, axis + 1), [(0, (a == axis + 1) * (gap - 1)) for a in range(x.ndim + 1)]
-            )
-            weight = bF.flatten(spaced, axis, axis + 1)[along(axis, slice(1 - gap))]
     beyond = starts + sizes - full
-    y = bF.conv_transpose(
-        x, weight, stride=w.strides, padding=np.stack([starts, np.maximum(-beyond, 0)], 1), groups=group
-    )
+    cuts = np.stack([starts, np.maximum(-beyond, 0)], 1)
+    y = bF.conv_transpose(x, weight, stride=w.strides, padding=cuts, dilation=w.dilations, groups=group)
     y = bF.pad(y, [(0, 0), (0, 0), *((0, max(n, 0)) for n in beyond.tolist())])
     return y if bias is None else y + bias.reshape([-1] + [1] * (x.ndim - 2))
 
@@ -204,6 +197,11 @@ def average_pool(
         return bF.avg_pool(x, w.kernel, stride=w.strides, padding=w.pads, **options)
     counted = zip(w.positions(), w.sizes, w.pads * count_include_pad)
     counts = [((places >= -before) & (places < size + after)).sum(1) for places, size, (before, after) in counted]
+    if count_include_pad and (w.dilations > 1).any() and any(n[-1] < k for n, k in zip(counts, w.kernel)):
+        raise Refusal(
+            "ONNX's tests and ONNX Runtime disagree on what a dilated window counts past the padding's end",
+            "Pad the input explicitly, and turn ceil_mode off.",
+        )
     return bF.sum(w.elements(x, 0), -1) / functools.reduce(np.multiply.outer, counts)
 
 
