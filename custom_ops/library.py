@@ -9,7 +9,8 @@ from pathlib import Path
 
 import ipu.sdk
 from ipu.custom_ops import native, toolchain
-from ipu.errors import CompileError
+from ipu.custom_ops.sources import Sources
+from ipu.errors import CompileError, Error
 from ipu.files import PathLike
 
 _NMS = Path(__file__).resolve().parent / "nms"
@@ -44,7 +45,7 @@ def build(folder: PathLike | None = None, *, sdk: bool | None = None) -> Library
 
     `sdk` chooses between the Poplar SDK and the host stand-in; the default is the SDK if one is enabled.
     """
-    sources = toolchain.Sources.read(_NMS if folder is None else Path(folder).expanduser().resolve())
+    sources = Sources.read(_NMS if folder is None else folder)
     if ipu.sdk.enabled() if sdk is None else sdk:
         # PopART cannot be asked which library an op came from, so read the identifiers in the source.
         found = [pair for content in sources.contents.values() for pair in _IDENTIFIER.findall(content)]
@@ -66,6 +67,15 @@ def folder_of(domain: str, op_type: str) -> Path | None:
     """The loaded folder that provides an op. None for our own ops, and for unknown ones."""
     library = _providers.get((domain, op_type))
     return library.source if library else None
+
+
+def source_files(folder: PathLike) -> dict[str, bytes]:
+    """The files that building `folder` reads, by their paths within it: what a bundle must carry."""
+    sources = Sources.read(folder)
+    outside = [name for name in sources.contents if name.startswith("../")]
+    if outside:
+        raise Error(f"The op in {folder} includes {', '.join(outside)}. To go in a bundle, all must be in its folder.")
+    return sources.contents
 
 
 def host_library(domain: str, op_type: str) -> Path:

@@ -7,7 +7,6 @@ Only names are read here. The compiler decides which classes are vertices and wh
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import Iterator
 
 _MARKER = re.compile(r'# \d+ "(.*)"([ \d]*)$')
@@ -16,26 +15,16 @@ _ATTRIBUTE = re.compile(r"\[\[.*?\]\]|\balignas\s*\([^()]*\)", re.DOTALL)
 _NOT_NAMES = {"const", "final", "noexcept", "override", "default", "delete", "operator", "true", "false"}
 
 
-def registration(codelets: Path, preprocessed: str) -> str:
-    """A translation unit that compiles `codelets` and registers its vertices."""
+def registration(preprocessed: str) -> str:
+    """What to compile after a codelet file, given its preprocessed text."""
     classes, names = _scan(_own_tokens(preprocessed))
     probes = "".join(f", Probe_{name}" for name in names)
-    return "\n".join(
-        [
-            f'#include "{codelets.name}"',
-            "#include <ipu_host/codelet.hpp>",
-            *(
-                f"namespace {{ IPU_HOST_PROBE({name}) }}"  # One line each, for the sake of error messages.
-                for name in names
-            ),
-            *(
-                f"{''.join(f'namespace {scope} {{ ' for scope in scopes)}static const bool ipu_host_class{i} = "
-                f"(ipu_host::registerClass<{name}{probes}>(0), true);{' }' * len(scopes)}"
-                for i, (scopes, name) in enumerate(classes)
-            ),
-            "",
-        ]
-    )
+    lines = ["#include <ipu_host/codelet.hpp>", *(f"namespace {{ IPU_HOST_PROBE({name}) }}" for name in names)]
+    for i, (scopes, name) in enumerate(classes):
+        opening = "".join(f"namespace {scope} {{ " for scope in scopes)
+        call = f"ipu_host::registerClass<{name}{probes}>(0)"
+        lines.append(f"{opening}static const bool ipu_host_class{i} = ({call}, true);{' }' * len(scopes)}")
+    return "\n".join([*lines, ""])
 
 
 def _own_tokens(preprocessed: str) -> list[str]:

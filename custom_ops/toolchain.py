@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import platform
@@ -12,30 +11,24 @@ import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Sequence
 
 from filelock import FileLock
 
 from ipu.custom_ops import reflect
+from ipu.custom_ops.sources import Sources, digest
 from ipu.errors import CompileError, DeviceError, Error
 from ipu.files import cache_dir
 
 HOST = Path(__file__).resolve().parent / "host"
 LIBRARY = "ops.so"
 
-_SOURCE_SUFFIXES = (".cpp", ".cc", ".cxx")
-_HEADER_SUFFIXES = (".hpp", ".h", ".hh", ".inc")
-_MAX_FILES = 2000
-_IS_CODELET = re.compile(rb'^\s*#\s*include\s*[<"]poplar/Vertex\.hpp[>"]', re.MULTILINE)
-
 # graphcore/popart, docs/popart/custom_ops.rst, and the Makefiles of Graphcore's examples.
 _COMMON_FLAGS = ("-std=c++14", "-fPIC", "-DONNX_NAMESPACE=onnx")
 _SDK_LIBRARIES = ("-lpopart", "-lpoplar", "-lpopops", "-lpoputil", "-lpopnn", "-lpoplin", "-lpoprand")
-# Hidden symbols let a host library share a process with the real Poplar. Without contraction, results are the
-# same on every CPU.
+# Without contraction into fused multiply-adds, results are the same on every CPU.
 _HOST_FLAGS = (*_COMMON_FLAGS, "-fvisibility=hidden", "-ffp-contract=off")
 _HOST_INCLUDES = tuple(f"-isystem{HOST / part}" for part in ("poplar", "poplibs", "popart"))
 _NATIVE_FLAGS = {
@@ -56,47 +49,25 @@ _MISSING = [
         rf"'(?P<name>{_SDK}[\w:]*)' has not been declared",
     )
 ]
-
-
-@dataclass(frozen=True)
-class Sources:
-    """An op's folder. Its top-level C++ files are compiled; those that include Vertex.hpp are codelets."""
-
-    folder: Path
-    contents: Mapping[str, bytes]
-
-    @classmethod
-    def read(cls, folder: Path) -> Sources:
-        if not folder.is_dir():
-            raise Error(f"{folder} is not a folder. Give the folder that holds the op's .cpp files.")
-        names = [path.name for path in folder.iterdir() if path.suffix.lower() in _SOURCE_SUFFIXES]
-        if not any(not name.startswith(".") for name in names):
-            raise Error(f"{folder} has no .cpp file. Give the folder that holds the op's sources.")
-        return cls(folder, _read_tree(folder))
-
-    @property
-    def digest(self) -> str:
-        return _hash(*(part for name, content in self.contents.items() for part in (name, content)))
-
-    def units(self, *, codelets: bool) -> list[Path]:
-        return [
-            self.folder / name
-            for name, content in self.contents.items()
-            if "/" not in name
-            and name.lower().endswith(_SOURCE_SUFFIXES)
-            and bool(_IS_CODELET.search(content)) == codelets
-        ]
+# An inherited method, an overload or a name brought in by `using` may be the stand-in's gap or the user's slip.
+_PERHAPS_MISSING = re.compile(
+    rf"was not declared in this scope|use of undeclared|does not override|does not name a type|call to '{_SDK}::"
+)
+_COVERAGE = (
+    "It covers the part of the SDK listed in docs/custom-ops.md. Write that step as a codelet, or build with the "
+    "SDK enabled."
+)
 
 
 def build_for_sdk(sources: Sources) -> Path:
     """Precompile the codelets with popc, and link the rest against the enabled SDK."""
-    compiler, codelets = _compiler(), sources.units(codelets=True)
+    compiler, codelets = _compiler(), sources.codelets
     popc = shutil.which("popc")
     if popc is None:
         raise DeviceError("popc is not on PATH. Run `source <sdk>/enable`, or build for the simulator with --sim.")
-    flags = [*_COMMON_FLAGS, "-O2", *_user_flags(), "-shared", f"-I{sources.folder}"]
+    flags = [*_COMMON_FLAGS, "-O2", *_user_flags(), "-shared"]
     # The library holds the path of its codelets, so a build is not valid in another cache.
-    key = _hash(sources.digest, _identity(popc), _identity(compiler[0]), *compiler, *_user_flags(), cache_dir())
+    key = digest(sources.digest, _identity(popc), _identity(compiler[0]), *compiler, *flags, *_SDK_LIBRARIES, _home(""))
     home = _home(f"sdk-{key}")
 
     def produce(work: Path) -> None:
@@ -105,20 +76,24 @@ def build_for_sdk(sources: Sources) -> Path:
         if codelets:
             _run([popc, "-O3", "-I", sources.folder, *codelets, "-o", work / "codelets.gp"])
         define = f"-DIPU_CODELETS={json.dumps(str(home / 'codelets.gp'), ensure_ascii=False)}"
-        units = sources.units(codelets=False)
-        _run([*compiler, *flags, define, *units, "-o", work / LIBRARY, *_SDK_LIBRARIES])
+        _run(
+            [*compiler, *flags, "-I", sources.folder, define, *sources.programs, "-o", work / LIBRARY, *_SDK_LIBRARIES]
+        )
 
     return _cached(home, produce) / LIBRARY
 
 
 def build_for_host(sources: Sources) -> Path:
-    """Compile the same files against the stand-in, and link it in."""
+    """Compile the same files against the stand-in, and link it in.
+
+    Only the C interface is exported, so the library can share a process with the real Poplar.
+    """
     compiler = _compiler()
     base = [*compiler, *_HOST_FLAGS, *_HOST_INCLUDES]
     extra = _user_flags()
     # -fno-access-control lets the registration reach private fields, as popc does.
     fast = ["-O3", *_NATIVE_FLAGS.get(platform.machine(), ()), "-fno-access-control", "-fno-math-errno"]
-    stand_in = _hash(_stand_in_digest(), _identity(compiler[0]), *compiler, *_HOST_FLAGS, *extra)
+    stand_in = digest(_stand_in_digest(), _identity(compiler[0]), *compiler, *_HOST_FLAGS, *extra)
     own = [f"-I{sources.folder}", '-DIPU_CODELETS="codelets"']
 
     def compile_runtime(work: Path) -> None:
@@ -128,17 +103,17 @@ def build_for_host(sources: Sources) -> Path:
 
     def compile_codelets(path: Path, target: Path) -> Path:
         flags = [*base, *fast, *extra, *own]
-        unit = reflect.registration(path, _run([*flags, "-E", "-xc++", path]))
-        _run([*flags, "-c", "-xc++", "-", "-o", target], unit)
+        unit = reflect.registration(_run([*flags, "-E", "-xc++", path]))
+        _run([*flags, "-include", path, "-c", "-xc++", "-", "-o", target], unit)
         return target
 
     def compile_op(path: Path, target: Path) -> Path:
-        _run([*base, "-O1", *extra, *own, "-c", "-xc++", path, "-o", target])
+        _run([*base, *extra, *own, "-c", "-xc++", path, "-o", target])
         return target
 
     def produce(work: Path) -> None:
-        steps = [(compile_op, path) for path in sources.units(codelets=False)]
-        steps += [(compile_codelets, path) for path in sources.units(codelets=True)]
+        steps = [(compile_op, path) for path in sources.programs]
+        steps += [(compile_codelets, path) for path in sources.codelets]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             runtime = pool.submit(_cached, _home(f"stand-in-{stand_in}"), compile_runtime)
             jobs = [pool.submit(step, path, work / f"{i}.o") for i, (step, path) in enumerate(steps)]
@@ -146,12 +121,14 @@ def build_for_host(sources: Sources) -> Path:
                 objects = [job.result() for job in jobs]
             except CompileError as error:
                 raise CompileError(f"{error}{_explain_missing(str(error))}") from None
-        link = ["-shared", "-Wl,-z,defs", "-Wl,-Bsymbolic", runtime.result() / "runtime.o", *objects]
-        _run([*compiler, *extra, *link, "-o", work / LIBRARY])
-        for path in objects:
+        exports = work / "exports"
+        exports.write_text("{ global: ipu_host_*; local: *; };")
+        link = ["-shared", "-Wl,-z,defs", "-Xlinker", f"--version-script={exports}", runtime.result() / "runtime.o"]
+        _run([*compiler, *extra, *link, *objects, "-o", work / LIBRARY])
+        for path in (*objects, exports):
             path.unlink()
 
-    return _cached(_home(f"host-{_hash(sources.digest, stand_in, *fast, _cpu())}"), produce) / LIBRARY
+    return _cached(_home(f"host-{digest(sources.digest, stand_in, *fast, _cpu())}"), produce) / LIBRARY
 
 
 def _home(name: str) -> Path:
@@ -188,12 +165,11 @@ def _run(command: Sequence[str | Path], stdin: str = "") -> str:
 def _explain_missing(output: str) -> str:
     found = [match.groupdict() for pattern in _MISSING for match in pattern.finditer(output)]
     names = sorted({"::".join(filter(None, (match.get("scope"), match["name"]))) for match in found})
-    if not names:
-        return ""
-    return (
-        f"\nThe host stand-in does not have {', '.join(names)}. It covers only the part of the SDK listed in "
-        "docs/custom-ops.md. If the SDK has this, write that step as a codelet, or build with the SDK enabled."
-    )
+    if names:
+        return f"\nThe host stand-in does not have {', '.join(names)}. {_COVERAGE}"
+    if _PERHAPS_MISSING.search(output):
+        return f"\nIf the SDK has this name, then the host stand-in does not. {_COVERAGE}"
+    return ""
 
 
 def _compiler() -> list[str]:
@@ -226,22 +202,4 @@ def _cpu() -> str:
 
 @lru_cache(maxsize=None)
 def _stand_in_digest() -> str:
-    return _hash(Sources(HOST, _read_tree(HOST)).digest, Path(reflect.__file__).read_bytes())
-
-
-def _read_tree(folder: Path) -> dict[str, bytes]:
-    paths: list[Path] = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        wanted = (name for name in files if name.lower().endswith(_SOURCE_SUFFIXES + _HEADER_SUFFIXES))
-        paths += [Path(parent, name) for name in wanted if not name.startswith(".")]
-        if len(paths) > _MAX_FILES:
-            raise Error(f"{folder} holds over {_MAX_FILES:,} C++ files. Give the op a folder of its own.")
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}
-
-
-def _hash(*parts: object) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(hashlib.sha256(part if isinstance(part, bytes) else os.fsencode(str(part))).digest())
-    return digest.hexdigest()[:24]
+    return digest(*(path.read_bytes() for path in [*sorted(HOST.rglob("*.[ch]pp")), Path(reflect.__file__)]))

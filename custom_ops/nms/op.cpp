@@ -1,5 +1,5 @@
 // The PopART ops ai.graphcore.Nms (as in graphcore/NMS) and ai.graphcore.nms (as in Graphcore's Faster R-CNN).
-#include "program.hpp"
+#include "nms.hpp"
 
 #include <cfloat>
 #include <memory>
@@ -12,6 +12,7 @@
 #include <popart/shapeinference.hpp>
 #include <popops/Zero.hpp>
 #include <poputil/TileMapping.hpp>
+#include <string>
 #include <vector>
 
 namespace nms {
@@ -27,6 +28,14 @@ const popart::OperatorIdentifier kPropose = {"ai.graphcore", "nms", 1};
 
 // Over the whole batch. Both fit one IPU, and they are far above what any detector makes.
 constexpr int64_t kMaxScores = 1 << 24, kMaxBoxes = 1 << 22, kMaxDetections = 1 << 20;
+
+// PopART's errors format a vector only if popart/util.hpp happens to be included.
+std::string text(const popart::Shape &shape) {
+  std::string joined;
+  for (const auto extent : shape)
+    joined += (joined.empty() ? "" : ", ") + std::to_string(extent);
+  return "[" + joined + "]";
+}
 
 // `useGather` and `inPlace` choose between graphcore/NMS's implementations, so they are accepted and not read.
 Params readParams(const popart::OperatorIdentifier &opid, const Attributes &attributes) {
@@ -54,18 +63,21 @@ void checkInputs(bool proposes, const std::vector<TensorInfo> &in, int64_t detec
   const TensorInfo &scores = in[0], &boxes = in[1];
   const bool perClass = scores.rank() == 3 && in.size() == 2 && (!proposes || scores.dim(2) == 1);
   if ((scores.rank() != 2 && !perClass) || boxes.shape() != popart::Shape{scores.dim(0), scores.dim(1), 4})
-    throw error("scores {} and boxes {} do not fit; expected [B N]{} and [B N 4]", scores.shape(), boxes.shape(),
-                proposes || in.size() == 3 ? "" : " or [B N C],");
+    throw error("scores {} and boxes {} do not fit; expected [B, N]{} and [B, N, 4]", text(scores.shape()),
+                text(boxes.shape()), proposes || in.size() == 3 ? "" : " or [B, N, C],");
   if ((scores.dataType() != DataType::FLOAT && scores.dataType() != DataType::FLOAT16) ||
       boxes.dataType() != scores.dataType())
     throw error("scores are {} and boxes {}; both must be FLOAT or both FLOAT16", scores.dataType(), boxes.dataType());
   if (in.size() == 3 && (in[2].shape() != scores.shape() ||
                          (in[2].dataType() != DataType::INT32 && in[2].dataType() != DataType::UINT32)))
-    throw error("classes are {} {}; expected INT32 or UINT32 {}", in[2].dataType(), in[2].shape(), scores.shape());
-  if (scores.nelms() > kMaxScores || boxes.nelms() / 4 > kMaxBoxes || scores.dim(0) * detections > kMaxDetections)
+    throw error("classes are {} {}; expected INT32 or UINT32 {}", in[2].dataType(), text(in[2].shape()),
+                text(scores.shape()));
+  // As doubles, since absurd dimensions would overflow an integer.
+  const double batch = scores.dim(0), count = batch * scores.dim(1);
+  if (count > kMaxBoxes || count * (perClass ? scores.dim(2) : 1) > kMaxScores || batch * detections > kMaxDetections)
     throw error("scores {} with numDetections {} are too many. A batch may have {} boxes, {} scores and {} "
                 "detections: split it, or take the top k first",
-                scores.shape(), detections, kMaxBoxes, kMaxScores, kMaxDetections);
+                text(scores.shape()), detections, kMaxBoxes, kMaxScores, kMaxDetections);
 }
 
 std::vector<TensorInfo> outputInfos(const popart::OperatorIdentifier &opid, const std::vector<TensorInfo> &in,

@@ -19,10 +19,10 @@ struct DeviceType {
 };
 
 constexpr DeviceType kDeviceTypes[] = {
-    {"float32", DataType::FLOAT, poplar::FLOAT},      {"float16", DataType::FLOAT16, poplar::HALF},
-    {"int32", DataType::INT32, poplar::INT},          {"uint32", DataType::UINT32, poplar::UNSIGNED_INT},
-    {"int16", DataType::INT16, poplar::SHORT},        {"uint16", DataType::UINT16, poplar::UNSIGNED_SHORT},
-    {"int8", DataType::INT8, poplar::SIGNED_CHAR},    {"uint8", DataType::UINT8, poplar::UNSIGNED_CHAR},
+    {"float32", DataType::FLOAT, poplar::FLOAT},   {"float16", DataType::FLOAT16, poplar::HALF},
+    {"int32", DataType::INT32, poplar::INT},       {"uint32", DataType::UINT32, poplar::UNSIGNED_INT},
+    {"int16", DataType::INT16, poplar::SHORT},     {"uint16", DataType::UINT16, poplar::UNSIGNED_SHORT},
+    {"int8", DataType::INT8, poplar::SIGNED_CHAR}, {"uint8", DataType::UINT8, poplar::UNSIGNED_CHAR},
     {"bool", DataType::BOOL, poplar::BOOL},
 };
 
@@ -75,7 +75,7 @@ public:
       fail("no OpxCreator is registered for it");
     device = std::make_unique<popart::popx::Devicex>(tiles);
     for (int i = 0; i < op->inTensorCount(); ++i)
-      addInput(i);
+      addInput(i, checked);
     poplar::program::Sequence program;
     factory->second(op.get(), device.get())->grow(program);
     for (const auto &output : op->outputInfos)
@@ -104,8 +104,8 @@ public:
       const auto times = step.executions;
       std::string name = step.name;
       std::replace(name.begin(), name.end(), '\n', ' ');
-      lines += text(times * step.cost.computeSets, ' ', times * step.cost.exchangedBytes, ' ',
-                    times * step.cost.cycles, ' ', step.busiestShare, ' ', name, '\n');
+      lines += text(times * step.cost.computeSets, ' ', times * step.cost.exchangedBytes, ' ', times * step.cost.cycles,
+                    ' ', step.busiestShare, ' ', name, '\n');
     }
     return lines;
   }
@@ -129,12 +129,13 @@ private:
              " in the shape inference function");
   }
 
-  void addInput(int i) {
+  // PopART lets an op overwrite an input without saying so, unless opxModifyChecking is on.
+  void addInput(int i, bool checked) {
     auto &graph = device->graph;
     device->inputs[i] = graph.addVariable(deviceType(inputs[i].dataType()).poplar, inputs[i].shape_szt(),
                                           poplar::VariableMappingMethod::LINEAR, text("input ", i));
     const auto modified = op->modifies(i);
-    if (std::all_of(modified.begin(), modified.end(), [](const auto &region) { return region.isEmpty(); }))
+    if (checked && std::all_of(modified.begin(), modified.end(), [](const auto &region) { return region.isEmpty(); }))
       graph.state().variables.back().readOnly =
           "an input that Op::modifies does not declare, so other ops may still read it. Work on a cloneNcopy";
   }

@@ -151,8 +151,8 @@ void requireConnected(const ComputeSet &set) {
     for (std::size_t f = 0; f < vertex.bindings.size(); ++f) {
       const Field &field = vertex.type->fields[f];
       const Binding &binding = vertex.bindings[f];
-      const bool gaps = std::any_of(binding.edges.begin(), binding.edges.end(),
-                                    [](const poplar::Tensor &t) { return !t.valid(); });
+      const bool gaps =
+          std::any_of(binding.edges.begin(), binding.edges.end(), [](const poplar::Tensor &t) { return !t.valid(); });
       if (field.access != Access::State && (!binding.set || gaps))
         fail(vertex.describe(field), " is not connected");
       if (field.constant && !binding.set)

@@ -75,15 +75,24 @@ std::size_t stateBytes(const Vertex &vertex) {
 std::string largestTensorOn(const GraphState &graph, std::size_t tile) {
   std::pair<std::size_t, std::string> best;
   for (const Variable &variable : graph.variables)
-    best = std::max(best, {std::count(variable.tiles.begin(), variable.tiles.end(), tile) * bytesOf(variable.type),
-                           variable.name});
+    best = std::max(
+        best, {std::count(variable.tiles.begin(), variable.tiles.end(), tile) * bytesOf(variable.type), variable.name});
   return text("Tensor '", best.second, "' has ", best.first, " bytes there");
 }
 
 } // namespace
 
+std::string Step::culprit(std::size_t tile) const {
+  if (set)
+    for (const Vertex &vertex : set->vertices)
+      if (vertex.tile == tile)
+        return ", for vertex " + vertex.type->name;
+  return "";
+}
+
 Step costOf(const ComputeSet &set, const poplar::Target &target) {
   Step step{set.name, {1, 0, 0}, PerTile(target.getNumTiles())};
+  step.set = &set;
   Exchange before(target), after(target);
   std::set<std::tuple<const Variable *, std::size_t, std::size_t>> broadcast;
   for (const Vertex &vertex : set.vertices) {
@@ -155,7 +164,9 @@ std::size_t peakTileBytes(const GraphState &graph, const std::deque<Step> &steps
   if (peak > graph.target.getBytesPerTile())
     fail("tile ", fullest, " needs ", peak, " bytes, but has ", graph.target.getBytesPerTile(), ". ",
          largestTensorOn(graph, fullest),
-         busiest ? text(", and '", busiest->name, "' brings in ", busiest->scratch[fullest], " more") : "",
+         busiest ? text(", and '", busiest->name, "' brings in ", busiest->scratch[fullest], " more",
+                        busiest->culprit(fullest))
+                 : "",
          ". Spread the work over more tiles");
   return peak;
 }

@@ -137,7 +137,8 @@ BoundSet::BoundSet(const ComputeSet &set) {
       for (std::size_t i = 0; i < binding.state.size(); ++i)
         storeNumber(type, binding.state[i], memory + i * bytesOf(type));
       for (const auto &t : binding.edges) {
-        bound.edges.push_back({&field, t, new (memory) Edge{staging.place(t, field.access), unsigned(t.numElements())}});
+        bound.edges.push_back(
+            {&field, t, new (memory) Edge{staging.place(t, field.access), unsigned(t.numElements())}});
         memory += sizeof(Edge);
       }
     }

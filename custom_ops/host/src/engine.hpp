@@ -76,6 +76,9 @@ struct Step {
   std::vector<std::size_t> scratch; // bytes by tile while the step runs
   double busiestShare = 0;          // of a compute set's work, on one tile
   std::uint64_t executions = 0;
+  const ComputeSet *set = nullptr;
+
+  std::string culprit(std::size_t tile) const; // Names a vertex of the step on that tile, if it has any.
 };
 
 Step costOf(const ComputeSet &set, const poplar::Target &target);

@@ -209,8 +209,8 @@ VertexRef Graph::addVertex(ComputeSet cs, StringRef vertexType) {
   if (!cs.set)
     fail("vertex ", name, " is added to a compute set that did not come from addComputeSet");
   if (!type)
-    fail("there is no vertex class ", name, ". A template needs `template class Name<type>;`. The codelets have: ",
-         namesOf(vertexClasses()));
+    fail("there is no vertex class ", name,
+         ". A template needs `template class Name<type>;`. The codelets have: ", namesOf(vertexClasses()));
   if (!impl->hasCodelets)
     fail("vertex ", name, " is added before graph().addCodelets(IPU_CODELETS)");
   cs.set->vertices.push_back({type, cs.set, std::vector<Binding>(type->fields.size()), kUnmapped, 0, {}});

@@ -10,6 +10,7 @@
 #include <poplar/Graph.hpp>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace ipu_host {
@@ -140,6 +141,9 @@ struct LibraryCall {
   Cost cost;
   std::size_t scratchBytes; // on each tile
 };
+
+// One compute set that works on `t` where it lies.
+Cost elementWiseCost(const poplar::Graph &graph, const poplar::Tensor &t);
 
 struct Node {
   enum class Kind { Sequence, Execute, Copy, Repeat, While, If, Undefine, Library };

@@ -5,6 +5,7 @@
 #include <popart/popx/devicex.hpp>
 #include <popart/popx/opxmanager.hpp>
 #include <popart/shapeinference.hpp>
+#include <popart/util.hpp>
 #include <poputil/Util.hpp>
 
 namespace popart {
@@ -75,6 +76,20 @@ const poplar::Tensor &Opx::getInTensor(InIndex index) const {
 void Opx::setOutTensor(OutIndex index, const poplar::Tensor &tensor) const {
   outInfo(index); // Throws if there is none.
   dv_p->outputs[index] = tensor;
+}
+
+const poplar::Tensor &Opx::get(TensorId id) const {
+  for (const auto &input : dv_p->inputs)
+    if (id == inId(input.first))
+      return input.second;
+  throw error("get() is given '{}', which is not one of the op's inputs", id);
+}
+
+void Opx::insert(TensorId id, const poplar::Tensor &tensor) const {
+  for (const auto &output : op_p->outputInfos)
+    if (id == outId(output.first))
+      return setOutTensor(output.first, tensor);
+  throw error("insert() is given '{}', which is not an output that setup() describes", id);
 }
 
 poplar::Tensor Opx::cloneNcopy(poplar::program::Sequence &prog, const poplar::Tensor &tensor,

@@ -1,11 +1,8 @@
-// The PopLibs calls for mapping, filling, casting and slicing. Paths in comments are in graphcore/poplibs.
+// The PopLibs calls for mapping and slicing. Paths in comments are in graphcore/poplibs.
 #include "model.hpp"
 
-#include <cmath>
 #include <cstring>
-#include <popops/Cast.hpp>
 #include <popops/DynamicSlice.hpp>
-#include <popops/Zero.hpp>
 #include <poputil/TileMapping.hpp>
 #include <poputil/Util.hpp>
 
@@ -15,14 +12,6 @@ namespace {
 constexpr std::size_t kMinBytesPerTile = 128; // lib/poputil/TileMapping.cpp
 
 std::size_t bytesOf(const poplar::Tensor &t) { return t.numElements() * ipu_host::bytesOf(t.elementType()); }
-
-// One compute set that works on `t` where it lies.
-Cost elementWiseCost(const poplar::Graph &graph, const poplar::Tensor &t) {
-  std::vector<std::size_t> elements(graph.getTarget().getNumTiles() + 1);
-  t.view().eachStretch(
-      [&](Tile tile, std::size_t, std::size_t count) { elements[tile == kUnmapped ? 0 : tile + 1] += count; });
-  return {1, 0, kSyncCycles + *std::max_element(elements.begin(), elements.end())};
-}
 
 void requireRows(const char *call, const std::vector<size_t> &dims, const std::vector<size_t> &sizes) {
   if (dims != std::vector<size_t>{0} || sizes != std::vector<size_t>{1})
@@ -53,8 +42,7 @@ LibraryCall rowLookup(const std::string &name, const poplar::Tensor &t, const po
 
 namespace poputil {
 
-void mapTensorLinearly(poplar::Graph &graph, const poplar::Tensor &t, unsigned minElementsPerTile,
-                       unsigned grainSize) {
+void mapTensorLinearly(poplar::Graph &graph, const poplar::Tensor &t, unsigned minElementsPerTile, unsigned grainSize) {
   using ipu_host::ceilDiv;
   const auto flat = t.flatten();
   const std::size_t count = flat.numElements(), grain = std::max(1u, grainSize);
@@ -107,38 +95,15 @@ namespace popops {
 
 using namespace ipu_host;
 
-void zero(poplar::Graph &graph, const poplar::Tensor &t, poplar::program::Sequence &prog,
-          const poplar::DebugContext &debugContext) {
-  const auto run = [bytes = bytesOf(t)](const LibraryCall::Arguments &, const LibraryCall::Arguments &writes) {
-    std::memset(writes[0], 0, bytes);
-  };
-  const poplar::DebugContext name(debugContext, "zero");
-  prog.add(libraryProgram(name.getPathName(), {{}, {t}, run, elementWiseCost(graph, t), 0}));
-}
-
-poplar::Tensor cast(poplar::Graph &graph, const poplar::Tensor &src, const poplar::Type &dstType,
-                    poplar::program::Sequence &prog, const poplar::DebugContext &debugContext) {
-  const poplar::DebugContext name(debugContext, "cast");
-  const auto result = graph.clone(dstType, src, name);
-  const auto run = [from = src.elementType(), dstType, count = src.numElements()](
-                       const LibraryCall::Arguments &reads, const LibraryCall::Arguments &writes) {
-    for (std::size_t i = 0; i < count; ++i)
-      storeNumber(dstType, loadNumber(from, reads[0] + i * bytesOf(from)), writes[0] + i * bytesOf(dstType));
-  };
-  prog.add(libraryProgram(name.getPathName(), {{src}, {result}, run, elementWiseCost(graph, src), 0}));
-  return result;
-}
-
 SlicePlan embedding::plan(const poplar::Graph &, const poplar::Type &, const std::size_t, const std::size_t,
                           const std::vector<std::size_t> &, const poplar::OptionFlags &) {
   return {};
 }
 
 // Without a plan, each tile holds the same few columns of every row, and slices them with no exchange.
-poplar::Tensor createSliceableTensor(poplar::Graph &graph, const poplar::Type &type,
-                                     const std::vector<size_t> &shape, const std::vector<size_t> &dims,
-                                     const std::vector<size_t> &sizes, std::size_t minGrainSize,
-                                     const poplar::DebugContext &debugContext) {
+poplar::Tensor createSliceableTensor(poplar::Graph &graph, const poplar::Type &type, const std::vector<size_t> &shape,
+                                     const std::vector<size_t> &dims, const std::vector<size_t> &sizes,
+                                     std::size_t minGrainSize, const poplar::DebugContext &debugContext) {
   requireRows("createSliceableTensor", dims, sizes);
   const auto t = graph.addVariable(type, shape, debugContext);
   const std::size_t columns = product(shape, 1);
@@ -150,9 +115,9 @@ poplar::Tensor createSliceableTensor(poplar::Graph &graph, const poplar::Type &t
 }
 
 // With a plan, the rows are spread over the tiles.
-poplar::Tensor createSliceableTensor(poplar::Graph &graph, const poplar::Type &type,
-                                     const std::vector<size_t> &shape, const std::vector<size_t> &dims,
-                                     const std::vector<size_t> &sizes, const SlicePlan &, const poplar::OptionFlags &,
+poplar::Tensor createSliceableTensor(poplar::Graph &graph, const poplar::Type &type, const std::vector<size_t> &shape,
+                                     const std::vector<size_t> &dims, const std::vector<size_t> &sizes,
+                                     const SlicePlan &, const poplar::OptionFlags &,
                                      const poplar::DebugContext &debugContext) {
   requireRows("createSliceableTensor", dims, sizes);
   const auto t = graph.addVariable(type, shape, debugContext);

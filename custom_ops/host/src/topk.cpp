@@ -115,8 +115,8 @@ std::pair<poplar::Tensor, poplar::Tensor> topKWithPermutation(poplar::Graph &gra
   const unsigned tiles = graph.getTarget().getNumTiles();
   const auto keys = graph.addVariable(type, shape, poplar::VariableMappingMethod::LINEAR, name + "/keys");
   const auto positions = graph.clone(poplar::UNSIGNED_INT, keys, name + "/positions");
-  const auto run = [sorter = std::make_shared<Sorter>(batch, n, params), method](
-                       const LibraryCall::Arguments &reads, const LibraryCall::Arguments &writes) {
+  const auto run = [sorter = std::make_shared<Sorter>(batch, n, params), method](const LibraryCall::Arguments &reads,
+                                                                                 const LibraryCall::Arguments &writes) {
     ((*sorter).*method)(reads[0], writes[0], writes[1]);
   };
   // A step's keys and positions are live together with those of the step before.

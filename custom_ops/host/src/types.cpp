@@ -31,11 +31,16 @@ template <class T, class Via = std::int64_t> constexpr TypeInfo typeInfo(const c
 
 // In the order of Scalar.
 constexpr TypeInfo kTypes[] = {
-    typeInfo<bool, bool>("bool"),  typeInfo<char>("char"),
-    typeInfo<signed char>("signed char"), typeInfo<unsigned char>("unsigned char"),
-    typeInfo<short>("short"),      typeInfo<unsigned short>("unsigned short"),
-    typeInfo<int>("int"),          typeInfo<unsigned>("unsigned int"),
-    typeInfo<half, float>("half"), typeInfo<float, float>("float"),
+    typeInfo<bool, bool>("bool"),
+    typeInfo<char>("char"),
+    typeInfo<signed char>("signed char"),
+    typeInfo<unsigned char>("unsigned char"),
+    typeInfo<short>("short"),
+    typeInfo<unsigned short>("unsigned short"),
+    typeInfo<int>("int"),
+    typeInfo<unsigned>("unsigned int"),
+    typeInfo<half, float>("half"),
+    typeInfo<float, float>("float"),
 };
 
 const TypeInfo &infoOf(poplar::Type type) { return kTypes[static_cast<int>(type.scalar)]; }

@@ -3,6 +3,7 @@
 #include <map>
 #include <popart/error.hpp>
 #include <popart/names.hpp>
+#include <tuple>
 
 namespace popart {
 

@@ -3,16 +3,8 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
-#include <vector>
 
 namespace popart {
-
-template <class T> std::ostream &operator<<(std::ostream &stream, const std::vector<T> &items) {
-  stream << '[';
-  for (std::size_t i = 0; i < items.size(); ++i)
-    stream << (i ? " " : "") << items[i];
-  return stream << ']';
-}
 
 // Each {} in the message takes the next argument.
 class error : public std::runtime_error {

@@ -46,8 +46,8 @@ public:
   OpCreator(const OpDefinitions &opDefinitions, bool isPublic = true)
       : OpCreator(
             opDefinitions,
-            [](const OpCreatorInfo &info) { return std::unique_ptr<Op>(new OP(info.opid, info.settings)); },
-            isPublic) {}
+            [](const OpCreatorInfo &info) { return std::unique_ptr<Op>(new OP(info.opid, info.settings)); }, isPublic) {
+  }
   OpCreator(const OpDefinitions &opDefinitions, OpManager::OpFactoryFunc func, bool = true) {
     for (const auto &definition : opDefinitions)
       OpManager::factories()[definition.first] = func;

@@ -112,10 +112,10 @@ template <class V, class... Probes> void registerClass(long) {}
 
 } // namespace ipu_host
 
-#define IPU_HOST_PROBE(name)                                                                                   \
-  struct Probe_##name {                                                                                        \
-    template <class V> static auto probe(int) -> decltype(void(&V::name)) {                                    \
-      ipu_host::describeMember<V>(#name, &V::name, 0);                                                         \
-    }                                                                                                          \
-    template <class V> static void probe(long) {}                                                              \
+#define IPU_HOST_PROBE(name)                                                                                           \
+  struct Probe_##name {                                                                                                \
+    template <class V> static auto probe(int) -> decltype(void(&V::name)) {                                            \
+      ipu_host::describeMember<V>(#name, &V::name, 0);                                                                 \
+    }                                                                                                                  \
+    template <class V> static void probe(long) {}                                                                      \
   };

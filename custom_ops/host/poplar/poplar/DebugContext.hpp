@@ -1,5 +1,6 @@
 #pragma once
 
+#include <poplar/ProfileValue.hpp>
 #include <poplar/StringRef.hpp>
 #include <string>
 
@@ -9,6 +10,8 @@ class SourceLocation {
 public:
   static SourceLocation Current() { return {}; }
 };
+
+class DebugInfo {};
 
 class DebugNameAndId {
 public:

@@ -8,6 +8,7 @@
 #include <poplar/Program.hpp>
 #include <poplar/Target.hpp>
 #include <poplar/Tensor.hpp>
+#include <poplar/TensorCloneMethod.hpp>
 #include <type_traits>
 #include <vector>
 
@@ -20,7 +21,6 @@ namespace poplar {
 
 enum class CodeletFileType { PreprocessedAsmSource, AsmSource, CSource, CppSource, IrSource, Object, Auto };
 enum class VariableMappingMethod { NONE, LINEAR };
-enum class TensorCloneMethod { PRESERVE_ORDER_AND_ALIASES, CREATE_NEW_ORDER, PRESERVE_ORDER_UNLESS_ALIASES };
 
 class Graph {
 public:

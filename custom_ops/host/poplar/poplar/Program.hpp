@@ -44,14 +44,12 @@ public:
 // Runs `cond`, then `body` and `cond` again for as long as `predicate` is not zero.
 class RepeatWhileTrue : public Program {
 public:
-  RepeatWhileTrue(const Program &cond, Tensor predicate, const Program &body,
-                  const DebugContext &debugContext = {});
+  RepeatWhileTrue(const Program &cond, Tensor predicate, const Program &body, const DebugContext &debugContext = {});
 };
 
 class If : public Program {
 public:
-  If(Tensor predicate, const Program &trueBody, const Program &falseBody,
-     const DebugContext &debugContext = {});
+  If(Tensor predicate, const Program &trueBody, const Program &falseBody, const DebugContext &debugContext = {});
 };
 
 // Declares that the contents of `t` are dead, so that Poplar can reuse its memory up to here.

@@ -13,14 +13,12 @@ SlicePlan plan(const poplar::Graph &graph, const poplar::Type &dataType, const s
                const poplar::OptionFlags &options);
 }
 
-poplar::Tensor createSliceableTensor(poplar::Graph &graph, const poplar::Type &type,
-                                     const std::vector<size_t> &shape, const std::vector<size_t> &dims,
-                                     const std::vector<size_t> &sizes, std::size_t minGrainSize = 0,
-                                     const poplar::DebugContext &debugContext = {});
-poplar::Tensor createSliceableTensor(poplar::Graph &graph, const poplar::Type &type,
-                                     const std::vector<size_t> &shape, const std::vector<size_t> &dims,
-                                     const std::vector<size_t> &sizes, const SlicePlan &plan,
-                                     const poplar::OptionFlags &options,
+poplar::Tensor createSliceableTensor(poplar::Graph &graph, const poplar::Type &type, const std::vector<size_t> &shape,
+                                     const std::vector<size_t> &dims, const std::vector<size_t> &sizes,
+                                     std::size_t minGrainSize = 0, const poplar::DebugContext &debugContext = {});
+poplar::Tensor createSliceableTensor(poplar::Graph &graph, const poplar::Type &type, const std::vector<size_t> &shape,
+                                     const std::vector<size_t> &dims, const std::vector<size_t> &sizes,
+                                     const SlicePlan &plan, const poplar::OptionFlags &options,
                                      const poplar::DebugContext &debugContext = {});
 
 poplar::Tensor dynamicSlice(poplar::Graph &graph, const poplar::Tensor &t, const poplar::Tensor &offset,
@@ -29,7 +27,7 @@ poplar::Tensor dynamicSlice(poplar::Graph &graph, const poplar::Tensor &t, const
                             const poplar::OptionFlags &options = {});
 poplar::Tensor multiSlice(poplar::Graph &graph, const poplar::Tensor &t, const poplar::Tensor &offsets,
                           const std::vector<std::size_t> &dims, const std::vector<std::size_t> &sizes,
-                          poplar::program::Sequence &prog, const SlicePlan &plan,
-                          const poplar::OptionFlags &options, const poplar::DebugContext &debugContext = {});
+                          poplar::program::Sequence &prog, const SlicePlan &plan, const poplar::OptionFlags &options,
+                          const poplar::DebugContext &debugContext = {});
 
 } // namespace popops

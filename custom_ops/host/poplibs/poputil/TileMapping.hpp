@@ -5,7 +5,6 @@
 namespace poputil {
 
 void mapTensorLinearly(poplar::Graph &graph, const poplar::Tensor &t);
-void mapTensorLinearly(poplar::Graph &graph, const poplar::Tensor &t, unsigned minElementsPerTile,
-                       unsigned grainSize);
+void mapTensorLinearly(poplar::Graph &graph, const poplar::Tensor &t, unsigned minElementsPerTile, unsigned grainSize);
 
 } // namespace poputil

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <poplar/Graph.hpp>
 #include <popart/op.hpp>
+#include <poplar/Graph.hpp>
 
 namespace popart {
 namespace popx {
@@ -18,6 +18,10 @@ public:
   bool hasInput(InIndex index) const { return op_p->hasInput(index); }
   const poplar::Tensor &getInTensor(InIndex index) const;
   void setOutTensor(OutIndex index, const poplar::Tensor &tensor) const;
+  TensorId inId(InIndex index) const { return "input " + std::to_string(index); }
+  TensorId outId(OutIndex index) const { return "output " + std::to_string(index); }
+  const poplar::Tensor &get(TensorId id) const;
+  void insert(TensorId id, const poplar::Tensor &tensor) const;
   const TensorInfo &inInfo(InIndex index) const { return op_p->inInfo(index); }
   const Shape &inShape(InIndex index) const { return op_p->inShape(index); }
   const TensorInfo &outInfo(OutIndex index) const { return static_cast<const Op *>(op_p)->outInfo(index); }
@@ -39,7 +43,7 @@ public:
     for (const auto &opid : opids)
       if (op->opid == opid)
         return;
-    throw error("the Opx is for {}, and was made for {}", opids, op->opid);
+    throw error("verifyOp does not list {}", op->opid);
   }
 
   Op *op_p;

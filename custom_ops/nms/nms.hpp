@@ -1,4 +1,4 @@
-// NMS as a Poplar library call. The caller adds the codelets of codelets.cpp and of popops to the graph.
+// NMS as a Poplar library call. The caller adds the codelets of this folder and of popops to the graph.
 #pragma once
 
 #include <poplar/Graph.hpp>

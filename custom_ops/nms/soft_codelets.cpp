@@ -1,0 +1,113 @@
+// The vertices of soft-NMS. soft.cpp places them.
+#include "boxes.hpp"
+
+#include <cmath>
+#include <poplar/HalfFloat.hpp>
+#include <poplar/Vertex.hpp>
+
+namespace nms {
+
+using poplar::InOut;
+using poplar::Input;
+using poplar::Output;
+using poplar::Vector;
+using poplar::Vertex;
+
+// For a holder of some boxes: removes the last winner, multiplies the keys of its class by
+// exp(-IoU^2 / sigma), and offers the best that is left. Column c of box i has the class labels[i] + c.
+template <class T> class Decay : public Vertex {
+public:
+  Decay();
+  Input<Vector<T>> corners;       // [n, 4]
+  Input<Vector<unsigned>> labels; // [n]
+  Input<Vector<float>> winner;    // [kOfferFloats]
+  Input<Vector<unsigned>> winnerTags;
+  Input<Vector<unsigned>> progress;
+  InOut<Vector<float>> keys;  // [n, classes]
+  InOut<Vector<float>> offer; // [kOfferFloats]
+  InOut<Vector<unsigned>> offerTags;
+  const unsigned firstRow;
+  const unsigned classes;
+  const float sigma;
+  const float floor;
+
+  bool compute() {
+    if (progress[kOpen] && (progress[kCount] == 0 || decay()))
+      findBest();
+    return true;
+  }
+
+private:
+  // Returns whether the offer is out of date. A negative key rises as it decays, and may overtake it.
+  bool decay() {
+    const Box won = boxOf(&winner[1]);
+    bool stale = false;
+    for (unsigned i = 0; i < labels.size(); ++i) {
+      const unsigned column = winnerTags[kLabel] - labels[i];
+      if (column >= classes || keys[i * classes + column] == kAbsent)
+        continue;
+      const bool isWinner = firstRow + i == winnerTags[kRow];
+      const float overlap = iou(won, boxOf(&corners[4 * i]));
+      if (isWinner || overlap > 0.0f) {
+        float &key = keys[i * classes + column];
+        const float decayed = key * std::exp(-(overlap * overlap) / sigma);
+        stale |= key == offer[0] || decayed >= offer[0];
+        key = !isWinner && decayed > floor ? decayed : kAbsent;
+      }
+    }
+    return stale;
+  }
+
+  void findBest() {
+    float best = kAbsent;
+    unsigned bestBox = 0, bestColumn = 0;
+    const float *key = keys.begin();
+    for (unsigned i = 0; i < labels.size(); ++i) {
+      for (unsigned column = 0; column < classes; ++column, ++key) {
+        if (*key > best && !hasNaN(&corners[4 * i])) {
+          best = *key;
+          bestBox = i;
+          bestColumn = column;
+        }
+      }
+    }
+    offer[0] = best;
+    for (unsigned c = 0; c < 4; ++c)
+      offer[1 + c] = corners[4 * bestBox + c];
+    offerTags[kRow] = firstRow + bestBox;
+    offerTags[kLabel] = labels[bestBox] + bestColumn;
+  }
+};
+
+// Takes the best offer. Holders are in index order, so the first of equals wins.
+class Choose : public Vertex {
+public:
+  Choose();
+  Input<Vector<float>> offers;       // [holders, kOfferFloats]
+  Input<Vector<unsigned>> offerTags; // [holders, kTags]
+  Output<Vector<float>> winner;
+  Output<Vector<unsigned>> winnerTags;
+  InOut<Vector<unsigned>> progress;
+  const unsigned limit;
+
+  bool compute() {
+    unsigned best = 0;
+    for (unsigned holder = 1; holder * kOfferFloats < offers.size(); ++holder)
+      if (offers[holder * kOfferFloats] > offers[best * kOfferFloats])
+        best = holder;
+    for (unsigned i = 0; i < kOfferFloats; ++i)
+      winner[i] = offers[best * kOfferFloats + i];
+    for (unsigned i = 0; i < kTags; ++i)
+      winnerTags[i] = offerTags[best * kTags + i];
+    const bool found = progress[kOpen] && offers[best * kOfferFloats] > kAbsent;
+    progress[kBefore] = progress[kCount];
+    progress[kCount] += found;
+    progress[kOpen] = found && progress[kCount] < limit;
+    return true;
+  }
+};
+
+template class Decay<float>;
+template class Decay<half>;
+
+} // namespace nms
