@@ -43,10 +43,16 @@ def compile_model(model: Path, ops: Sequence[Path], trust_ops: bool, **settings:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            return compiler.compile(source, **settings)
+            bundle = compiler.compile(source, **settings)
         finally:
             for warning in caught:
                 note(f"Warning: {warning.message}")
+    used = len(bundle.plan.ipus)
+    if isinstance(settings["ipus"], int) and used < settings["ipus"]:
+        note(
+            f"The model uses {used} of the {settings['ipus']} IPUs: its stages are set by hand, or it has no more cuts."
+        )
+    return bundle
 
 
 def print_plan(plan: compiler.Plan) -> None:

@@ -210,6 +210,8 @@ def _place(draft: _Draft, target: _Target) -> Subgraph:
     model, ipus, chip, training = draft.model, target.ipus, target.chip, target.training
     by_hand = any(stages.stage_of(node) is not None for node in model.nodes)
     plan: Plan | None = None
+    if training and all(training.loss not in node.outputs for node in model.nodes):
+        raise CompileError(f"No op of the model computes the loss {training.loss!r}.")
     if not model.nodes:
         split = stages.Split([], [])
     elif target.layers_per_ipu is not None:

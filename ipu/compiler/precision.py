@@ -39,9 +39,9 @@ def to_float16(models: Sequence[Model], keep: Sequence[str], training: Training 
 
 
 def _matches(node: Node, pattern: str) -> bool:
-    return pattern in (node.name, *node.outputs) or any(
-        fnmatchcase(node.name, glob) for glob in (pattern, f"{pattern.rstrip('/')}/*")
-    )
+    scope = pattern.strip("/")  # the importer drops the slash that exporters begin a name with
+    globs = (scope, f"{scope}[./]*")
+    return pattern in (node.name, *node.outputs) or any(fnmatchcase(node.name, glob) for glob in globs)
 
 
 def _without_scalars(model: Model, kept: set[Node]) -> Model:
@@ -147,4 +147,5 @@ class _Rewriter:
     def _cast(self, source: str, target: str, beside: Node) -> None:
         attrs = {key: beside.attrs[key] for key in (IPU_NUMBER, PIPELINE_STAGE) if key in beside.attrs}
         attrs["to"] = onnx_code(self.model.info[target].dtype)
-        self.model.nodes.append(Node("Cast", [source], [target], attrs, name=f"{beside.name}:{target}"))
+        name = f"{beside.name}:Cast{len(self.model.nodes)}"  # unique, and in the same layer
+        self.model.nodes.append(Node("Cast", [source], [target], attrs, name=name))

@@ -10,7 +10,8 @@ from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model, Node
 from ipu.compiler.plan import PlanError
 from ipu.compiler.workload import running_order, static_nodes
 
-_NUMBERED_SCOPE = re.compile(r"(.*?\.\d+)/")
+_NUMBERED_SCOPE = re.compile(r"(.*?\.\d+)[./]")
+_SCOPE_END = re.compile(r"(\.\d+(?=\.))|(?=/)")  # a module path has dots: layer1.0.downsample/Conv
 
 
 class Split(NamedTuple):
@@ -97,7 +98,7 @@ def split_by_layers(model: Model, layers: Sequence[str], counts: Sequence[int]) 
 
 def layer_of(name: str, layers: Container[str]) -> str | None:
     """The outermost of a node's scopes that is a layer."""
-    scopes = itertools.accumulate(name.split("/")[:-1], "{}/{}".format)
+    scopes = (name[: match.end()] for match in _SCOPE_END.finditer(name))
     return next((scope for scope in scopes if scope in layers), None)
 
 

@@ -23,7 +23,6 @@ from ipu.compiler.bundle import Bundle, Subgraph
 from ipu.compiler.chips import CHIPS
 from ipu.compiler.manifest import BundleError
 from ipu.compiler.plan import Plan
-from ipu.custom_ops.toolchain import Sources
 from ipu.files import PathLike, atomic_path
 from ipu.nested import leaves, map_leaves
 
@@ -114,7 +113,7 @@ def _save_ops(bundle: Bundle, write: Write) -> list[dict[str, Any]]:
         source = custom_ops.folder_of(domain, op)
         if source is not None and source not in folders:
             folders[source] = f"ops/{len(folders)}"
-            for name, content in Sources.read(source).contents.items():
+            for name, content in custom_ops.source_files(source).items():
                 write(f"{folders[source]}/{name}", content)
         records.append({"domain": domain, "op": op, "folder": source and folders[source]})
     return records
@@ -194,10 +193,10 @@ def _foreign_ops(folder: Path, fields: Mapping[str, Any], read: Read) -> dict[st
         if record["folder"] is not None:
             source, prefix = manifest.inside(folder, record["folder"]), f"{record['folder']}/"
             listed = {name[len(prefix) :]: read(name) for name in fields["files"] if name.startswith(prefix)}
-            extra = Sources.read(source).contents.keys() - listed.keys()
+            extra = custom_ops.source_files(source).keys() - listed.keys()
             if extra:
                 raise manifest.damaged(folder, f"{prefix}{min(extra)} is not listed in its manifest")
             loaded = custom_ops.folder_of(record["domain"], record["op"])
-            if loaded is None or Sources.read(loaded).contents != listed:
+            if loaded is None or custom_ops.source_files(loaded) != listed:
                 found[f"{record['domain']}.{record['op']}"] = source
     return found

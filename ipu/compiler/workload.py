@@ -16,6 +16,7 @@ from ipu.compiler.training import Training, backward_cycles, differentiated, kep
 
 RUNTIME_BYTES = 32 * 1024 * TILES  # stacks, control code, library codelets and host exchange, on every IPU
 LINK_LATENCY = 2e-6  # seconds to synchronise two IPUs
+_REMOVED = ("Detach", "Identity", "Nop")
 # Bytes that a stage holds for as long as it runs, once however many of its nodes use them.
 KINDS = WEIGHTS, OPTIMIZER, CODE, KEPT = range(4)
 
@@ -167,8 +168,9 @@ class Workload:
     def cuts(self) -> np.ndarray:
         """Whether a stage may start or stop at each position."""
         count = len(self.nodes)
-        allowed = np.array([True, *(node not in self.static for node in self.nodes)])
-        # PopART folds static nodes away, so the last stage needs another; in training, that is the loss.
+        allowed = np.array([True, *(node not in self.static and node.op not in _REMOVED for node in self.nodes)])
+        # A stage ends with a node that PopART does not fold or remove, since an empty stage would be a gap. The
+        # last stage needs such a node as well, and in training it is the loss.
         last = self.spans[self.training.loss][0] if self.training else np.flatnonzero(allowed)[-1] - 1
         allowed[max(last, 0) + 1 :] = False
         for first, last in self.tied_weights().values():
@@ -199,7 +201,7 @@ class Workload:
     def stage_seconds(self, start: Any, stop: int) -> Any:
         return self.compute_seconds(start, stop) + self.link_seconds(start, stop) + self.host_seconds(start, stop)
 
-    def memory(self, start: Any, stop: int, after: Any, held: Sequence[Any], peak: Any) -> Memory:
+    def memory(self, start: Any, stop: int, after: Any, held: Any, peak: Any) -> Memory:
         """`held` is the stage's resident bytes of each kind, and `peak` the most that `live` reaches in it."""
         stash = 0
         if self.training:

@@ -166,6 +166,12 @@ def test_work_on_a_weight_moves_to_the_stage_that_needs_it():
     assert ipu.compile(graph, x, ipus=2).plan.stages[0].sent_bytes == 4 * 64 * 4
 
 
+def test_no_stage_holds_only_what_popart_removes():
+    with bF.Graph() as graph:
+        y = bF.identity(bF.relu(bF.identity(bF.relu(bF.identity(bF.placeholder("float32", [4]))))))
+    assert [stage.nodes for stage in ipu.compile(graph, y, ipus=4).plan.stages] == [2, 3]
+
+
 def test_a_custom_op_costs_what_its_program_does():
     with bF.Graph() as graph:
         kept = bF.batched_nms(bF.placeholder("float32", [1, 500]), bF.placeholder("float32", [1, 500, 4]))

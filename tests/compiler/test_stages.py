@@ -69,11 +69,12 @@ def test_stages_set_by_hand_are_kept(marks, expected, ipus):
         ([(0,), (1,), (2,)], {"ipus": 2}, "need 3 IPUs"),
         ([(0,), (1,)], {"layers_per_ipu": [1, 1]}, "cannot take layers_per_ipu"),
         ([(0,), (1,)], {"training": Training("Relu:0")}, "must be computed in the last stage"),
+        ([None], {"training": Training("x")}, "computes the loss 'x'"),
         ([None], {"layers_per_ipu": [1]}, "no layers"),
     ],
 )
 def test_stages_set_by_hand_are_checked(marks, options, message):
-    with pytest.raises(PlanError, match=message):
+    with pytest.raises(ipu.Error, match=message):
         ipu.compile(*staged(*marks), **options)
 
 
@@ -117,6 +118,14 @@ def language_model(scope=bF.layer):
             with scope(f"encoder/layer.{index}"), scope("inner.0"):
                 x = x @ weight(8, 8).T
         return graph, bF.softmax(x, debugContext="head")
+
+
+def test_a_dotted_module_path_belongs_to_its_layer():
+    with bF.Graph() as graph:
+        x = bF.placeholder("float32", [2])
+        for scope in ("blocks.1.down.0", "blocks.1", "blocks.10.down.0"):
+            x = bF.relu(x, debugContext=scope)
+    assert list(places(ipu.compile(graph, x, layers_per_ipu=[1, 1])).values()) == [(0, 0), (0, 0), (1, 1)]
 
 
 @pytest.mark.parametrize("scope", [bF.layer, bF.name_scope])
