@@ -8,6 +8,8 @@ import pytest
 import ipu
 from ipu import builder as bF
 from ipu.builder.roi_align import pyramid_align
+from ipu.models import Detector
+from ipu.models.faster_rcnn.coco_names import COCO_NAMES
 from ipu.models.faster_rcnn.losses import build_losses
 from ipu.models.faster_rcnn.network import Network
 from ipu.models.faster_rcnn.settings import Settings
@@ -126,6 +128,28 @@ def test_proposals_and_detections_from_a_torchvision_file(tmp_path):
         np.testing.assert_array_equal(result["classes"][row, :count] + 1, wanted["labels"])
         np.testing.assert_allclose(result["scores"][row, :count], wanted["scores"], atol=1e-4)
         np.testing.assert_allclose(result["boxes"][row, :count], wanted["boxes"], atol=1e-2)
+
+
+@pytest.mark.slow
+def test_the_detector_takes_a_torchvision_file(tmp_path):
+    torch.manual_seed(0)
+    pyramid = detection.backbone_utils.resnet_fpn_backbone(backbone_name="resnet18", weights=None)
+    model = vary_norms(detection.FasterRCNN(pyramid, 91, min_size=64)).eval()
+    model.roi_heads.box_predictor.cls_score.bias.data[[18, 90]] += 3
+    torch.save(model.state_dict(), tmp_path / "model.pth")
+    (image,), feeds = pictures((64, 64), canvas=(64, 64))
+    with torch.no_grad():
+        (expected,) = model([image])
+    with Detector(tmp_path / "model.pth", size=64, device="sim") as detector:
+        found = detector(feeds["pixels"][0])
+    assert {detector.categories[key] for key in found.categories} == {"dog", "toothbrush"}
+    np.testing.assert_array_equal(found.categories, expected["labels"])
+    np.testing.assert_allclose(found.boxes, expected["boxes"], atol=1e-2)
+
+
+def test_the_category_names():
+    names = detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
+    assert {number: name for number, name in enumerate(names) if number and name != "N/A"} == COCO_NAMES
 
 
 def test_boxes_are_pooled_from_torchvisions_levels():
