@@ -88,7 +88,10 @@ class Segment:
         if large:
             settings.add_external_initializers(list(large), values)  # copied while the session is made
         try:
-            self._session = onnxruntime.InferenceSession(proto.SerializeToString(), settings, ["CPUExecutionProvider"])
+            # ONNX Runtime 1.19 merges a Pad into the AveragePool after it, which then leaves the zeros uncounted.
+            self._session = onnxruntime.InferenceSession(
+                proto.SerializeToString(), settings, ["CPUExecutionProvider"], disabled_optimizers=["Pad_Fusion"]
+            )
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise NotSimulated(f"The simulator cannot run this graph: {error}") from error
         self._session.disable_fallback()
