@@ -20,6 +20,7 @@ from ipu.nested import leaves, map_leaves
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 _TAKES_ALL_OUTPUTS = {"Split"}  # for these, dy and y are lists
+_GRADIENTS_GIVEN = {"BatchNormalization": 3, "Clip": 1, "Pad": 1}  # later float inputs get none
 _CONSTANT = {"Ceil", "Detach", "Floor", "NearbyInt", "RandomNormalLike", "RandomUniformLike", "Round", "Sign"}
 # Where PopART itself has no gradient (getGradOps in willow/src/op), and what to do instead.
 _DETACH = "Detach its inputs or its outputs"
@@ -68,8 +69,8 @@ def connected(model: Model, y: str, sources: Sequence[str]) -> list[str]:
     reached = {y} & varying
     for node in reversed(model.nodes):
         if not reached.isdisjoint(node.outputs):
-            reached.update(varying.intersection(node.inputs))
-    return [name for name in sources if name in reached]
+            reached.update(varying.intersection(node.inputs[: _GRADIENTS_GIVEN.get(node.op)]))
+    return [name for name in sources if name in reached and model.info[name].size]
 
 
 def place_of(node: Node) -> dict[str, int]:

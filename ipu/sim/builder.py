@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any, Mapping
 
 import numpy as np
+import onnx
 
 from ipu.builder import builder
 from ipu.builder.inference import infer
-from ipu.builder.ir import GRAPHCORE, Info
+from ipu.builder.ir import GRAPHCORE, Info, Model
 from ipu.builder.loading import parse, read_model
 from ipu.builder.opsets import Opset
 from ipu.errors import ShapeError
@@ -18,7 +19,20 @@ from ipu.sim.errors import NotSimulated, as_popart_exception, require
 from ipu.sim.stepio import host_array
 
 DEFAULT_OPSET = 10
+_FLOAT_DATA_TAG = bytes([onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2])
 MAX_IR_VERSION = 6  # of the ONNX 1.6 checker, which the builder runs on a model that it loads
+
+
+def serialize(model: Model) -> bytes:
+    """As PopART writes a model. Scripts read its float32 weights from `float_data`, not from `raw_data`."""
+    proto = model.to_onnx()
+    for tensor in proto.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            # Packed floats are the raw bytes under another tag, which saves making a Python float of each.
+            packed = onnx.TensorProto(raw_data=tensor.raw_data).SerializeToString()
+            tensor.ClearField("raw_data")
+            tensor.MergeFromString(_FLOAT_DATA_TAG + packed[1:])
+    return proto.SerializeToString()
 
 
 class Builder(builder.Builder):
@@ -67,6 +81,9 @@ class Builder(builder.Builder):
         return super().addInitializedInputTensor(
             host_array(np.array(initVal, order="C"), "An initial value"), debugContext
         )
+
+    def getModelProto(self) -> bytes:
+        return serialize(self.model)
 
     def add_node(self, *args: Any, **kwargs: Any) -> list[str]:
         with as_popart_exception():

@@ -14,6 +14,7 @@ from ipu.builder.ir import Info, Model
 from ipu.builder.loading import parse, read_model, resolve
 from ipu.files import write_atomically
 from ipu.sim import checks, pipelines
+from ipu.sim.builder import serialize
 from ipu.sim.dataflow import AnchorReturnTypeId, DataFlow, InputShapeInfo, TensorInfo
 from ipu.sim.devices import DeviceInfo, DeviceType
 from ipu.sim.engine import Engine, variable_updates
@@ -182,7 +183,7 @@ class InferenceSession:
 
     def readWeights(self, weightsIo: PyWeightsIO) -> None:
         for name, array in weightsIo.weights.items():
-            self._fitted(name, array)[...] = self._host_weights[name]
+            np.copyto(self._fitted(name, array), self._host_weights[name])
 
     def _check_writable(self) -> None:
         require(not self._options.constantWeights, "The weights are constant. Set constantWeights=False to write them.")
@@ -203,7 +204,7 @@ class InferenceSession:
     def modelToHost(self, fn: str) -> None:
         require(self._source, "The weights are constant, so there is nothing to save. Set constantWeights=False.")
         self.weightsToHost()
-        write_atomically(fn, self._saved_model().to_onnx().SerializeToString())
+        write_atomically(fn, serialize(self._saved_model()))
 
     def _saved_model(self) -> Model:
         model = read_model(parse(self._source))
