@@ -1,6 +1,6 @@
 """bF: build PopART graphs from tensors. Use it as `from ipu import builder as bF`."""
 
-from ipu.builder import optimizers
+from ipu.builder import masked, optimizers
 from ipu.builder.audio import log_mel
 from ipu.builder.autodiff import gradients
 from ipu.builder.builder import Builder
@@ -21,6 +21,7 @@ from ipu.builder.graphcore import (
     sub,
     to_tensor,
 )
+from ipu.builder.masked import MaskedTensor
 from ipu.builder.metrics import mean_iou
 from ipu.builder.ops.creation import (
     arange,
@@ -159,7 +160,7 @@ __all__ = [
     "broadcast_to", "concat", "flatten", "flip", "moveaxis", "pad", "reshape", "split", "squeeze", "stack",
     "swapaxes", "tile", "transpose", "unsqueeze",
     "avg_pool", "conv", "conv_transpose", "global_avg_pool", "max_pool", "resize",
-    "log_mel",
+    "log_mel", "masked", "MaskedTensor",
     "Tensor",
 ]
 # fmt: on

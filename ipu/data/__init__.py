@@ -26,6 +26,11 @@ __all__ = [
     "read_kitti_scan",
     "write_kitti_database",
     "KittiDatabase",
+    "Pose",
+    "read_pose",
+    "optical_flow",
+    "frame_dropout",
+    "prepare_pose",
 ]
 
 # Imported on first use: `ipu detect` starts through this package and needs little of it.
@@ -50,6 +55,11 @@ _HOMES = {
     "read_kitti_scan": "kitti",
     "write_kitti_database": "kitti_db",
     "KittiDatabase": "kitti_db",
+    "Pose": "poses",
+    "read_pose": "poses",
+    "optical_flow": "poses",
+    "frame_dropout": "poses",
+    "prepare_pose": "poses",
 }
 
 
