@@ -31,7 +31,8 @@ def _gelu_slope(x: Tensor) -> Tensor:
 
 
 def _swish_slope(x: Tensor, y: Tensor) -> Tensor:
-    return y + sigmoid(x) * (1 - y)
+    gate = sigmoid(x)
+    return gate + y * (1 - gate)
 
 
 def _selu_slope(x: Tensor, y: Tensor, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Container, Iterable, Sequence
 
 from ipu.builder.graph import Graph, name_scope, op
 from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model, Node
@@ -19,8 +19,14 @@ from ipu.nested import leaves, map_leaves
 # A gradient may keep the shape that its input was broadcast to.
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
-_TAKES_ALL_OUTPUTS = {"Split"}  # for these, dy and y are lists
-_GRADIENTS_GIVEN = {"BatchNormalization": 3, "Clip": 1, "Pad": 1}  # later float inputs get none
+_TAKES_ALL_OUTPUTS = {"GRU", "LSTM", "RNN", "Split"}  # for these, dy and y are lists
+_GRADIENTS_GIVEN = {
+    "BatchNormalization": 3,
+    "Clip": 1,
+    "Pad": 1,
+    "Resize": 1,
+    "RoiAlign": 1,
+}  # later float inputs get none
 _CONSTANT = {"Ceil", "Detach", "Floor", "NearbyInt", "RandomNormalLike", "RandomUniformLike", "Round", "Sign"}
 # Where PopART itself has no gradient (getGradOps in willow/src/op), and what to do instead.
 _DETACH = "Detach its inputs or its outputs"
@@ -47,6 +53,10 @@ def no_gradient(node: Node, what: str, advice: str) -> CompileError:
     return CompileError(f"{node} lies between the loss and a weight, and PopART has no gradient for {what}. {advice}.")
 
 
+def no_rule(node: Node) -> CompileError:
+    return CompileError(f"{node} lies between the loss and a weight, and has no gradient rule here. {_DETACH}.")
+
+
 def sum_to_shape(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Undo broadcasting: sum over the axes that `shape` lacks or has as 1."""
     padded = (1,) * (x.ndim - len(shape)) + tuple(shape)
@@ -54,18 +64,18 @@ def sum_to_shape(x: Tensor, shape: Sequence[int]) -> Tensor:
     return reshape(emit("ReduceSum", x, axes=axes, keepdims=1) if axes else x, shape)
 
 
-def _varying(model: Model, sources: Iterable[str]) -> set[str]:
+def _varying(model: Model, sources: Iterable[str], stops: Container[str] = _CONSTANT) -> set[str]:
     """The tensors that change smoothly with any of `sources`."""
     found = set(sources)
     for node in model.nodes:
-        if node.op not in _CONSTANT and not found.isdisjoint(node.inputs):
+        if node.op not in stops and not found.isdisjoint(node.inputs):
             found.update(name for name in node.outputs if name and model.info[name].dtype.kind == "f")
     return found
 
 
-def connected(model: Model, y: str, sources: Sequence[str]) -> list[str]:
-    """Those of `sources` that a gradient reaches from `y`."""
-    varying = _varying(model.prune([y]), sources)
+def connected(model: Model, y: str, sources: Sequence[str], stops: Container[str] = _CONSTANT) -> list[str]:
+    """Those of `sources` that a gradient reaches from `y`, passing none of the ops in `stops`."""
+    varying = _varying(model.prune([y]), sources, stops)
     reached = {y} & varying
     for node in reversed(model.nodes):
         if not reached.isdisjoint(node.outputs):
@@ -89,13 +99,14 @@ def _apply(node: Node, dys: list[Tensor | None]) -> Sequence[Tensor | None]:
     if node.op in _NONE_IN_POPART:
         raise no_gradient(node, node.op, _NONE_IN_POPART[node.op])
     if node.op not in RULES:
-        raise CompileError(f"{node} lies between the loss and a weight, and has no gradient rule. {_DETACH}.")
+        raise no_rule(node)
     inputs = [Tensor(name) if name else None for name in node.inputs]
     if node.op in _TAKES_ALL_OUTPUTS:
-        return [RULES[node.op](node, dys, [Tensor(name) for name in node.outputs], *inputs)]
-    if any(dy is not None for dy in dys[1:]):
+        found = RULES[node.op](node, dys, [Tensor(name) if name else None for name in node.outputs], *inputs)
+    elif any(dy is not None for dy in dys[1:]):
         raise no_gradient(node, "any output but the first", "Detach the others")
-    found = RULES[node.op](node, dys[0], Tensor(node.outputs[0]), *inputs)
+    else:
+        found = RULES[node.op](node, dys[0], Tensor(node.outputs[0]), *inputs)
     return [found] if isinstance(found, Tensor) else found
 
 
@@ -121,6 +132,8 @@ def differentiate(y: Tensor, sources: Iterable[str], seed: Tensor | None = None)
                 continue
             with graph.builder.settings(_backward_place(node, last_stage)):
                 dys = [total(name) for name in node.outputs]
+                if not any(path.info[name].size for name in node.outputs if name):
+                    continue
                 if node.op in _CONSTANT or varying.isdisjoint(node.inputs) or all(dy is None for dy in dys):
                     continue
                 for name, term in zip(node.inputs, _apply(node, dys)):

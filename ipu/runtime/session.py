@@ -35,6 +35,7 @@ class Session:
         subgraph: which of the source's named subgraphs to run.
         loss, optimizer: train the graph's variables to lower this scalar, with one of `bF.optimizers`.
         recompute: in training, compute activations again for the backward pass instead of keeping them.
+        precision: "float16" converts the model as `ipu.compile` does. Weights that are trained stay float32.
         batches_per_step: micro-batches that a replica runs between two calls from the host. More keep a
             pipeline fuller, and make `run` slower, since it pads one step.
     """
@@ -51,6 +52,7 @@ class Session:
         loss: Tensor | None = None,
         optimizer: Any = None,
         recompute: bool = False,
+        precision: str = "float32",
         batches_per_step: int | None = None,
     ) -> None:
         if not isinstance(source, (Graph, Bundle)):
@@ -64,6 +66,7 @@ class Session:
         self._owns_device = self._device is not device
         self._infeeds = list(source.infeeds) if isinstance(source, Graph) else []
         self._source, self._ipus, self._name, self._batches = source, ipus, subgraph, batches_per_step
+        self._precision = precision
         self._lock = threading.RLock()
         self._closed = False
         self._executable: Executable | None = None
@@ -76,14 +79,15 @@ class Session:
 
     def _bind(self, fetches: Any) -> None:
         source = self._source
+        target: dict[str, Any] = {"ipus": self._ipus, "precision": self._precision}
         if self._training:
             loss, optimizer, recompute = self._training
-            plan = plan_training(source, fetches, self._name, loss, optimizer, self._ipus, recompute)
+            plan = plan_training(source, fetches, self._name, loss, optimizer, recompute, **target)
             kind = PopartTrainer if isinstance(optimizer.optimizer, PopartOptimizer) else GraphTrainer
             self._subgraph, self._executable = plan[0], kind(*plan, optimizer, self._device, self.replicas, recompute)
         else:
-            ready = isinstance(source, Bundle) and fetches is None and self._ipus is None
-            bundle = source if isinstance(source, Bundle) and ready else compile(source, fetches, ipus=self._ipus)
+            ready = isinstance(source, Bundle) and fetches is None and target == {"ipus": None, "precision": "float32"}
+            bundle = source if isinstance(source, Bundle) and ready else compile(source, fetches, **target)
             self._subgraph = bundle.subgraph(self._name)
             if self._subgraph.model.outputs:
                 self._executable = Executable(self._subgraph.model, self._device, self.replicas, self._batches)

@@ -28,9 +28,9 @@ _SCALAR_SLOTS = ("counter", "lr_scale")
 
 
 def plan_training(
-    graph: Any, fetches: Any, name: str, loss: Any, optimizer: Accumulator, ipus: Any, recompute: bool
+    graph: Any, fetches: Any, name: str, loss: Any, optimizer: Accumulator, recompute: bool, **target: Any
 ) -> tuple[Subgraph, str, list[str]]:
-    """The placed forward pass, the name of its loss, and the variables to train."""
+    """The placed forward pass, the name of its loss, and the variables to train. `target` is for `compile`."""
     if not isinstance(graph, Graph):
         raise CompileError("Training needs a Graph, since a Bundle is planned without a backward pass.")
     if not isinstance(loss, Tensor) or loss.size != 1 or loss.dtype.kind != "f":
@@ -49,7 +49,7 @@ def plan_training(
     graph.subgraphs = {"default": ((fetches, loss), feeds)}
     states = sum(slot not in _SCALAR_SLOTS for slot in optimizer.optimizer.slots)
     training = Training(loss.name, states, optimizer.accum_steps > 1, recompute, variables.keys() - trained)
-    subgraph = compile(graph, ipus=ipus, training=training).subgraph()
+    subgraph = compile(graph, training=training, **target).subgraph()
     if not trained:
         raise CompileError(f"The loss {loss.name!r} depends on no variable that can be trained.")
     return replace(subgraph, fetches=subgraph.fetches[0]), subgraph.fetches[1], trained

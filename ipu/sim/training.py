@@ -10,9 +10,11 @@ import numpy as np
 
 from ipu import instances
 from ipu.builder.autodiff import differentiate
+from ipu.builder.autodiff.walk import connected
 from ipu.builder.graph import Graph
 from ipu.builder.ir import GRAPHCORE, Info, Model, Node
 from ipu.builder.loading import resolve
+from ipu.builder.ops.creation import zeros_like
 from ipu.builder.opsets import ReductionType
 from ipu.builder.tensor import Tensor
 from ipu.errors import CompileError
@@ -78,8 +80,10 @@ class TrainingSession(InferenceSession):
             initial = updates.update_for(self._optimizer, weight, model.variables).initial_state()
             state.update({name: saved.get(name, array) for name, array in initial.items()})
         self._state = list(state)
-        self._late = {a: a[len(UPDATED) :] if a.startswith(UPDATED) else a for a in anchors if a not in model.info}
-        outputs = [*(a for a in anchors if a in model.info), *(GRADIENT + name for name in self._trained)]
+        # The anchor of a variable is read after the update.
+        late = [a for a in anchors if a in model.variables or a not in model.info]
+        self._late = {a: a[len(UPDATED) :] if a.startswith(UPDATED) else a for a in late}
+        outputs = [*(a for a in anchors if a not in late), *(GRADIENT + name for name in self._trained)]
         weights = model.variables
         model = model.prune(outputs, variable_updates(model).values())
         model.variables = {**weights, **state}
@@ -136,6 +140,10 @@ class TrainingSession(InferenceSession):
             found = differentiate(Tensor(self._loss, graph), sources, Tensor(_SEED, graph))
         except CompileError as error:
             raise popart_exception(str(error)) from None
+        # A weight behind an op such as Floor has a gradient of zeros, and so still decays.
+        for name in connected(model, self._loss, sources, stops={"Detach"}):
+            if name not in found:
+                found[name] = zeros_like(Tensor(name, graph))
         self._trained = dict.fromkeys(name for name in weights if name in found)
         for name in dict.fromkeys(name for name in sources if name in found):
             model.nodes.append(Node("Identity", [found[name].name], [GRADIENT + name]))

@@ -54,6 +54,15 @@ def graphcore(op, *constants, **attrs):
     return raw(op, *constants, domain=GRAPHCORE, **attrs)
 
 
+def resize(x, scales, **attrs):
+    return emit("Resize", x, *(as_tensor(values, "float32") for values in ([], scales)), **attrs)
+
+
+def recurrent(op, outputs, **attrs):
+    return lambda *xs: sum(emit_many(op, [*xs[:4], None, *xs[4:]], outputs, hidden_size=2, **attrs))
+
+
+ROIS = np.array([[0.5, 1, 4, 3.5], [2, 0, 2.5, 4]], np.float32)
 M, IMAGE = (3, 4), (2, 4, 5, 6)
 POSITIVE, UNIT = spread(M, 0.5, 3), spread(M, -0.8, 0.8)
 LABELS, AT = np.array([1, 3, 0], np.int32), np.array([1], np.uint32)
@@ -167,6 +176,14 @@ CASES = {
     "max_pool": (lambda x: bF.max_pool(x, 3, stride=2, padding=1), IMAGE),
     "max_pool ceil_mode": (lambda x: bF.max_pool(x, 2, ceil_mode=True), IMAGE),
     "max_pool to one": (lambda x: bF.max_pool(x, (5, 6)), IMAGE),
+    "Resize": (lambda x: resize(x, [1, 1, 2, 0.5]) + resize(x, [1, 1, 2, 0.5], mode="linear"), IMAGE),
+    "Resize cubic": (lambda x: resize(x, [1.7, 1.5], mode="cubic", coordinate_transformation_mode="align_corners"), M),
+    "RoiAlign": (raw("RoiAlign", ROIS, np.array([1, 0]), output_height=2, output_width=3, sampling_ratio=2), IMAGE),
+    "LRN": (raw("LRN", size=3, alpha=0.5), IMAGE),
+    "RNN": (recurrent("RNN", 2), (3, 2, 3), (1, 2, 3), (1, 2, 2)),
+    "GRU": (recurrent("GRU", 2), (3, 2, 3), (1, 6, 3), (1, 6, 2), (1, 12), (1, 2, 2)),
+    "GRU as torch has it": (recurrent("GRU", 2, linear_before_reset=1), (3, 2, 3), (1, 6, 3), (1, 6, 2), (1, 12)),
+    "LSTM": (recurrent("LSTM", 3), (3, 2, 3), (1, 8, 3), (1, 8, 2), (1, 16), (1, 2, 2), (1, 2, 2)),
     "avg_pool": (lambda x: bF.avg_pool(x, 3, stride=2, padding=1), IMAGE),
     "avg_pool of the inside": (lambda x: bF.avg_pool(x, 3, stride=2, padding=1, count_include_pad=False), IMAGE),
 }

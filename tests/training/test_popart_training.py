@@ -98,6 +98,12 @@ def test_a_saved_model_holds_the_optimizer_state(tmp_path, optimizer):
     np.testing.assert_array_equal(weight(first), weight(second))
 
 
+def test_a_weight_with_a_gradient_of_zero_decays_and_is_anchored_after_the_update():
+    builder, loss = dot(lambda builder, w: builder.aiOnnx.floor([w]))
+    session = start(builder, loss, popart.ConstSGD(1, 0.25), ["w", "Gradient___w", loss])
+    assert [array.tolist() for array in step(session, ONES).values()] == [[0.75] * 4, [0] * 4, 4]
+
+
 def test_dropout_drops_and_its_gradient_follows_the_mask():
     builder, loss = dot(lambda builder, w: builder.aiOnnx.dropout([w], 1, 0.75)[0])
     session = start(builder, loss, popart.SGD({"defaultLearningRate": (0, False)}), [loss, "Gradient___w"], 200)

@@ -174,6 +174,14 @@ def test_loss_scaling_keeps_small_float16_gradients(make):
     assert (moved(1), moved(4096)) == (0, pytest.approx(-0.01, rel=5e-3))
 
 
+@each_optimizer
+def test_mixed_precision_keeps_float32_weights(optimizer):
+    found = trained(Accumulator(optimizer, 5), 10, staged=True, precision="float16")
+    expected = trained(optimizer, 2, rows=10)
+    assert found["w0"].dtype == np.float32 and not np.allclose(found["w0"], expected["w0"], rtol=0, atol=1e-6)
+    assert_close(found, expected, 3e-3)
+
+
 def egdd_trajectory(start, gradients, **parameters):
     with bF.Graph() as graph:
         gradient = bF.placeholder("float32", np.shape(start))

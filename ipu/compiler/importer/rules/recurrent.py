@@ -6,18 +6,16 @@ LSTM's last state at the longest one. So each direction is run by itself, and an
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Callable, Sequence
 
 from ipu import builder as bF
 from ipu.builder import Tensor
+from ipu.builder.cells import DEFAULT_ACTIVATIONS, Activation, Cell
 from ipu.builder.tensor import emit_many
 from ipu.compiler.importer.registry import Context, Floats, choose, lowering
 from ipu.compiler.importer.rules.elementwise import hard_sigmoid
 from ipu.compiler.importer.rules.indexing import reverse_sequence
 
-Activation = Callable[[Tensor], Tensor]
-_DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 # Each function, with the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "relu": (bF.relu, ()),
@@ -43,45 +41,6 @@ def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Ac
         return lambda x: function(x, *arguments)
 
     return [bind(name) for name in names]
-
-
-@dataclass
-class Cell:
-    """One direction's recurrence. A step takes the input's share of the gates, and the state."""
-
-    recurrent: Tensor  # [hidden, gates * hidden]
-    bias: Tensor
-    peepholes: Tensor | None
-    activations: Sequence[Activation]
-    clip: float | None
-    linear_before_reset: int
-    input_forget: int
-
-    def gate(self, index: int, x: Tensor) -> Tensor:
-        return self.activations[index](x if self.clip is None else bF.clip(x, -self.clip, self.clip))
-
-    def rnn(self, x: Tensor, h: Tensor) -> list[Tensor]:
-        return [self.gate(0, x + h @ self.recurrent + self.bias)]
-
-    def gru(self, x: Tensor, h: Tensor) -> list[Tensor]:
-        size = h.shape[-1]
-        back = h @ self.recurrent + self.bias
-        update, reset = bF.split(self.gate(0, (x + back)[:, :-size]), 2, -1)
-        if self.linear_before_reset:
-            kept = reset * back[:, -size:]
-        else:
-            kept = (reset * h) @ self.recurrent[:, -size:] + self.bias[-size:]
-        return [(1 - update) * self.gate(1, x[:, -size:] + kept) + update * h]
-
-    def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        i, o, f, g = bF.split(x + h @ self.recurrent + self.bias, 4, -1)
-
-        def peeping(gate: Tensor, index: int, cell: Tensor) -> Tensor:
-            return self.gate(0, gate if self.peepholes is None else gate + self.peepholes.reshape(3, -1)[index] * cell)
-
-        i = peeping(i, 0, c)
-        c = (1 - i if self.input_forget else peeping(f, 2, c)) * c + i * self.gate(1, g)
-        return [peeping(o, 1, c) * self.activations[2](c), c]
 
 
 def _unroll(
@@ -133,7 +92,7 @@ def recurrent(
     biases = bF.zeros([len(backwards), 2 * gates], x.dtype) if biases is None else biases
     if lengths is not None and lengths.value is not None and (lengths.value == len(x)).all():
         lengths = None
-    defaults = _DEFAULTS[op] * len(backwards)
+    defaults = DEFAULT_ACTIVATIONS[op] * len(backwards)
     names = [name.lower() for name in activations][: len(defaults)] or defaults
     functions = _activations(names, activation_alpha, activation_beta)
     plain = (
@@ -149,7 +108,10 @@ def recurrent(
             y, *last = emit_many(op, given, 1 + len(states), hidden_size=size, **options)
             y, last = y[:, 0], [state[0] for state in last]
         else:
-            peeps, used = None if peepholes is None else peepholes[side], functions[side * len(_DEFAULTS[op]) :]
+            peeps, used = (
+                None if peepholes is None else peepholes[side],
+                functions[side * len(DEFAULT_ACTIVATIONS[op]) :],
+            )
             cell = Cell(recurrences[side].T, biases[side, gates:], peeps, used, clip, linear_before_reset, input_forget)
             shares = inputs @ weights[side].T + biases[side, :gates]
             y, *last = _unroll(context, getattr(cell, op.lower()), shares, [state[side] for state in states], lengths)
