@@ -1,4 +1,4 @@
-"""What a Faster R-CNN's weights do not say about it. The defaults are torchvision's."""
+"""What a Faster R-CNN's weights do not say about it. The defaults are torchvision's, but for the fixed canvas."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAX_SIDE = 4096
 class Settings:
     """Counts are for one picture. Those of proposals apply to each level before NMS, and to all after it."""
 
-    image_size: Tuple[int, int] = option((800, 1344), low=64, high=MAX_SIDE, step=STRIDES[-1])
+    image_size: Tuple[int, int] = option((800, 800), low=64, high=MAX_SIDE, step=STRIDES[-1])
     anchor_sizes: Tuple[float, float, float, float, float] = option((32, 64, 128, 256, 512), low=2)
     aspect_ratios: Tuple[float, ...] = option((0.5, 1.0, 2.0), low=0.02, high=50)
     proposals: int = option(1000, low=1, high=20_000)

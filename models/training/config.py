@@ -49,6 +49,7 @@ class Optimizer:
     momentum: float = option(0.9, low=0, high=0.9999)
     weight_decay: float = option(1e-4, low=0, high=1)
     max_norm: Optional[float] = option(None, low=1e-12)
+    loss_scaling: float = option(128.0, low=1e-6, high=2**24)  # a power of two changes nothing in float32
     schedule: Literal["cosine", "step", "constant"] = "cosine"
     warmup_steps: int = option(500, low=0)
 
@@ -59,6 +60,7 @@ class Training:
     batch: int = option(16, low=1, high=65536)
     micro_batch: int = option(1, low=1, high=256)
     recompute: bool = False
+    precision: Literal["float32", "float16"] = "float32"
     seed: int = option(0, low=0)
     log_every: int = option(20, low=1)
     checkpoint_every: int = option(500, low=1)

@@ -122,6 +122,7 @@ class Run:
             loss=losses["loss"],
             optimizer=bF.optimizers.Accumulator(_optimizer(config), accumulation),
             recompute=config.training.recompute,
+            precision=config.training.precision,
         )
 
     def steps(self) -> Iterator[int]:
@@ -160,8 +161,8 @@ class Run:
             raise Error(
                 f"Training stopped at step {step}: the first tensor that is not finite is {names[0]}"
                 + (f", and it spoils {', '.join(losses)}" if losses else "")
-                + ". This step was not saved. Lower optimizer.learning_rate, lengthen optimizer.warmup_steps or set "
-                "optimizer.max_norm, and run again."
+                + ". This step was not saved. In [optimizer], lower learning_rate (in float16, also loss_scaling), "
+                "lengthen warmup_steps or set max_norm, and run again."
             )
 
     def _log(self, window: list[Mapping[str, np.ndarray]], seconds: float, rate: float) -> None:
@@ -191,7 +192,8 @@ class Run:
             return
         # With as many IPUs as training has, the two sessions take turns on one device.
         ipus = self._session.profile()["ipus"] if self._ipus else None
-        with Detector(self._model, device=self._device, ipus=ipus, replicas=self._replicas.local) as detector:
+        replicas, precision = self._replicas.local, self.config.training.precision
+        with Detector(self._model, device=self._device, ipus=ipus, replicas=replicas, precision=precision) as detector:
             self.ap = evaluate(detector, self._validation)
         self._record("validation", self.ap)
         if self.ap:
@@ -201,4 +203,5 @@ class Run:
 def _optimizer(config: Config) -> Any:
     options = config.optimizer
     kind = {"sgd": bF.optimizers.SGD, "adam": bF.optimizers.Adam}[options.name]
-    return kind(config.learning_rate, options.momentum, weight_decay=options.weight_decay, max_norm=options.max_norm)
+    shared = {key: getattr(options, key) for key in ("weight_decay", "max_norm", "loss_scaling")}
+    return kind(config.learning_rate, options.momentum, **shared)

@@ -45,6 +45,16 @@ def test_the_layout_does_not_change_the_weights(finished, tmp_path, options):
     assert_same_run(tmp_path / "run", finished[0], atol=1e-5)
 
 
+def test_float16_moves_the_float32_weights_nearly_as_float32_does(tmp_path):
+    for precision in ("float32", "float16"):
+        last_json(train(tmp_path, out=precision, training={"precision": precision, "steps": 1}))
+    full, half = (load_file(tmp_path / out / "model.safetensors") for out in ("float32", "float16"))
+    name = "layer2.0.conv1.weight"
+    expected, got = (weights[f"backbone.body.{name}"] - tiny_resnet()[name] for weights in (full, half))
+    assert half.keys() == full.keys() and got.dtype == np.float32
+    assert 0 < np.linalg.norm(got - expected) < 0.1 * np.linalg.norm(expected)
+
+
 def test_every_format_trains_alike_and_keeps_its_category_ids(tmp_path):
     coco = write_coco(tmp_path / "coco")
     main(["data", "to-tfrecord", str(coco), "--out", str(tmp_path / "a.tfrecord")], standalone_mode=False)
