@@ -6,7 +6,7 @@ import functools
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, Callable, ContextManager, Iterator, Mapping, TypeVar, cast
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, TypeVar, cast
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model
 from ipu.errors import Error, ShapeError
 
 F = TypeVar("F", bound=Callable[..., Any])
+Stream = Callable[[str, Iterable[Any]], Iterator[Any]]  # `Session.stream` of the subgraph with this name
+HostSubgraph = Callable[[Mapping[str, Any], Stream], Any]
 
 _open_graphs: ContextVar[tuple[Graph, ...]] = ContextVar("open_graphs", default=())
 _inside_op: ContextVar[bool] = ContextVar("inside_op", default=False)
@@ -29,6 +31,7 @@ class Graph:
         self.infeeds: list[Any] = []  # the queues that fill some of the placeholders
         self.layers: list[str] = []  # the names given to `layer`, in order
         self.subgraphs: dict[str, tuple[Any, Any]] = {}  # name to (fetches, feeds)
+        self.host_subgraphs: dict[str, HostSubgraph] = {}
 
     @property
     def model(self) -> Model:
@@ -43,9 +46,19 @@ class Graph:
 
     def add_subgraph(self, name: str, fetches: Any, feeds: Any = None) -> None:
         """Offer a named way to run the model: nested tensors to fetch, and nested placeholders to feed."""
-        if name in self.subgraphs:
+        if name in {*self.subgraphs, *self.host_subgraphs}:
             raise Error(f"add_subgraph: the graph already has a subgraph {name!r}")
         self.subgraphs[name] = (fetches, feeds)
+
+    def add_host_subgraph(self, name: str, function: HostSubgraph) -> None:
+        """Offer a way to run the model that starts on the host, for feeds that are not fixed arrays, such as text.
+
+        `Session.run(feeds)` returns `function(feeds, stream)`, where `stream(subgraph, many_feeds)` runs another
+        of the graph's subgraphs. Being Python, it is left out when a bundle is saved.
+        """
+        if name in {*self.subgraphs, *self.host_subgraphs}:
+            raise Error(f"add_host_subgraph: the graph already has a subgraph {name!r}")
+        self.host_subgraphs[name] = function
 
     def copy(self) -> Graph:
         """A graph with the same tensor names and weights, to which nodes can be added apart."""
@@ -54,7 +67,7 @@ class Graph:
         tables = {key: getattr(model, key).copy() for key in ("inputs", "outputs", "variables", "constants", "info")}
         twin = Graph(replace(model, nodes=nodes, **tables))
         twin.frozen, twin.infeeds, twin.layers = set(self.frozen), list(self.infeeds), list(self.layers)
-        twin.subgraphs = dict(self.subgraphs)
+        twin.subgraphs, twin.host_subgraphs = dict(self.subgraphs), dict(self.host_subgraphs)
         return twin
 
 

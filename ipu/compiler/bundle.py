@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Callable, Mapping, Sequence
 
 import onnx
 
+from ipu.builder.graph import HostSubgraph
 from ipu.builder.ir import Model
 from ipu.compiler.plan import Plan
 from ipu.errors import Error
@@ -51,6 +53,7 @@ class Bundle:
     precision: str = "float32"
     chip: str = "bow"
     layers: Sequence[str] = field(default=(), repr=False)
+    host_subgraphs: dict[str, HostSubgraph] = field(default_factory=dict, repr=False)  # not saved
 
     def subgraph(self, name: str = "default") -> Subgraph:
         if name not in self.subgraphs:
@@ -76,4 +79,7 @@ class Bundle:
         """Write the bundle into `folder`. It replaces a bundle that is there, and no other file."""
         from ipu.compiler.storage import save
 
+        if self.host_subgraphs:
+            left_out = ", ".join(map(repr, self.host_subgraphs))
+            warnings.warn(f"Host subgraphs are Python, so the saved bundle lacks {left_out}.", stacklevel=2)
         save(self, folder)

@@ -101,7 +101,8 @@ def compile(
         subgraphs[name] = _place(draft, target)
         if isinstance(source, Bundle):
             subgraphs[name].by_hand &= source.subgraphs[name].by_hand
-    return Bundle(subgraphs, "float16" if was == "float16" else precision, target.chip.name.lower(), layers)
+    hosted = {name: run for name, run in getattr(source, "host_subgraphs", {}).items() if name not in subgraphs}
+    return Bundle(subgraphs, "float16" if was == "float16" else precision, target.chip.name.lower(), layers, hosted)
 
 
 def _as_graph(source: Any, example_inputs: Any, shapes: Any) -> Graph:

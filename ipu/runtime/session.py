@@ -20,6 +20,7 @@ from ipu.runtime.device import Device
 from ipu.runtime.executable import Executable, Step
 from ipu.runtime.feeds import Feeder, by_name
 from ipu.runtime.graph_training import GraphTrainer
+from ipu.runtime.host import HostRunner
 from ipu.runtime.training import PopartTrainer, Trainer, plan_training
 
 
@@ -70,6 +71,7 @@ class Session:
         self._lock = threading.RLock()
         self._closed = False
         self._executable: Executable | None = None
+        self._host: HostRunner | None = None
         self.device = self._device.kind
         self.replicas = self._infeeds[0].replicas if self._infeeds and replicas == 1 else replicas
         # As in TensorFlow, a graph with an infeed may wait for the first `run` to name its fetches.
@@ -88,6 +90,12 @@ class Session:
         else:
             ready = isinstance(source, Bundle) and fetches is None and target == {"ipus": None, "precision": "float32"}
             bundle = source if isinstance(source, Bundle) and ready else compile(source, fetches, **target)
+            if self._name in bundle.host_subgraphs:
+                options: Any = {"device": self._device, "replicas": self.replicas, "batches_per_step": self._batches}
+                function = bundle.host_subgraphs[self._name]
+                self._host = HostRunner(function, lambda name: Session(bundle, subgraph=name, **options))
+                self._bound = True
+                return
             self._subgraph = bundle.subgraph(self._name)
             if self._subgraph.model.outputs:
                 self._executable = Executable(self._subgraph.model, self._device, self.replicas, self._batches)
@@ -121,6 +129,8 @@ class Session:
             self._check_open()
             if not self._bound:
                 self._bind(fetches)
+            if self._host:
+                return self._host(given)
         names = self._subgraph.fetches if fetches is None else map_leaves(self._anchor_of, fetches)
         batches = self._dequeue(given)
         results = [result for step in self._steps(batches) for result in self._run(step)]
@@ -149,6 +159,9 @@ class Session:
         self._check_open()
         if not self._bound:
             self._bind(None)
+        if self._host:
+            yield from map(self.run, feeds)
+            return
         # Training reads no feed ahead, so that a checkpoint can say how many it has used.
         with closing(self._steps(feeds)) if self._training else prefetch(self._steps(feeds), depth=1) as steps:
             for step in steps:
@@ -187,6 +200,8 @@ class Session:
         """The present value of each variable that the fetches use, by name."""
         with self._lock:
             self._check_open()
+            if self._host:
+                return self._host.weights()
             found = self._executable.weights() if self._executable else {}
         return {name: value for name, value in found.items() if name not in self._subgraph.weight_copies}
 
@@ -230,6 +245,8 @@ class Session:
         """How the session runs. On the simulator, `custom_ops` has the figures of each such op's last run."""
         with self._lock:
             self._check_open()
+            if self._host:
+                return {"device": self.device, "replicas": self.replicas, "subgraphs": self._host.profiles()}
             executable = self._executable
             measure = getattr(executable and executable.session, "customOpProfile", list)
             layout = {key: getattr(executable, key, 1) for key in ("ipus", "stages", "step_size")}
@@ -245,6 +262,8 @@ class Session:
             infeed.close()
         with self._lock:
             self._closed, self._executable = True, None
+            if self._host:
+                self._host.close()
             if self._owns_device:
                 self._device.close()
 
