@@ -85,3 +85,12 @@ def export(name, exporter, folder):
         with torch.no_grad():
             torch.onnx.export(load_module(name), inputs, path, dynamo=exporter == "dynamo", verbose=False, **names)
     return path
+
+
+def run_in_torch(name):
+    import torch
+
+    _, feeds, outputs = MODELS[name]
+    with torch.no_grad():
+        results = load_module(name)(*map(torch.from_numpy, feeds.values()))
+    return {key: value.numpy() for key, value in zip(outputs, results if isinstance(results, tuple) else [results])}

@@ -12,6 +12,16 @@ MAIN_DTYPES = {"float32", "float16", "int32", "int64", "bool"}
 OTHER_DTYPES = {"float64", "int8", "int16", "uint8", "uint16", "uint32", "uint64"}
 # Optimizers, random draws, which have no expected value, and classical machine learning.
 NOT_INFERENCE = ("Adagrad", "Adam", "Momentum", "Bernoulli", "TfIdfVectorizer", "ImageDecoder")
+# Cases whose expected values ONNX itself corrected after 1.17, the last release for Python 3.8.
+CORRECTED_LATER = (
+    "maxunpool_export_with_output_shape",
+    "qlinearmatmul_2D_int8",
+    "qlinearmatmul_3D_int8",
+    "resize_downsample_scales_cubic_align_corners",
+    "resize_downsample_scales_linear_align_corners",
+)
+# Its float64 input is nearer to -1 than any float32, so narrowing loses it.
+NEEDS_FLOAT64 = ("log1p_near_negative_one_float64",)
 # By op, the positions of inputs that decide a shape or that PopART needs while it compiles.
 CONSTANT_INPUTS = {
     **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "ConstantOfShape"), (0,)),
@@ -80,4 +90,6 @@ def all_cases():
         warnings.simplefilter("ignore")
         found = {case.name: case for case in collect_testcases(None)}
     cases = (Case(case, found.get(name.split("_expanded")[0], case)) for name, case in found.items())
-    return [case for case in cases if case.is_inference and case.dtypes <= MAIN_DTYPES | OTHER_DTYPES]
+    left_out = NEEDS_FLOAT64 + (CORRECTED_LATER if onnx.__version__.startswith("1.17.") else ())
+    usable = (case for case in cases if case.is_inference and case.dtypes <= MAIN_DTYPES | OTHER_DTYPES)
+    return [case for case in usable if not case.name.startswith(left_out)]

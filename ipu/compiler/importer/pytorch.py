@@ -23,13 +23,15 @@ def import_torch(module: Any, example_inputs: Any) -> bF.Graph:
 
     Those are a tensor, a tuple of `forward`'s arguments or a dict of its keyword arguments. Inputs are named after
     `forward`'s parameters. Outputs are "output" for one tensor, "output_0", "output_1"... for a tuple, and the
-    keys of a dict.
+    keys of a dict; a key that is also an input's name gets "output_" before it.
     """
     return lower(export_torch(module, example_inputs), None, type(module).__name__).require()
 
 
 def export_torch(module: Any, example_inputs: Any) -> onnx.ModelProto:
     torch = import_extra("torch", "torch")
+    if example_inputs is None:
+        raise CompileError(f"A torch module needs example inputs: ipu.compile({type(module).__name__}(...), (x, ...)).")
     arguments = _bind(module, example_inputs)
     inputs = _leaves(torch, _by_name(arguments), "")
 
@@ -54,10 +56,13 @@ def export_torch(module: Any, example_inputs: Any) -> onnx.ModelProto:
     flat, tensors = Flat().eval(), tuple(tensor.detach().clone() for tensor in inputs.values())
     try:
         with torch.no_grad():
-            outputs = list(flat.call([tensor.clone() for tensor in tensors]))
+            failure = "fails on the example inputs"
+            results = flat.call([tensor.clone() for tensor in tensors])
+            outputs = [f"output_{name}" if name in inputs else name for name in results]
+            failure = "could not be exported to ONNX by torch"
             return _export(torch, flat, tensors, list(inputs), outputs)
     except Exception as error:  # the module is the user's code, and may raise anything
-        raise CompileError(f"torch could not export {type(module).__name__} to ONNX: {error}") from error
+        raise CompileError(f"{type(module).__name__} {failure}: {error}") from error
     finally:
         for part, training in modes:
             part.training = training
@@ -81,7 +86,7 @@ def _export(torch: Any, module: Any, tensors: tuple, inputs: list[str], outputs:
     # Tracing drops an input that is not used, but callers still feed it.
     present = {value.name for value in model.graph.input}
     for name, tensor in zip(inputs, tensors):
-        if name not in present and name not in outputs:
+        if name not in present:
             model.graph.input.append(Info.of(tensor.numpy()).to_onnx(name))
     return model
 

@@ -35,6 +35,8 @@ def read_model(source: Source) -> onnx.ModelProto:
     model = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
     if not model.graph.output or not model.opset_import:
         raise DataError(f"{name} is not a whole ONNX model: it has no outputs or no opset. It may be cut short.")
+    if not all(isinstance(text, str) for text in _names(model)):  # protobuf gives bytes for what is not UTF-8
+        raise DataError(f"{name} is damaged: a name in it is not text. Export or download it again.")
     opset = opset_of(model.opset_import)
     if opset > NEWEST_OPSET or (opset < OLDEST_OPSET and not all(_unchanged(n, opset) for n in model.graph.node)):
         raise DataError(
@@ -86,6 +88,13 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         node = nodes.pop()
         nodes += (inner for graph in subgraphs(node) for inner in graph.node)
         yield node
+
+
+def _names(model: onnx.ModelProto) -> Iterator[str]:
+    yield from (value.name for value in (*model.graph.input, *model.graph.output, *model.graph.initializer))
+    for node in all_nodes(model):
+        yield from (node.name, node.domain, node.op_type, *node.input, *node.output)
+        yield from (attribute.name for attribute in node.attribute)
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

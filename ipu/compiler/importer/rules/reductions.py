@@ -38,6 +38,10 @@ def reduce(
     x: Tensor, axes: Ints | None = None, *, context: Context, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
     axes = axes or ([] if noop_with_empty_axes else list(range(x.ndim)))
+    if context.node.op in ("ReduceMax", "ReduceMin") and x.dtype.kind == "f" and not x.size:
+        return bF.full(
+            bF.sum(x, axes, bool(keepdims)).shape, math.inf if "Min" in context.node.op else -math.inf, x.dtype
+        )
     return bF.cast(_REDUCTIONS[context.node.op](x, axes, bool(keepdims)), x.dtype)
 
 
