@@ -98,7 +98,7 @@ def _fixed(model: Model, name: str) -> np.ndarray | None:
 @_rule(VIEWS)
 @_rule(
     "Abs ArgMax ArgMin AveragePool Ceil Dropout DynamicSlice DynamicUpdate Elu Equal Floor Gather Gelu GeluErf "
-    "GlobalAveragePool GlobalMaxPool Greater IsInf IsNaN LeakyRelu Less LogSoftmax Max MaxPool Mean NearbyInt Neg "
+    "GlobalAveragePool GlobalMaxPool Greater IsNaN LeakyRelu Less LogSoftmax Max MaxPool Mean NearbyInt Neg "
     "OneHot PRelu Pad ReduceMax ReduceMean ReduceMin Relu Resize Round Scatter ScatterElements Selu Shrink Softplus "
     "Swish ThresholdedRelu Tile TopK Upsample Where"
 )

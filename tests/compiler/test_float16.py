@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from click.testing import CliRunner
 from hypothesis import given
@@ -10,7 +11,7 @@ import ipu
 from ipu import builder as bF
 from ipu.builder.loading import load_model
 from ipu.cli import main
-from ipu.compiler import Training
+from ipu.compiler import Training, ranges
 from support.compiling import mlp, run
 from support.graphs import normal
 
@@ -95,6 +96,7 @@ OPS = {
     "norm": lambda x: bF.layer_norm(x + np.arange(8)),
     "attention": lambda x: bF.attention(x / 4, x / 4, x, causal=True),
     "gelu": bF.gelu,
+    "logsumexp": lambda x: x - bF.logsumexp(x, -1, keepdims=True),
     "cumsum": bF.cumsum,
     "topk": lambda x: bF.topk(x, 8)[0],
     "own float16": lambda x: bF.relu(x.cast("float16")).cast("float32"),
@@ -158,3 +160,10 @@ def test_detr_keeps_its_ap(golden, tmp_path):
     result = CliRunner().invoke(main, [*map(str, arguments), "--precision", "float16", "--json"])
     reference = json.loads((golden / "detr/summary.json").read_text())["stats"]["AP"]  # transformers, in float32
     assert json.loads(result.stdout)["ap"] == pytest.approx(reference, abs=0.02)
+
+
+def test_only_ops_that_onnx_defines_for_float16_are_converted():
+    schemas = {schema.name for schema in onnx.defs.get_all_schemas_with_history() if schema.since_version <= 11}
+    for op in (schemas & ranges._RULES.keys()) - {"CumSum"}:  # its rule always keeps float32
+        types = {name for rule in onnx.defs.get_schema(op, 11).type_constraints for name in rule.allowed_type_strs}
+        assert "tensor(float16)" in types, op
