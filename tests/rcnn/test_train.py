@@ -55,13 +55,14 @@ def test_float16_moves_the_float32_weights_nearly_as_float32_does(tmp_path):
     assert 0 < np.linalg.norm(got - expected) < 0.1 * np.linalg.norm(expected)
 
 
-def test_every_format_trains_alike_and_keeps_its_category_ids(tmp_path):
+def test_every_format_trains_and_category_ids_are_kept(tmp_path):
     coco = write_coco(tmp_path / "coco")
     main(["data", "to-tfrecord", str(coco), "--out", str(tmp_path / "a.tfrecord")], standalone_mode=False)
     write_voc(tmp_path / "voc")
     for out, path in {"1": "coco/labels.json", "2": "a.tfrecord", "3": "voc"}.items():
-        report = last_json(train(tmp_path, out=out, data={"shapes": None, "train": path}, training={"steps": 1}))
-        assert report == {"model": str(tmp_path / out / "model.safetensors"), "steps": 1}
+        data = {"shapes": None, "train": path, "validation": path}
+        report = last_json(train(tmp_path, out=out, data=data, training={"steps": 1}))
+        assert report["model"] == str(tmp_path / out / "model.safetensors") and "ap50" in report
     assert_same_run(tmp_path / "1", tmp_path / "2", atol=1e-5)
     with Detector(tmp_path / "1", device="sim") as detector:
         found = detector(np.zeros((20, 50, 3), np.uint8))

@@ -1,0 +1,100 @@
+from pathlib import Path
+
+import pytest
+
+import ipu
+from ipu.models.training.config import read_config
+
+ROOT = Path(__file__).parents[2]
+SMALLEST = '[data]\ntrain = "a/b.json"\n[optimizer]\nlearning_rate = 1\n[training]\nsteps = 90\n'
+
+
+def read(tmp_path, text):
+    (tmp_path / "run.toml").write_bytes(text.encode())
+    return read_config(tmp_path / "run.toml")
+
+
+def with_line(section, line):
+    header = f"[{section}]\n"
+    return SMALLEST.replace(header, f"{header}{line}\n") if header in SMALLEST else SMALLEST + header + line
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/train*.toml")), ids=lambda path: path.name)
+def test_the_examples_are_valid(path):
+    assert read_config(path).model.start.startswith("timm/resnet")
+
+
+def test_the_manual_lists_every_key(tmp_path):
+    manual = (ROOT / "docs/detector-training.md").read_text(encoding="utf-8")
+    assert [key for key in read(tmp_path, SMALLEST).flat() if f"`{key.split('.')[1]}`" not in manual] == []
+
+
+def test_paths_start_from_the_files_folder(tmp_path):
+    (tmp_path / "earlier").mkdir()
+    config = read(tmp_path, with_line("model", 'start = "earlier"'))
+    assert (config.data.train, config.model.start) == (str(tmp_path / "a/b.json"), str(tmp_path / "earlier"))
+
+
+def test_a_file_from_windows_reads_the_same(tmp_path):
+    assert read(tmp_path, "\ufeff" + with_line("optimizer", 'name = "SGD"').replace("\n", "\r\n")) == read(
+        tmp_path, SMALLEST
+    )
+
+
+@pytest.mark.parametrize(
+    "section, line, message",
+    [
+        (
+            "optimizer",
+            "warmup_step = 3",
+            "optimizer.warmup_step is not a known key. Did you mean optimizer.warmup_steps",
+        ),
+        ("training", "Batch = 3", "Did you mean training.batch"),
+        ("training", "momentum = 0.5", "Did you mean optimizer.momentum"),
+        ("modle", "hidden = 3", "Did you mean model"),
+        ("data", "zzz = 1", "The keys here are train, train_images"),
+        ("training", "batch = 2.5", "training.batch must be a whole number, not 2.5"),
+        ("training", "batch = true", "a whole number"),
+        ("training", "batch = 0", "from 1 to"),
+        ("training", "micro_batch = 3", "a multiple of training.micro_batch"),
+        ("optimizer", "momentum = nan", "from 0 to"),
+        ("optimizer", 'momentum = "0,9"', "must be a number"),
+        ("optimizer", 'name = "lamb"', "one of sgd, adam"),
+        ("model", "image_size = [100, 128]", "each is a multiple of 32"),
+        ("model", "image_size = 128", "a list of 2 values"),
+        ("model", "aspect_ratios = []", "at least one"),
+        ("model", 'train_stages = ["layer5"]', "one of stem, layer1"),
+        ("data", "shapes = [5, 5]", "either data.train or data.shapes"),
+        ("data", "flip: no", "not TOML.*line 2"),
+        ("data", "flip = " + "[" * 5000, "not TOML"),
+        ("data", "#" * 70_000, "over 64 KiB"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_refusals(tmp_path, section, line, message):
+    with pytest.raises(ipu.Error, match=f"(?s)run.toml.*{message}"):
+        read(tmp_path, with_line(section, line))
+
+
+def test_all_problems_are_listed_at_once(tmp_path):
+    with pytest.raises(ipu.Error) as raised:
+        read(tmp_path, "model = 3\n[training]\nstep = 1")
+    assert str(raised.value).split("\n  ")[1:] == [
+        "model must be a section, [model], not 3.",
+        "optimizer.learning_rate is missing.",
+        "training.step is not a known key. Did you mean training.steps?",
+        "training.steps is missing.",
+    ]
+
+
+@pytest.mark.parametrize(
+    "schedule, rates",
+    [
+        ("constant", {0: 0.25, 2: 0.75, 3: 1, 89: 1}),
+        ("step", {0: 0.25, 59: 1, 60: 0.1, 79: 0.1, 80: 0.01}),
+        ("cosine", {0: 0.25, 30: 0.75, 45: 0.5, 60: 0.25}),
+    ],
+)
+def test_schedules(tmp_path, schedule, rates):
+    config = read(tmp_path, with_line("optimizer", f'schedule = "{schedule}"\nwarmup_steps = 3'))
+    assert {step: config.learning_rate(step) for step in rates} == pytest.approx(rates)
