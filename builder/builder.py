@@ -86,6 +86,9 @@ class Builder:
         self._producers.update(dict.fromkeys(ids, node))
         return ids
 
+    def lacking(self, method: str) -> Exception:
+        return AttributeError(f"This builder has no {method}")
+
     def producer(self, tensor: str) -> Node | None:
         """The node that computes `tensor`; None for an input, a variable or a constant."""
         return self._producers.get(tensor)

@@ -6,15 +6,16 @@ Common ops have a rule here, for speed and for the message. The others go to ONN
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Callable, List, Sequence
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from ipu.builder.dtypes import BOOL, FLOAT32, INT32, from_onnx_code
+from ipu.builder.dtypes import BOOL, FLOAT16, FLOAT32, INT32, from_onnx_code
 from ipu.builder.ir import GRAPHCORE, Info, Model, Node
-from ipu.builder.popart_ops import CONSTANT_INPUTS, FLOAT_ONLY, is_custom
+from ipu.builder.popart_ops import CONSTANT_INPUTS, FLOAT_ONLY, POPART_TYPES, REDUCTIONS, is_custom
 from ipu.errors import ShapeError
 
 Rule = Callable[..., List[Info]]  # (node, model, *input infos)
@@ -105,7 +106,7 @@ def _by_onnx(node: Node, model: Model, *inputs: Info) -> list[Info]:
     for index in CONSTANT_INPUTS.get(node.op, ()):
         if index < len(names) and names[index]:
             value = _constant(node, model, index)
-            if schema.inputs[index].type_str == "tensor(int64)":  # PopART takes 32 bits as well
+            if value.dtype.kind in "iu" and node.op != "Slice":  # PopART takes narrower integers as well
                 value = value.astype(np.int64)
                 types[names[index]] = Info.of(value).to_onnx("").type
             data[names[index]] = numpy_helper.from_array(value)
@@ -132,7 +133,7 @@ def _by_onnx(node: Node, model: Model, *inputs: Info) -> list[Info]:
     "Tan Tanh ThresholdedRelu"
 )
 @_rule(
-    "Detach DynamicAdd DynamicUpdate DynamicZero Expm1 Gelu GeluErf Log1p NearbyInt Nop Reverse Round Scale Swish",
+    "Detach DynamicAdd DynamicUpdate DynamicZero Expm1 Gelu GeluErf Log1p NearbyInt Nop Round Scale ScaledAdd Swish",
     GRAPHCORE,
 )
 def _same(node: Node, model: Model, x: Info, *rest: Info) -> list[Info]:
@@ -140,9 +141,11 @@ def _same(node: Node, model: Model, x: Info, *rest: Info) -> list[Info]:
 
 
 @_rule("Add Sub Mul Div Mod Pow Max Min Sum Mean And Or Xor Equal Less Greater Not")
-@_rule("Atan2 BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Fmod Remainder", GRAPHCORE)
+@_rule("Atan2 BitwiseAnd BitwiseNot BitwiseOr BitwiseXnor BitwiseXor Fmod Remainder", GRAPHCORE)
 def _elementwise(node: Node, model: Model, *inputs: Info) -> list[Info]:
-    dtype = _common_dtype(*inputs)
+    halves = [info for info in inputs if info.dtype == FLOAT16]
+    scalars = [info for info in inputs if info.dtype == FLOAT32 and info.size == 1]
+    dtype = FLOAT16 if node.op == "Mul" and halves and scalars else _common_dtype(*inputs)
     if node.op in ("And", "Or", "Xor", "Not"):
         _require(dtype == BOOL, "needs bool")
     elif node.op != "Equal":
@@ -172,10 +175,91 @@ def _matmul(node: Node, model: Model, a: Info, b: Info) -> list[Info]:
 
 
 @_rule("Reshape")
-def _reshape(node: Node, model: Model, x: Info, shape: Info) -> list[Info]:
-    dims = _constant(node, model, 1).tolist()
+@_rule("Reshape", GRAPHCORE)
+def _reshape(node: Node, model: Model, x: Info, *shape: Info) -> list[Info]:
+    dims = _constant(node, model, 1).tolist() if shape else node.attrs["shape"]
     kept = [x.shape[axis] if dim == 0 and axis < len(x.shape) else dim for axis, dim in enumerate(dims)]
     return [Info(resolve_shape(kept, x.size), x.dtype)]
+
+
+@_rule("Flatten")
+def _flatten(node: Node, model: Model, x: Info) -> list[Info]:
+    axis = node.attrs.get("axis", 1)
+    _require(abs(axis) <= len(x.shape), f"axis {axis} is out of range for {len(x.shape)} dimensions")
+    return [Info((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])), x.dtype)]
+
+
+@_rule("Squeeze")
+def _squeeze(node: Node, model: Model, x: Info) -> list[Info]:
+    ones = {axis for axis, dim in enumerate(x.shape) if dim == 1}
+    axes = {normalize_axis(axis, len(x.shape)) for axis in node.attrs.get("axes", ())} or ones
+    _require(axes <= ones, f"the axes {sorted(axes)} do not all have size 1")
+    return [Info(tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes), x.dtype)]
+
+
+@_rule(REDUCTIONS)
+def _reduce(node: Node, model: Model, x: Info) -> list[Info]:
+    """To PopART an empty list of axes means none, where to ONNX it means all."""
+    _require(x.dtype != BOOL, "needs numbers, so cast bool first")
+    axes = {normalize_axis(axis, len(x.shape)) for axis in node.attrs.get("axes", range(len(x.shape)))}
+    kept = [axis for axis in range(len(x.shape)) if node.attrs.get("keepdims", 1) or axis not in axes]
+    return [Info(tuple(1 if axis in axes else x.shape[axis] for axis in kept), x.dtype)]
+
+
+@_rule("Reverse", GRAPHCORE)
+def _reverse(node: Node, model: Model, x: Info) -> list[Info]:
+    axes = node.attrs["dimensions"]
+    _require(len(set(axes) & set(range(len(x.shape)))) == len(axes), f"{axes} are not distinct axes counted from 0")
+    return [x]
+
+
+@_rule("DepthToSpace Slice", GRAPHCORE)
+def _as_in_onnx(node: Node, model: Model, x: Info) -> list[Info]:
+    return _by_onnx(replace(node, domain=""), replace(model, opset=9 if node.op == "Slice" else 11))
+
+
+@_rule("Init", GRAPHCORE)
+def _init(node: Node, model: Model) -> list[Info]:
+    return [Info(tuple(node.attrs["shape"]), np.dtype(POPART_TYPES[node.attrs["data_type"]]))]
+
+
+@_rule("Scatter ScatterElements")
+def _scatter(node: Node, model: Model, x: Info, indices: Info, values: Info) -> list[Info]:
+    normalize_axis(node.attrs.get("axis", 0), len(x.shape))
+    fits = indices.dtype.kind in "iu" and indices.shape == values.shape and len(values.shape) == len(x.shape)
+    _require(fits, "needs an integer index for each value, and values of the input's rank")
+    return [Info(x.shape, _common_dtype(x, values))]
+
+
+@_rule("OneHot")
+def _one_hot(node: Node, model: Model, indices: Info, depth: Info, values: Info) -> list[Info]:
+    shape = list(indices.shape)
+    shape.insert(normalize_axis(node.attrs.get("axis", -1), len(shape) + 1), int(_constant(node, model, 1).item()))
+    return [Info(tuple(shape), values.dtype)]
+
+
+@_rule("GRU LSTM RNN")
+def _recurrent(node: Node, model: Model, x: Info, weights: Info, recurrences: Info, *rest: Info) -> list[Info]:
+    _require(len(x.shape) == len(weights.shape) == len(recurrences.shape) == 3, "needs three dimensions in X, W and R")
+    directions, _, size = recurrences.shape
+    _require(node.attrs.get("hidden_size", size) == size, f"hidden_size does not match the weights' {size}")
+    state = Info((directions, x.shape[1], size), _common_dtype(x, weights, recurrences))
+    return [Info((x.shape[0], *state.shape), x.dtype), state, state]
+
+
+def resize_scales(node: Node, model: Model) -> np.ndarray:
+    """PopART turns sizes into float32 scales, and those back into sizes."""
+    shape, first = model.info[node.inputs[0]].shape, 1 if len(node.inputs) == 2 else 2
+    given = {index: _constant(node, model, index) for index in range(first, len(node.inputs)) if node.inputs[index]}
+    used = [(index, value.astype(np.float32)) for index, value in given.items() if value.size]
+    _require([value.shape for _, value in used] == [(len(shape),)], "needs either a scale or a size for each axis")
+    index, value = used[0]
+    return value / np.array(shape, np.float32) if index == 3 else value
+
+
+@_rule("Resize")
+def _resize(node: Node, model: Model, x: Info, *rest: Info) -> list[Info]:
+    return [Info(tuple(map(int, np.array(x.shape, np.float32) * resize_scales(node, model))), x.dtype)]
 
 
 @_rule("Transpose")
@@ -211,10 +295,28 @@ def _conv(node: Node, model: Model, x: Info, w: Info, *bias: Info) -> list[Info]
     _require(x.shape[1] == channels, f"the input has {x.shape[1]} channels and the weights expect {channels}")
     _require(w.shape[0] % groups == 0, f"{w.shape[0]} channels do not divide into {groups} groups")
     dtype = _common_dtype(x, w, *bias)
-    (y,) = _by_onnx(node, model)
-    _require(0 not in y.shape[2:], "the kernel is larger than the padded input")
+    if node.op == "Conv":
+        (y,) = _by_onnx(node, model)
+    else:
+        y = Info((x.shape[0], w.shape[1] * groups, *transposed_pads(node, x, w)[1]), dtype)
+    _require(min(y.shape[2:]) > 0, "the kernel is larger than the padded input")
     _require(all(b.shape == y.shape[1:2] for b in bias), f"the bias must have {y.shape[1]} values")
     return [Info(y.shape, dtype)]
+
+
+def transposed_pads(node: Node, x: Info, w: Info) -> tuple[list[int], list[int]]:
+    """The pads of a ConvTranspose, and the sizes of its result. Only a spatial `output_shape` overrides `pads`."""
+    rank, attrs = len(x.shape) - 2, node.attrs
+    strides, gaps = (np.array(attrs.get(key, 1)) for key in ("strides", "dilations"))
+    full = (
+        strides * np.subtract(x.shape[2:], 1) + gaps * np.subtract(w.shape[2:], 1) + 1 + attrs.get("output_padding", 0)
+    )
+    pads = np.reshape(attrs.get("pads", [0] * 2 * rank), (2, rank))
+    if len(attrs.get("output_shape", ())) == rank:
+        total = full - attrs["output_shape"]
+        before = (total + (attrs.get("auto_pad") == "SAME_UPPER")) // 2
+        pads = np.stack([before, total - before])
+    return pads.ravel().tolist(), (full - pads.sum(0)).tolist()
 
 
 @_rule("ArgMax ArgMin TopK")
@@ -223,14 +325,23 @@ def _with_indices(node: Node, model: Model, *inputs: Info) -> list[Info]:
     return [*values, Info(indices.shape, INT32)]
 
 
+def scatter_index_shape(node: Node, values: Info, indices: Info) -> tuple[int, ...]:
+    """A ScatterReduce's indices at the rank of its values. A vector, or one for each group, lies along the axis."""
+    rank, groups = len(values.shape), int(node.attrs.get("group_size", 1) > 1)
+    before = normalize_axis(node.attrs.get("axis", -1), rank) - groups if len(indices.shape) == groups + 1 else 0
+    shape = (*indices.shape[:groups], *[1] * before, *indices.shape[groups:])
+    _require(len(shape) <= rank, "the indices have more dimensions than the values")
+    return shape + (1,) * (rank - len(shape))
+
+
 @_rule("ScatterReduce", GRAPHCORE)
 def _scatter_reduce(node: Node, model: Model, values: Info, indices: Info, *initial: Info) -> list[Info]:
-    shape = list(values.shape)
-    axis = normalize_axis(node.attrs.get("axis", -1), len(shape))
-    along = indices.size == shape[axis] and (len(indices.shape) == 1 or indices.shape[axis] == indices.size)
-    _require(
-        indices.shape == values.shape or along, "the indices must be shaped like the values, or lie along the axis"
-    )
+    places, axis = scatter_index_shape(node, values, indices), node.attrs.get("axis", -1)
+    shape = list(places)
+    if node.attrs.get("enable_index_broadcast", 1):
+        shape = list(values.shape)
+        along = places[axis] == shape[axis] and indices.size == shape[axis] * node.attrs.get("group_size", 1)
+        _require(places == values.shape or along, "the indices must be shaped like the values, or lie along the axis")
     shape[axis] = node.attrs["axis_size"]
     return list(initial) or [Info(tuple(shape), values.dtype)]
 
@@ -277,9 +388,9 @@ def _subsample(node: Node, model: Model, x: Info) -> list[Info]:
 
 
 @_rule("DynamicSlice", GRAPHCORE)
-def _dynamic_slice(node: Node, model: Model, x: Info, *rest: Info) -> list[Info]:
+def _dynamic_slice(node: Node, model: Model, x: Info, offsets: Info, *buffer: Info) -> list[Info]:
     sizes = dict(zip(node.attrs["axes"], node.attrs["sizes"]))
-    return [Info(tuple(sizes.get(axis, dim) for axis, dim in enumerate(x.shape)), x.dtype)]
+    return list(buffer) or [Info(tuple(sizes.get(axis, dim) for axis, dim in enumerate(x.shape)), x.dtype)]
 
 
 @_rule("IdentityLoss L1 Nll", GRAPHCORE)

@@ -120,7 +120,7 @@ def _upgrade(node: Node, model: Model) -> Node:
         else:
             inputs.append("")
     if node.op in ("Resize", "Upsample"):
-        attrs.update(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+        attrs.update(nearest_mode="pytorch")  # PopART's own mode, which rounds down from asymmetric positions
         inputs.insert(1, constant("roi", np.zeros(0, np.float32)))
         return replace(node, op="Resize", inputs=inputs, attrs=attrs)
     return replace(node, inputs=inputs, attrs=attrs)
@@ -158,7 +158,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 def _fold(node: Node, model: Model) -> np.ndarray | None:
     """The node's value, if PopART would compute it on the host."""
-    if is_custom(node):
+    if is_custom(node) or (node.domain and node.op == "Slice"):
         return None
     if node.op == "Shape" and node.inputs[0] in model.info:
         return np.array(model.info[node.inputs[0]].shape, np.int64)

@@ -11,6 +11,7 @@ import onnx
 
 from ipu.builder.dtypes import onnx_code
 from ipu.builder.ir import GRAPHCORE
+from ipu.builder.popart_ops import POPART_TYPES
 
 if TYPE_CHECKING:
     from ipu.builder.builder import Builder
@@ -22,6 +23,10 @@ class ReductionType(enum.Enum):
     NoReduction = "None"
 
 
+class ScatterReduction(enum.Enum):
+    Sum, Max, Min, Mul, NoReduction = "sum", "max", "min", "mul", "none"
+
+
 class Signature(NamedTuple):
     op: str
     defaults: dict[str, Any]  # every argument before debugContext, in order; None leaves an attribute out
@@ -30,14 +35,31 @@ class Signature(NamedTuple):
     floats: tuple[str, ...] = ()
 
 
+_FLOATS = ("epsilon", "lambda", "momentum", "scale", "scale0", "scale1")
+
+
 def _graphcore(op: str, *required: str, outputs: int = 1, **optional: Any) -> Signature:
     names = ("args", *required)
-    return Signature(op, {**dict.fromkeys(names), **optional}, names, outputs, ("epsilon", "scale", "lambda"))
+    return Signature(op, {**dict.fromkeys(names), **optional}, names, outputs, _FLOATS)
 
 
-_UNARY = "Atan2 CopyVarUpdate Detach Expm1 Fmod Gelu GeluErf Log1p NearbyInt Nop Remainder Round Swish"
+_UNARY = (
+    "Atan2 BitwiseAnd BitwiseNot BitwiseOr BitwiseXnor BitwiseXor CopyVarUpdate Detach Expm1 Fmod Gelu GeluErf Log1p "
+    "NearbyInt Nop Remainder Round Swish"
+)
+_SCATTER: dict[str, Any] = {"axis": -1, "reduction": ScatterReduction.Sum}
 _GRAPHCORE = {
     **{op.lower(): _graphcore(op) for op in _UNARY.split()},
+    "batchnormalization": _graphcore("BatchNormalization", "num_outputs", epsilon=1e-5, momentum=0.9),
+    "depthtospace": _graphcore("DepthToSpace", "blocksize", "mode"),
+    "groupedscatterreduce": _graphcore(
+        "ScatterReduce", "axis_size", **_SCATTER, group_size=1, enable_index_broadcast=1
+    ),
+    "init": Signature("Init", dict.fromkeys(["shape", "data_type", "init_type", "batch_axis"]), ("shape", "data_type")),
+    "reshape": _graphcore("Reshape", "shape"),
+    "scaledadd": _graphcore("ScaledAdd", scale0=1.0, scale1=1.0),
+    "scatterreduce": _graphcore("ScatterReduce", "axis_size", **_SCATTER, enable_index_broadcast=1),
+    "slice": _graphcore("Slice", "ends", "starts", "axes"),
     "dynamicadd": _graphcore("DynamicAdd", "axes", "sizes"),
     "dynamicslice": _graphcore("DynamicSlice", "axes", "sizes", noOverlap=0),
     "dynamicupdate": _graphcore("DynamicUpdate", "axes", "sizes", noOverlap=0),
@@ -79,6 +101,8 @@ def _onnx_signature(method: str, version: int) -> Signature | None:
 def _attribute(name: str, value: Any, signature: Signature) -> Any:
     if name == "to" and isinstance(value, str):
         return onnx_code(value)
+    if name == "data_type" and isinstance(value, enum.Enum):
+        return {dtype: number for number, dtype in POPART_TYPES.items()}[value.value]
     if isinstance(value, enum.Enum):
         return value.value
     if name in signature.floats:
@@ -101,7 +125,8 @@ class Opset:
     def __getattr__(self, method: str) -> Callable[..., Any]:
         signature = _GRAPHCORE.get(method) if self._domain == GRAPHCORE else _onnx_signature(method, self.version)
         if signature is None:
-            raise AttributeError(f"{self._domain or 'ai.onnx'} opset {self.version} has no op {method!r} here")
+            opset = "aiGraphcore" if self._domain else f"aiOnnxOpset{self.version}"
+            raise self._builder.lacking(f"{opset}.{method}")
         return lambda *args, **kwargs: self._call(method, signature, args, kwargs)
 
     def _call(self, method: str, signature: Signature, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -109,7 +134,8 @@ class Opset:
         given = {**signature.defaults, "debugContext": "", **dict(zip(names, args)), **kwargs}
         if len(args) > len(names) or len(given) > len(names) or any(given[k] is None for k in signature.required):
             raise TypeError(f"{method}() takes {', '.join(names)}, and needs {', '.join(signature.required)}")
-        inputs, name = list(given.pop("args", ())), given.pop("debugContext")
+        inputs, name = given.pop("args", ()), given.pop("debugContext")
+        inputs = [inputs] if isinstance(inputs, str) else list(inputs)  # aiGraphcore.reshape takes one id
         count = given.pop("num_outputs", signature.outputs)
         attrs = {k: _attribute(k, v, signature) for k, v in given.items() if v is not None}
         # An empty list is PopART's way to leave an attribute at its default.

@@ -44,6 +44,12 @@ FLOAT_ONLY = _names(
     "GroupNormalization InstanceNormalization IsNaN LRN LSTM LeakyRelu Log Log1p LogSoftmax Max MaxPool "
     "Mean Min Nll RNN Reciprocal Relu RoiAlign Round Sigmoid Sin Sinh Softmax Sqrt Sum Swish Tan Tanh"
 )
+REDUCTIONS = (
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
+)
+# By their numbers in popart.DataType.
+POPART_TYPES = {0: "uint8", 1: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 8: "uint32", 10: "bool"}
+POPART_TYPES.update({11: "float32", 12: "float16"})
 # The positions of inputs whose values PopART must know when it compiles.
 CONSTANT_INPUTS = {
     "Clip": (1, 2),

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from typing import Any, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any, ContextManager, Iterable, Mapping
 
 import numpy as np
 import onnx
 
 from ipu.builder import builder
 from ipu.builder.inference import infer
-from ipu.builder.ir import GRAPHCORE, Info, Model
+from ipu.builder.ir import GRAPHCORE, IPU_NUMBER, PIPELINE_STAGE, Info, Model
 from ipu.builder.loading import parse, read_model
 from ipu.builder.opsets import Opset
 from ipu.errors import ShapeError
@@ -72,7 +72,48 @@ class Builder(builder.Builder):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("aiOnnxOpset"):
             return self._opset(int(name[len("aiOnnxOpset") :]))
-        raise NotSimulated(f"popart.Builder.{name} is not in the simulator")
+        raise self.lacking(name)
+
+    def lacking(self, method: str) -> Exception:
+        return NotSimulated(f"popart.Builder.{method} is not in the simulator")
+
+    def _hint(self, *args: Any, **kwargs: Any) -> ContextManager[None]:
+        """Stands for advice to the compiler, given by a call or by a `with` block, that cannot change a result."""
+        return nullcontext()
+
+    excludePatterns = outlineAttributes = outputTensorLocation = setEnableConvDithering = _hint
+    setGraphName = setInplacePreferences = setSerializeMatMul = _hint
+
+    def _attributes(self, outputs: str | Iterable[str]) -> dict[str, Any]:
+        node = self.producer(outputs if isinstance(outputs, str) else min(outputs))
+        require(node, f"No node has the outputs {outputs}")
+        return node.attrs if node else {}
+
+    def nodeHasAttribute(self, attributeName: str, nodeOutputNames: str | Iterable[str]) -> bool:
+        return attributeName in self._attributes(nodeOutputNames)
+
+    def _attribute(self, attributeName: str, nodeOutputNames: str | Iterable[str]) -> Any:
+        require(self.nodeHasAttribute(attributeName, nodeOutputNames), f"The node has no attribute {attributeName}")
+        return self._attributes(nodeOutputNames)[attributeName]
+
+    getInt64NodeAttribute = getFloatNodeAttribute = getStringNodeAttribute = _attribute
+    getInt64VectorNodeAttribute = getFloatVectorNodeAttribute = getStringVectorNodeAttribute = _attribute
+
+    def hasVirtualGraph(self) -> bool:
+        return IPU_NUMBER in self._settings
+
+    def hasPipelineStage(self) -> bool:
+        return PIPELINE_STAGE in self._settings
+
+    def getVirtualGraph(self, nodeOutputNames: str | Iterable[str] | None = None) -> int:
+        if nodeOutputNames:
+            return self._attribute(IPU_NUMBER, nodeOutputNames)
+        require(self.hasVirtualGraph(), "No virtualGraph is open")
+        return self._settings[IPU_NUMBER]
+
+    def getPipelineStage(self) -> int:
+        require(self.hasPipelineStage(), "No pipelineStage is open")
+        return self._settings[PIPELINE_STAGE]
 
     def add_constant(self, value: np.ndarray, name: str = "") -> str:
         return super().add_constant(host_array(value.copy(), "A constant"), name)

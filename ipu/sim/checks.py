@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from ipu.builder.ir import GRAPHCORE, Model, Node
 from ipu.builder.popart_ops import CONSTANT_INPUTS, ONNX_OPS, is_custom
 from ipu.sim.errors import NotSimulated, require
 from ipu.sim.options import Patterns, SessionOptions
+from ipu.sim.spatial_ops import POSITIONS, ROUNDINGS
 from ipu.sim.translate import simulates
 
 _DEVICE_TYPES = {
@@ -17,6 +18,20 @@ _DEVICE_TYPES = {
 }
 # The opsets at which PopART has no class for the op's version of that opset.
 _WRONG_VERSION = {"Less": (6,), "PRelu": (6, 7, 8), "RNN": (6,), "Upsample": (6, 7, 8, 10, 11)}
+_RECURRENT = {"activation_alpha": (), "activation_beta": (), "clip": (), "direction": ("forward",)}
+# Attributes of which PopART takes only some values, or none.
+_ATTRIBUTES: dict[str, Mapping[str, tuple]] = {
+    "GRU": {**_RECURRENT, "activations": ()},
+    "LSTM": {**_RECURRENT, "input_forget": (0,)},
+    "RNN": _RECURRENT,
+    "Resize": {
+        "exclude_outside": (0,),
+        "mode": ("nearest", "linear", "cubic"),
+        "nearest_mode": tuple(ROUNDINGS),
+        "coordinate_transformation_mode": tuple(POSITIONS),
+    },
+    **{op: {"seed": ()} for op in ONNX_OPS if op.startswith("Random")},
+}
 
 
 def check_opset(version: int) -> None:
@@ -73,8 +88,17 @@ def _limits(node: Node, model: Model, patterns: Patterns) -> Iterator[str]:
         yield "dilations must be 1 and storage_order 0"
     if node.op == "AveragePool" and attrs.get("count_include_pad"):
         yield "count_include_pad is not supported; pad the input first"
-    if node.op == "Resize" and attrs.get("exclude_outside"):
-        yield "exclude_outside must be 0"
+    for name, allowed in _ATTRIBUTES.get(node.op, {}).items():
+        if name in attrs and attrs[name] not in allowed:
+            yield f"{name} must be left out{''.join(f' or {value!r}' for value in allowed)}, not {attrs[name]!r}"
+    if node.op == "LSTM" and any(node.inputs[7:]):
+        yield "peepholes are not supported"
+    if node.op in ("LSTM", "RNN"):
+        names = [name.lower() for name in attrs.get("activations", [])]
+        if not set(names) <= {"relu", "sigmoid", "tanh"} or len(names) > (3 if node.op == "LSTM" else 1):
+            yield f"the activations {names} must be Relu, Sigmoid or Tanh, and no more than one direction takes"
+        elif names[2:] not in ([], names[1:2]):
+            yield "the second and third activations must be the same"
     if node.op == "RoiAlign" and attrs.get("sampling_ratio", 1) < 1:
         yield "sampling_ratio must be 1 or more; bF.roi_align has the adaptive form"
 

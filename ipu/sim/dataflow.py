@@ -21,7 +21,7 @@ class TensorInfo:
         if len(args) != 2:
             raise TypeError(f"TensorInfo takes (dtype, shape) or an array, not {args}")
         with as_popart_exception():
-            self.info = Info(tuple(map(int, args[1])), as_dtype(args[0]))
+            self.info = Info(tuple(map(int, args[1])), as_dtype(getattr(args[0], "value", args[0])))
 
     def shape(self) -> list[int]:
         return list(self.info.shape)
@@ -48,6 +48,10 @@ class InputShapeInfo:
 
     def get(self, id: str) -> TensorInfo:
         return TensorInfo(self.shapes[id].dtype, self.shapes[id].shape)
+
+
+class InitType(Enum):
+    NoInit, Zero = range(2)
 
 
 class AnchorReturnTypeId(Enum):

@@ -5,14 +5,14 @@ from __future__ import annotations
 from enum import Enum
 from typing import Any, Mapping
 
-from ipu.sim.errors import require
+from ipu.sim.errors import NotSimulated, require
 
 HARDWARE_TILES = 1472
 MODEL_TILES = 4  # popart: willow/include/popart/defaulttilecount.hpp
 
 
 class DeviceType(Enum):
-    IpuModel, Cpu, Ipu, OfflineIpu = range(4)
+    IpuModel, Cpu, Ipu, OfflineIpu, Sim = range(5)
 
 
 class DeviceConnectionType(Enum):
@@ -36,12 +36,18 @@ class DeviceInfo:
                 f"IPUs are acquired in powers of two, so ask for {1 << numIpus.bit_length()} instead of {numIpus}",
             )
         self.type, self.numIpus, self.tilesPerIPU = type, numIpus, tilesPerIpu
+        self.id, self.driverIds, self.tilesPerIpu, self.numWorkerContexts = 0, list(range(numIpus)), tilesPerIpu, 6
         self.isAttached = type != DeviceType.OfflineIpu
 
     def attach(self) -> bool:
         require(self.type != DeviceType.OfflineIpu, "an offline device cannot be attached")
         self.isAttached = True
         return True
+
+    tryAttachUntilTimeout = attach
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotSimulated(f"popart.DeviceInfo.{name} is not in the simulator")
 
     def detach(self) -> None:
         self.isAttached = False
@@ -81,6 +87,22 @@ class DeviceManager:
     ) -> DeviceInfo:
         """The simulator has no list of devices, so every id is one IPU."""
         return self.acquireAvailableDevice()
+
+    tryAcquireDeviceById = acquireDeviceById
+
+    def enumerateDevices(
+        self,
+        pattern: SyncPattern = SyncPattern.Full,
+        numIpus: int = 1,
+        deviceType: DeviceType = DeviceType.Ipu,
+        connectionType: DeviceConnectionType = DeviceConnectionType.Always,
+        tilesPerIPU: int = 0,
+    ) -> list[DeviceInfo]:
+        """One device of any size that hardware comes in."""
+        return [] if numIpus & (numIpus - 1) else [DeviceInfo(deviceType, numIpus, tilesPerIPU or HARDWARE_TILES)]
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotSimulated(f"popart.DeviceManager.{name} is not in the simulator")
 
     def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:
         """Nothing here is ever busy, so nothing waits."""

@@ -15,11 +15,12 @@ import onnxruntime
 from ipu.builder.dtypes import onnx_code
 from ipu.builder.ir import Model, Node, store
 from ipu.builder.popart_ops import is_custom
-from ipu.sim import graphcore_ops  # noqa: F401  (registers its rules)
+from ipu.sim import graphcore_ops, spatial_ops  # noqa: F401  (they register their rules)
 from ipu.sim.collectives import AllReduce
 from ipu.sim.devices import HARDWARE_TILES
 from ipu.sim.errors import NotSimulated, poplar_application_runtime_error
 from ipu.sim.options import SessionOptions
+from ipu.sim.randomness import RandomOp
 from ipu.sim.training_ops import RowSums
 from ipu.sim.translate import ORT_DOMAIN, ORT_OPSET, Translator
 
@@ -128,7 +129,7 @@ class CustomOp:
 
 
 def _runs_alone(node: Node, model: Model) -> bool:
-    return is_custom(node) or node.op == "ReplicatedAllReduce" or RowSums.suits(node, model)
+    return is_custom(node) or node.op.startswith(("Random", "ReplicatedAllReduce")) or RowSums.suits(node, model)
 
 
 def _step(nodes: list[Node], model: Model, options: SessionOptions, wanted: set[str], tiles: int) -> Any:
@@ -137,6 +138,8 @@ def _step(nodes: list[Node], model: Model, options: SessionOptions, wanted: set[
         return Segment(nodes, model, options, wanted)
     if is_custom(node):
         return CustomOp(node, model, tiles)
+    if node.op.startswith("Random"):
+        return RandomOp(node, model)
     return AllReduce(node, options) if node.op == "ReplicatedAllReduce" else RowSums(node, model)
 
 
@@ -168,7 +171,7 @@ class Engine:
         self.updates = variable_updates(model)
         self.random = any(node.op.startswith("Random") for node in model.nodes)
         self.collective = any(node.op == "ReplicatedAllReduce" for node in model.nodes)
-        self.steps: list[Segment | CustomOp | RowSums | AllReduce] = []
+        self.steps: list[Segment | CustomOp | RandomOp | RowSums | AllReduce] = []
         self._spent: list[list[str]] = []  # for each step, the tensors that no later step needs
         wanted = {*self.outputs, *self.updates.values()}
         for nodes in reversed(list(_schedule(model, stages or {}))):
@@ -196,6 +199,11 @@ class Engine:
         for own, values in zip(variables, replicas):
             own.update({variable: values[name] for variable, name in self.updates.items()})
         return [{name: values[name] for name in self.outputs} for values in replicas]
+
+    def seed(self, *entropy: int) -> None:
+        for index, step in enumerate(self.steps):
+            if isinstance(step, RandomOp):
+                step.generator = np.random.default_rng([*entropy, index])
 
     def profile(self) -> list[dict[str, Any]]:
         """What each custom op's program did in the last run."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from ipu.builder.dtypes import FLOAT16, FLOAT32
@@ -37,14 +39,30 @@ def _near_zero(t: Translator, node: Node, x: str) -> str:
     return t("Where", t("Less", t("Abs", x), floats(1e-7)), x, t.cast(exact, FLOAT32))
 
 
-@rule("Fmod", GRAPHCORE)
-def _fmod(t: Translator, node: Node, a: str, b: str) -> str:
-    return t("Mod", a, b, fmod=1)
+@rule("ScaledAdd", GRAPHCORE)
+def _scaled_add(t: Translator, node: Node, a: str, b: str, *scales: str) -> str:
+    factors = [*scales, *(floats(node.attrs.get(key, 1)) for key in ("scale0", "scale1")[len(scales) :])]
+    return t("Add", t("Mul", a, factors[0]), t("Mul", b, factors[1]))
 
 
-@rule("Remainder", GRAPHCORE)
-def _remainder(t: Translator, node: Node, a: str, b: str) -> str:
-    return t("Mod", t("Add", t("Mod", a, b, fmod=1), b), b, fmod=1)
+@rule("Init", GRAPHCORE)
+def _init(t: Translator, node: Node) -> str:
+    return t("Expand", np.zeros((), carrier(t.result(node).dtype)), longs(t.result(node).shape))
+
+
+@rule("DepthToSpace", GRAPHCORE)
+def _depth_to_space(t: Translator, node: Node, x: str) -> str:
+    return t(node.op, x, **node.own_attrs)
+
+
+@rule("Slice", GRAPHCORE)
+def _slice(t: Translator, node: Node, x: str) -> str:
+    return t(node.op, x, *(longs(node.attrs[key]) for key in ("starts", "ends", "axes") if node.attrs.get(key)))
+
+
+@rule("BitwiseXnor", GRAPHCORE)
+def _bitwise_xnor(t: Translator, node: Node, *inputs: str) -> str:
+    return _bitwise_not(t, node, _bitwise(t, replace(node, op="BitwiseXor"), *inputs))
 
 
 @rule("BitwiseNot", GRAPHCORE)
@@ -116,7 +134,7 @@ def _positions(t: Translator, node: Node, offsets: str) -> list[tuple[int, str]]
 def _dynamic_slice(t: Translator, node: Node, x: str, offsets: str, *buffer: str) -> str:
     for axis, positions in _positions(t, node, offsets):
         x = t("Gather", x, positions, axis=axis)
-    return x
+    return t.reshape(x, t.result(node).shape) if buffer else x
 
 
 @rule("DynamicUpdate DynamicAdd DynamicZero", GRAPHCORE)

@@ -13,7 +13,9 @@ from ipu.sim.errors import NotSimulated, require
 
 
 class DataType(Enum):
-    UNDEFINED, FLOAT, FLOAT16 = None, "float32", "float16"
+    UNDEFINED, FLOAT, FLOAT16, BOOL = None, "float32", "float16", "bool"
+    INT8, INT16, INT32, INT64 = "int8", "int16", "int32", "int64"
+    UINT8, UINT16, UINT32 = "uint8", "uint16", "uint32"
 
 
 class WeightDecayMode(Enum):

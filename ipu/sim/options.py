@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Iterable, Sequence
 
@@ -37,6 +37,39 @@ class AccumulateOuterFragmentSettings:
     excludedVirtualGraphs: Sequence[int] = ()
 
 
+class SubgraphCopyingStrategy(Enum):
+    OnEnterAndExit, JustInTime = range(2)
+
+
+class MergeVarUpdateType(Enum):
+    Off, All, AutoLoose, AutoTight = range(4)
+
+
+class SyntheticDataMode(Enum):
+    Off, Zeros, RandomNormal, RandomUniform = range(4)
+
+
+class TensorStorage(Enum):
+    OnChip, OffChip = range(2)
+
+
+class ReplicatedTensorSharding(Enum):
+    Off, On = range(2)
+
+
+@dataclass
+class TensorLocation:
+    storage: TensorStorage = TensorStorage.OnChip
+    replicatedTensorSharding: ReplicatedTensorSharding = ReplicatedTensorSharding.Off
+
+
+@dataclass
+class TensorLocationSettings:
+    location: TensorLocation | TensorStorage = field(default_factory=TensorLocation)
+    minElementsForOffChip: int = 2
+    minElementsForReplicatedTensorSharding: int = 8192
+
+
 class PatternsLevel(Enum):
     NoPatterns, Minimal, Default, All = range(4)
 
@@ -51,20 +84,37 @@ _DEFAULTS: dict[str, Any] = {
         "enableStochasticRounding enableFloatingPointChecks enableStableNorm enableEngineCaching "
         "groupNormStridedChannelGrouping enableNonStableSoftmax rearrangeStreamsOnHost aliasZeroCopy "
         "opxAliasChecking opxModifyChecking decomposeGradSum explicitRecomputation groupHostSync "
-        "disableGradAccumulationTensorStreams disableOptimizerStateTensorStreams",
+        "disableGradAccumulationTensorStreams disableOptimizerStateTensorStreams useHostCopyOps "
+        "enableExplicitMainLoops stashAllTensorsInferencePipeline instrumentWithHardwareCycleCounter "
+        "enableLoadAndOffloadRNGState scheduleNonWeightUpdateGradientConsumersEarly enableInplaceAmbiguityChecking "
+        "exportPoplarComputationGraph exportPoplarVertexGraph enableEfficientOverlapIOTopoCons",
         False,
     ),
     **_each(
         "constantWeights enableOutlining enablePrefetchDatastreams rearrangeAnchorsOnHost compileEngine "
         "strictOpVersions enableOutliningCopyCostPruning enableFullyConnectedPass delayVarUpdates "
-        "enableSupportedDataTypeCasting enableMergeExchange enableVariablesCaching",
+        "enableSupportedDataTypeCasting enableMergeExchange enableVariablesCaching "
+        "enableConstantFoldingOfMultipleConsumers",
         True,
     ),
-    **_each("accumulationFactor replicatedGraphCount globalReplicationFactor defaultBufferingDepth", 1),
+    **_each("accumulationFactor replicatedGraphCount globalReplicationFactor", 1),
+    **_each("defaultBufferingDepth defaultPrefetchBufferingDepth", 1),
+    **_each("bufferingDepthMap prefetchBufferingDepthMap tensorLocationSettingsOverride", {}),
+    **{
+        f"{kind}TensorLocationSettings": TensorLocationSettings()
+        for kind in ("activation", "weight", "optimizerState", "accumulator")
+    },
     **_each("engineOptions convolutionOptions matmulOptions lstmOptions reportOptions gclOptions", {}),
     **_each("partialsTypeMatMuls customCodeletCompileFlags logDir", ""),
     "accumulateOuterFragmentSettings": AccumulateOuterFragmentSettings(),
-    "bufferingDepthMap": {},
+    "numIOTiles": 0,
+    "outlineSequenceBreakCost": 10000.0,
+    "kahnTieBreaker": "greedy",
+    "virtualGraphSplitRatios": [],
+    "mergeVarUpdate": MergeVarUpdateType.Off,
+    "mergeVarUpdateMemThreshold": 1000000,
+    "subgraphCopyingStrategy": SubgraphCopyingStrategy.OnEnterAndExit,
+    "syntheticDataMode": SyntheticDataMode.Off,
     "customCodelets": [],
     "globalReplicaOffset": 0,
     "outlineThreshold": 1.0,
@@ -77,14 +127,19 @@ _DEFAULTS: dict[str, Any] = {
     "meanAccumulationAndReplicationReductionStrategy": MeanReductionStrategy.Post,
 }
 # Each changes the numbers in a way that the simulator does not follow, so it is refused rather than ignored.
-_ONLY_DEFAULT = ("enableStochasticRounding", "enableNonStableSoftmax", "enableSupportedDataTypeCasting")
+_ONLY_DEFAULT = (
+    "enableStochasticRounding",
+    "enableNonStableSoftmax",
+    "enableSupportedDataTypeCasting",
+    "syntheticDataMode",
+)
 
 
 class SessionOptions:
     """Options that only tune the compiler are accepted and have no effect. Any other is followed or refused."""
 
     def __init__(self) -> None:
-        vars(self).update({name: copy.copy(value) for name, value in _DEFAULTS.items()})
+        vars(self).update({name: copy.deepcopy(value) for name, value in _DEFAULTS.items()})
 
     def __getattr__(self, name: str) -> Any:
         raise NotSimulated(f"SessionOptions.{name} is not an option that the simulator has")
@@ -94,6 +149,12 @@ class SessionOptions:
         if issubclass(expected, Enum) and not isinstance(value, expected):
             raise TypeError(f"SessionOptions.{name} takes a {expected.__name__}, not {value!r}")
         vars(self)[name] = value
+
+    def enableExplicitIR(self, enable: bool) -> None:
+        self.useHostCopyOps = self.enableExplicitMainLoops = self.explicitRecomputation = enable
+
+    def explicitPipeliningEnabled(self) -> bool:
+        return self.enablePipelining and self.useHostCopyOps and self.enableExplicitMainLoops
 
     def check(self) -> None:
         for name in _ONLY_DEFAULT:

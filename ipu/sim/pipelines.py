@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
+from dataclasses import replace
 from typing import Sequence
 
 from ipu.builder.builder import RECOMPUTE
@@ -67,8 +68,9 @@ def assign_stages(model: Model, options: SessionOptions, available: int) -> dict
     ipus = _assign_ipus(model, options, available)
     if not options.enablePipelining:
         return dict.fromkeys(model.nodes, 0)
+    explicit = options.explicitPipeliningEnabled()  # which lifts some of the rules
     require(
-        len(set(ipus.values())) > 1,
+        explicit or len(set(ipus.values())) > 1,
         "Pipelining needs ops on more than one IPU of a replica, and a virtualGraphMode other than Off",
     )
     staged = _all_or_none(model.nodes, PIPELINE_STAGE, "a pipeline stage")
@@ -81,14 +83,14 @@ def assign_stages(model: Model, options: SessionOptions, available: int) -> dict
         home = homes.setdefault(stage, ipus[node])
         require(home == ipus[node], f"Stage {stage} is on IPU {home}, but its {node} is on IPU {ipus[node]}")
         require(
-            node.attrs.get(RECOMPUTE) != RecomputeType.Recompute.value,
+            explicit or node.attrs.get(RECOMPUTE) != RecomputeType.Recompute.value,
             f"{node} is marked Recompute, which a pipeline refuses. Use autoRecomputation and checkpointOutput.",
         )
         for name in node.inputs:
             require(made_in.get(name, 0) <= stage, f"{node} in stage {stage} uses {name!r} from a later stage")
         made_in.update(dict.fromkeys(filter(None, node.outputs), stage))
     if staged or options.virtualGraphMode == VirtualGraphMode.Manual:
-        _check_sharing(model, ipus)
+        _check_sharing(replace(model, inputs=[]) if explicit else model, ipus)
     merged = list(itertools.accumulate(int(homes[n] != homes[max(n - 1, 0)]) for n in numbers))
     return {node: merged[stage] for node, stage in stages.items()}
 

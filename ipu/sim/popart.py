@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
-from ipu.builder.opsets import ReductionType
+from ipu.builder.opsets import ReductionType, ScatterReduction
 from ipu.sim.builder import DEFAULT_OPSET, Builder
-from ipu.sim.dataflow import AnchorReturnType, AnchorReturnTypeId, DataFlow, InputShapeInfo, TensorInfo
+from ipu.sim.dataflow import AnchorReturnType, AnchorReturnTypeId, DataFlow, InitType, InputShapeInfo, TensorInfo
 from ipu.sim.devices import (
     DeviceConnectionType,
     DeviceInfo,
@@ -48,11 +49,18 @@ from ipu.sim.options import (
     AccumulateOuterFragmentSchedule,
     AccumulateOuterFragmentSettings,
     MeanReductionStrategy,
+    MergeVarUpdateType,
     Patterns,
     PatternsLevel,
     RecomputationType,
     RecomputeType,
+    ReplicatedTensorSharding,
     SessionOptions,
+    SubgraphCopyingStrategy,
+    SyntheticDataMode,
+    TensorLocation,
+    TensorLocationSettings,
+    TensorStorage,
     VirtualGraphMode,
 )
 from ipu.sim.session import InferenceSession
@@ -61,7 +69,9 @@ from ipu.sim.training import PREFIXES, TrainingSession
 
 # fmt: off
 __all__ = [
-    "Builder", "TensorInfo", "InputShapeInfo", "ReductionType",
+    "Builder", "TensorInfo", "InputShapeInfo", "ReductionType", "ScatterReduction", "InitType", "getLogger",
+    "MergeVarUpdateType", "ReplicatedTensorSharding", "SubgraphCopyingStrategy", "SyntheticDataMode",
+    "TensorLocation", "TensorLocationSettings", "TensorStorage",
     "AnchorReturnType", "AnchorReturnTypeId", "DataFlow", "PyStepIO", "PyStepIOCallback", "PyWeightsIO",
     "DeviceConnectionType", "DeviceInfo", "DeviceManager", "DeviceSelectionCriterion", "DeviceType", "SyncPattern",
     "MeanReductionStrategy", "Patterns", "PatternsLevel", "RecomputationType", "RecomputeType", "SessionOptions",
@@ -78,6 +88,16 @@ __all__ = [
 
 defaultAiOnnxOpset = DEFAULT_OPSET
 defaultAiGraphcoreOpset = 1
+
+
+class _Logger(logging.LoggerAdapter):
+    def setLevel(self, level: Any) -> None:
+        super().setLevel({"TRACE": "DEBUG", "ERR": "ERROR", "OFF": "CRITICAL"}.get(level.upper(), level.upper()))
+
+
+def getLogger(name: str = "all") -> _Logger:
+    """The simulator itself logs nothing."""
+    return _Logger(logging.getLogger(f"popart.{name}"), {})
 
 
 def __getattr__(name: str) -> Any:

@@ -212,8 +212,7 @@ class InferenceSession:
         return model
 
     def setRandomSeed(self, seedValue: int) -> None:
-        if self._prepared("setRandomSeed").random:
-            raise NotSimulated("The simulator's random ops cannot be seeded. Feed the random numbers instead.")
+        self._prepared("setRandomSeed").seed(seedValue, self._options.globalReplicaOffset)
 
     def customOpProfile(self) -> list[dict[str, Any]]:
         """Not in PopART: what the program of each custom op did in the last micro-batch."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from ipu import builder as bF
 from ipu.builder.autodiff.spatial import Window
+from ipu.builder.inference import scatter_index_shape
 from ipu.builder.ir import GRAPHCORE, Model, Node
-from ipu.sim.errors import NotSimulated, poplar_application_runtime_error
+from ipu.sim.errors import poplar_application_runtime_error
 from ipu.sim.translate import Translator, carrier, floats, longs, rule, unsigned
 
 _MANY_ELEMENTS = 2**16
@@ -21,13 +22,18 @@ _LONG_ROW = 16  # shorter rows are slower to gather than to convolve
 @rule("ScatterReduce", GRAPHCORE)
 def _scatter_reduce(t: Translator, node: Node, values: str, indices: str, *initial: str) -> str:
     reduction = node.attrs.get("reduction", "sum").lower().replace("sum", "add")
-    if (reduction != "add" and not initial) or node.attrs.get("group_size", 1) != 1:
-        raise NotSimulated(f"{node}: groups are not simulated, and only the sum is without initial values")
     (shape, dtype), axis = t.info(node), node.attrs.get("axis", -1)
-    indices = unsigned(t, node, 1, indices)
-    if t.info(node, 1).shape != shape:
-        indices = t("Expand", t.reshape(indices, [-1] + [1] * (len(shape) - axis % len(shape) - 1)), longs(shape))
-    start = initial[0] if initial else t("Expand", np.zeros(1, carrier(dtype)), longs(t.result(node).shape))
+    places = scatter_index_shape(node, t.info(node), t.info(node, 1))
+    indices = t.reshape(unsigned(t, node, 1, indices), places)
+    if places != shape and node.attrs.get("enable_index_broadcast", 1):
+        indices = t("Expand", indices, longs(shape))
+    elif places != shape:
+        values = t("Slice", values, longs([0] * len(shape)), longs(places))
+    if initial:
+        return t("ScatterElements", initial[0], indices, values, axis=axis, reduction=reduction)
+    start = t("Expand", np.full(1, reduction == "mul", carrier(dtype)), longs(t.result(node).shape))
+    if reduction in ("max", "min"):  # a place that gets no value is 0, and any other starts from one of its own
+        start = t("ScatterElements", start, indices, values, axis=axis)
     return t("ScatterElements", start, indices, values, axis=axis, reduction=reduction)
 
 
@@ -110,6 +116,8 @@ def _conv(t: Translator, node: Node, x: str, kernel: str, *bias: str) -> str:
 def _batch_norm(t: Translator, node: Node, x: str, scale: str, bias: str, *running: str) -> list[str]:
     info, epsilon, momentum = t.info(node), node.attrs.get("epsilon", 1e-5), node.attrs.get("momentum", 0.9)
     channels = t.info(node, 1)
+    if not info.size:
+        return [x, *running, *running]
     x, scale, bias = t.reshape(x, [info.shape[0], channels.size, -1]), t.reshape(scale, [-1]), t.reshape(bias, [-1])
     if len(node.outputs) == 1:
         batch = [t.reshape(statistic, [-1]) for statistic in running]

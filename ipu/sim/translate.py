@@ -13,6 +13,7 @@ import numpy as np
 
 from ipu.builder.dtypes import BOOL, FLOAT32, INT32, onnx_code
 from ipu.builder.ir import GRAPHCORE, Info, Model, Node
+from ipu.builder.popart_ops import REDUCTIONS
 from ipu.sim.options import SessionOptions
 
 ORT_OPSET = 17
@@ -148,6 +149,7 @@ def _cast(t: Translator, node: Node, x: str) -> str:
 
 
 @rule("Reshape Flatten Squeeze Unsqueeze")
+@rule("Reshape", GRAPHCORE)
 def _reshape(t: Translator, node: Node, x: str, *shape: str) -> str:
     return t.reshape(x, t.result(node).shape)
 
@@ -164,13 +166,6 @@ def _pad(t: Translator, node: Node, x: str, pads: str, *value: str) -> str:
     return t("Pad", x, longs(t.fixed(node, 1)), *fill, **node.own_attrs)
 
 
-@rule("Resize")
-def _resize(t: Translator, node: Node, x: str, *parameters: str) -> str:
-    roi, scales, sizes = (t.fixed(node, index) for index in (1, 2, 3))
-    target = ["", longs(sizes)] if sizes is not None and sizes.size else [floats(scales)]
-    return t("Resize", x, floats(roi) if roi is not None and roi.size else "", *target, **node.own_attrs)
-
-
 @rule("Split")
 def _split(t: Translator, node: Node, x: str) -> list[str]:
     axis = node.attrs.get("axis", 0)
@@ -178,10 +173,41 @@ def _split(t: Translator, node: Node, x: str) -> list[str]:
     return t.many("Split", [x, sizes], len(node.outputs), axis=axis)
 
 
-@rule("ReduceSum")
-def _reduce_sum(t: Translator, node: Node, x: str) -> str:
-    axes = [longs(node.attrs["axes"])] if node.attrs.get("axes") else []
-    return t("ReduceSum", x, *axes, keepdims=node.attrs.get("keepdims", 1))
+@rule(REDUCTIONS)
+def _reduce(t: Translator, node: Node, x: str) -> str:
+    axes, keepdims = node.attrs.get("axes"), node.attrs.get("keepdims", 1)
+    if axes is None:
+        return t(node.op, x, keepdims=keepdims)
+    if not axes:  # each element is reduced by itself
+        x, axes, keepdims = t("Unsqueeze", x, longs([0])), [0], 0
+    if node.op == "ReduceSum":
+        return t(node.op, x, longs(axes), keepdims=keepdims)
+    return t(node.op, x, axes=axes, keepdims=keepdims)
+
+
+@rule("Mod")
+@rule("Fmod Remainder", GRAPHCORE)
+def _mod(t: Translator, node: Node, a: str, b: str) -> str:
+    """The result has the sign of `a` with `fmod`, and otherwise that of `b`."""
+    rest = t("Mod", a, b, fmod=1)
+    if node.op == "Fmod" or node.attrs.get("fmod"):
+        return rest
+    zero = np.zeros((), carrier(t.result(node).dtype))
+    opposed = t("Less", t("Mul", t("Sign", rest), t("Sign", b)), zero)
+    return t("Where", opposed, t("Add", rest, b), rest)
+
+
+@rule("GRU LSTM RNN")
+def _recurrent(t: Translator, node: Node, *inputs: str) -> list[str]:
+    """PopART ignores a GRU's lengths, and gives an LSTM's last output at the last step, whatever the length."""
+    attrs = {**node.own_attrs, "hidden_size": t.info(node, 2).shape[2]}
+    given = [
+        name if index != 4 else name and node.op == "LSTM" and t.cast(name, INT32) for index, name in enumerate(inputs)
+    ]
+    y, last, *cell = t.many(node.op, [name or "" for name in given], 2 + (node.op == "LSTM"), **attrs)
+    if any(given[4:5]):
+        last = t("Gather", y, longs(-1))
+    return [y, last, *cell]
 
 
 @rule("Softmax LogSoftmax")
