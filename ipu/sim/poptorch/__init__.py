@@ -1,0 +1,71 @@
+"""PopTorch's Python API on the CPU, through the importer and the PopART simulator. It names whatever it lacks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ipu.torch  # noqa: F401  (says how to install torch, if that is missing)
+from ipu.sim.errors import NotSimulated
+from ipu.sim.poptorch import optim
+from ipu.sim.poptorch.data import DataLoader
+from ipu.sim.poptorch.enums import (
+    AutoStage,
+    ConnectionType,
+    DataLoaderMode,
+    MatMulSerializationMode,
+    MeanReductionStrategy,
+    OutputMode,
+    ReductionType,
+    SharingStrategy,
+    SyncPattern,
+)
+from ipu.sim.poptorch.errors import Error, RecoverableError, UnrecoverableError
+from ipu.sim.poptorch.executor import PoplarExecutor, inferenceModel, trainingModel
+from ipu.sim.poptorch.ops import (
+    BeginBlock,
+    Block,
+    BlockFunction,
+    NameScope,
+    custom_op,
+    identity_loss,
+    isRunningOnIpu,
+    nop,
+    recomputationCheckpoint,
+    removeBlocks,
+    serializedMatMul,
+    set_available_memory,
+)
+from ipu.sim.poptorch.options import Options, TensorLocationSettings
+from ipu.sim.poptorch.program import MAX_IPUS
+from ipu.sim.poptorch.strategies import PipelinedExecution, ShardedExecution, Stage
+
+# fmt: off
+__all__ = [
+    "inferenceModel", "trainingModel", "PoplarExecutor", "DataLoader", "optim",
+    "Options", "TensorLocationSettings", "PipelinedExecution", "ShardedExecution", "Stage",
+    "BeginBlock", "Block", "BlockFunction", "removeBlocks", "custom_op", "identity_loss", "isRunningOnIpu",
+    "NameScope", "nop", "recomputationCheckpoint", "serializedMatMul", "set_available_memory",
+    "AutoStage", "ConnectionType", "DataLoaderMode", "MatMulSerializationMode", "MeanReductionStrategy", "OutputMode",
+    "ReductionType", "SharingStrategy", "SyncPattern", "Error", "RecoverableError", "UnrecoverableError",
+    "ipuHardwareIsAvailable", "ipuHardwareVersion", "setLogLevel",
+]
+# fmt: on
+
+__version__ = "3.4.0+simulated"
+
+
+def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
+    """The simulator stands for hardware, so that a script takes the path that it takes on a pod."""
+    return num_ipus <= MAX_IPUS
+
+
+def ipuHardwareVersion() -> int:
+    return 2
+
+
+def setLogLevel(level: str | int) -> None:
+    """The simulator writes no log."""
+
+
+def __getattr__(name: str) -> Any:
+    raise NotSimulated(f"poptorch.{name} is not in the simulator")

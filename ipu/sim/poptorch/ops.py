@@ -1,0 +1,149 @@
+"""What a model calls in its forward pass: blocks, custom ops, losses, and hints to the compiler."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import nullcontext
+from typing import Any, Callable, ContextManager, Mapping, Sequence
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ipu.builder.ir import GRAPHCORE
+from ipu.sim.poptorch.enums import MatMulSerializationMode
+from ipu.sim.poptorch.errors import BadValue, FailedAssertion, require
+from ipu.sim.poptorch.tracing import OUTSIDE, active, mark, reduced
+from ipu.torch import traced_node
+
+
+def isRunningOnIpu() -> bool:
+    """Whether a wrapped model is being compiled."""
+    return active.get() is not None
+
+
+class Block(torch.nn.Module):  # type: ignore[misc]
+    """`with Block(...)` puts the ops inside on one IPU. Outside a wrapped model it does nothing."""
+
+    def __init__(self, user_id: str | None = None, ipu_id: int | None = None) -> None:
+        super().__init__()
+        self._user_id, self._ipu_id = user_id, ipu_id
+
+    @staticmethod
+    def useAutoId() -> None:
+        if trace := active.get():
+            trace.next_id = 0
+
+    @staticmethod
+    def start(user_id: str | None = None, ipu_id: int | None = None) -> None:
+        if trace := active.get():
+            trace.begin(user_id, ipu_id)
+
+    def __enter__(self) -> None:
+        self.start(self._user_id, self._ipu_id)
+
+    def __exit__(self, *exception: object) -> None:
+        if trace := active.get():
+            trace.places.append(OUTSIDE)
+
+
+class _BlockHook:
+    def __init__(self, user_id: str | None, ipu_id: int | None) -> None:
+        self.user_id, self.ipu_id = user_id, ipu_id
+
+    def __call__(self, *ignored: Any) -> None:
+        if trace := active.get():
+            self.user_id = self.user_id or trace.auto_id()
+            trace.begin(self.user_id, self.ipu_id)
+
+
+class _BlockCall(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def BeginBlock(layer_to_call: Any, user_id: str | None = None, ipu_id: int | None = None) -> Any:
+    """Make a module, in place, the start of a block that lasts until the next one begins."""
+    require(callable(layer_to_call), f"BeginBlock takes a torch.nn.Module or a function, not {layer_to_call!r}")
+    module = layer_to_call if isinstance(layer_to_call, torch.nn.Module) else _BlockCall(layer_to_call)
+    taken = any(isinstance(hook, _BlockHook) for hook in module._forward_pre_hooks.values())
+    require(not taken, f"This {type(module).__name__} has already been assigned to a block")
+    module.register_forward_pre_hook(_BlockHook(user_id, ipu_id))
+    return module
+
+
+def removeBlocks(module: torch.nn.Module) -> None:
+    for hooks in (part._forward_pre_hooks for part in module.modules()):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, _BlockHook)]:
+            del hooks[key]
+
+
+def BlockFunction(user_id: str | None = None, ipu_id: int | None = None) -> Callable[..., Any]:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with Block(user_id, ipu_id):
+                return function(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def custom_op(
+    inputs: Sequence[torch.Tensor],
+    name: str,
+    domain: str,
+    domain_version: int,
+    example_outputs: Sequence[torch.Tensor],
+    attributes: Mapping[str, Any] | None = None,
+) -> list[torch.Tensor]:
+    """A PopART op by its identifier. Outside a wrapped model the results are zeros, as in PopTorch."""
+    for key, value in (attributes or {}).items():
+        items = value if isinstance(value, (list, tuple)) else [value]
+        uniform = any(all(isinstance(item, kind) for item in items) for kind in (int, float, str))
+        require(
+            isinstance(key, str) and uniform and all(str(item).isascii() for item in (key, *items)),
+            f"custom_op: {key!r} is {value!r}. An attribute is a float, an int, an ASCII str, or a list of one kind.",
+            BadValue,
+        )
+    trace = active.get()
+    if not trace:
+        return [torch.zeros_like(example) for example in example_outputs]
+    require(domain_version == 1, f"custom_op: only version 1 of {domain}.{name} can be found, not {domain_version}")
+    outputs = [(tuple(map(int, example.shape)), example.dtype) for example in example_outputs]
+    given = {key: value for key, value in (attributes or {}).items() if value not in ([], ())}
+    with trace.scope():
+        return list(traced_node(domain, name, given, inputs, lambda *_: [torch.zeros(s, dtype=t) for s, t in outputs]))
+
+
+def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
+    """Reduce `x`, and make it the loss that a training model minimises."""
+    require(reduction in ("sum", "mean", "none"), f"Unsupported reduction {reduction!r}", FailedAssertion)
+    trace, loss = active.get(), reduced(x, reduction)
+    if not trace:
+        return loss
+    with trace.scope():
+        return mark("IdentityLoss", loss, reduction="None")
+
+
+def nop(tensor: torch.Tensor) -> torch.Tensor:
+    return custom_op([tensor], "Nop", GRAPHCORE, 1, [tensor])[0] if isRunningOnIpu() else tensor
+
+
+def recomputationCheckpoint(*tensors: Any) -> Any:
+    return tree_map_only(torch.Tensor, nop, tensors[0] if len(tensors) == 1 else tensors)
+
+
+def set_available_memory(tensor: torch.Tensor, available_memory_proportion: float) -> torch.Tensor:
+    return tensor
+
+
+def serializedMatMul(
+    lhs: torch.Tensor, rhs: torch.Tensor, mode: MatMulSerializationMode, factor: int = 0, keep_precision: bool = False
+) -> torch.Tensor:
+    return torch.matmul(lhs, rhs)
+
+
+def NameScope(name: str) -> ContextManager[None]:
+    return nullcontext()

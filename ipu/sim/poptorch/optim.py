@@ -1,0 +1,177 @@
+"""poptorch.optim, and how it and torch.optim become PopART's optimizers. Their formulas are PopART's."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any, Callable, ClassVar, Mapping
+
+import torch
+
+from ipu.sim import popart
+from ipu.sim.errors import NotSimulated
+from ipu.sim.poptorch.errors import BadValue, FailedAssertion, require
+
+__all__ = ["LAMB", "SGD", "Adam", "AdamW", "Optimizer", "RMSprop"]
+
+_TYPES = {torch.float32: popart.DataType.FLOAT, torch.float16: popart.DataType.FLOAT16}
+_COMMON = {"loss_scaling": 1.0, "accum_type": torch.float32}
+_MOMENTS = dict.fromkeys(["first_order_momentum_accum_type", "second_order_momentum_accum_type"], torch.float32)
+_CLIPPED = {"max_grad_norm": math.inf}
+# From the keys of a parameter group to PopART's.
+_KEYS = {
+    "lr": "learningRate",
+    "weight_decay": "weightDecay",
+    "velocity_scaling": "velocityScaling",
+    "max_weight_norm": "maxWeightNorm",
+    **{key: key for key in ("momentum", "dampening", "nesterov", "eps", "alpha", "beta1", "beta2")},
+}
+
+
+class VariableAttributes:
+    """Any value can change here, so there is nothing to record."""
+
+    def markAsVariable(self, attr: str) -> None:
+        pass
+
+    markAsConstant = markAsVariable
+
+
+class Optimizer:
+    """Adds PopTorch's own arguments to a torch optimizer, and the device's state to its `state_dict`."""
+
+    extras: ClassVar[dict[str, Any]]
+    variable_attrs = VariableAttributes()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = {key: value for key, value in kwargs.items() if value is not None}
+        own = {key: given.pop(key, default) for key, default in self.extras.items()}
+        super().__init__(*args, **given)
+        vars(self).update(own)
+        self.ipu_state: dict[str, torch.Tensor] = {}  # kept up to date by the training model
+        self.ipu_state_is_dirty = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if not callable(value)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**torch.optim.Optimizer.state_dict(self), "ipu_state": dict(self.ipu_state) or None}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        require("ipu_state" in state, "Only the state of a poptorch.optim optimizer can be loaded onto an IPU")
+        torch.optim.Optimizer.load_state_dict(self, state)
+        self.ipu_state, self.ipu_state_is_dirty = dict(state["ipu_state"] or {}), True
+
+
+class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
+    extras: ClassVar = {
+        **_COMMON,
+        **_CLIPPED,
+        "velocity_scaling": 1.0,
+        "use_combined_accum": False,
+        "velocity_accum_type": torch.float32,
+    }
+
+
+class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
+    extras: ClassVar = {**_COMMON, **_MOMENTS, **_CLIPPED}
+
+
+class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
+    extras: ClassVar = {**Adam.extras, "bias_correction": True}
+
+
+class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
+    extras: ClassVar = {**_COMMON, **_MOMENTS, "use_tf_variant": False}
+
+
+class LAMB(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
+    """It has AdamW's arguments and defaults."""
+
+    extras: ClassVar = {**_COMMON, **_MOMENTS, "bias_correction": True, "max_weight_norm": 65500.0}
+
+    def step(self, closure: Any = None) -> None:
+        raise NotSimulated("poptorch.optim.LAMB.step is not in the simulator. LAMB trains only in a trainingModel.")
+
+
+def _clipping(own: Mapping[str, Any]) -> list[popart.ClipNormSettings]:
+    limit = own.get("max_grad_norm", math.inf)
+    return [popart.ClipNormSettings.clipAllWeights(limit)] if limit != math.inf else []
+
+
+def _types(own: Mapping[str, Any]) -> list[popart.DataType]:
+    return [_TYPES[value] for key, value in own.items() if key.endswith("accum_type")]
+
+
+def _sgd(values: dict[str, Any], own: Mapping[str, Any], optimizer: Any) -> popart.Optimizer:
+    if own["use_combined_accum"]:
+        return popart.SGD({**values, "defaultVelocityScaling": (own["velocity_scaling"], False)}, _clipping(own))
+    return popart.SGD(values, _clipping(own), popart.SGDAccumulatorAndMomentum.Separate, *_types(own))
+
+
+def _adam(values: dict[str, Any], own: Mapping[str, Any], optimizer: Any) -> popart.Optimizer:
+    mode, corrected = popart.AdamMode.Adam, own.get("bias_correction", True)
+    if isinstance(optimizer, LAMB):
+        mode = popart.AdamMode.Lamb if corrected else popart.AdamMode.LambNoBias
+        values = {**values, "defaultMaxWeightNorm": (own["max_weight_norm"], False)}
+    elif not corrected:
+        raise NotSimulated("poptorch.optim.AdamW(bias_correction=False) is not simulated")
+    decoupled = isinstance(optimizer, torch.optim.AdamW) or optimizer.defaults.get("decoupled_weight_decay")
+    decay = popart.WeightDecayMode.Decay if decoupled else popart.WeightDecayMode.L2Regularization
+    accum, first, second = _types(own)
+    return popart.Adam(values, mode, decay, accum, first, second, _clipping(own))
+
+
+def _rmsprop(values: dict[str, Any], own: Mapping[str, Any], optimizer: Any) -> popart.Optimizer:
+    mode = popart.AdaptiveMode.CenteredRMSProp if optimizer.defaults["centered"] else popart.AdaptiveMode.RMSProp
+    accum, first, second = _types(own)
+    decay, third = popart.WeightDecayMode.L2Regularization, popart.DataType.FLOAT
+    return popart.Adaptive(values, mode, decay, accum, first, second, third, own["use_tf_variant"])
+
+
+_KINDS: list[tuple[type, type[Optimizer], Callable[..., popart.Optimizer]]] = [
+    (torch.optim.SGD, SGD, _sgd),
+    (LAMB, LAMB, _adam),
+    (torch.optim.AdamW, AdamW, _adam),
+    (torch.optim.Adam, Adam, _adam),
+    (torch.optim.RMSprop, RMSprop, _rmsprop),
+]
+
+
+def _values(group: Mapping[str, Any]) -> dict[str, tuple[float, bool]]:
+    require(not group.get("amsgrad"), "PopTorch has no amsgrad", BadValue)
+    require(not group.get("maximize"), "PopTorch does not maximize. Negate the loss instead.", BadValue)
+    flat = {**group, **dict(zip(("beta1", "beta2"), group.get("betas", ())))}
+    return {name: (float(flat[key]), key == "nesterov") for key, name in _KEYS.items() if key in flat}
+
+
+class Settings:
+    """An optimizer's values at one moment."""
+
+    def __init__(self, optimizer: Any) -> None:
+        found = [(ours, convert) for kind, ours, convert in _KINDS if isinstance(optimizer, kind)]
+        name = type(optimizer).__name__
+        require(found, f"PopTorch has SGD, Adam, AdamW, RMSprop and LAMB, not {name}", FailedAssertion)
+        ours, convert = found[0]
+        own = {key: getattr(optimizer, key, default) for key, default in ours.extras.items()}
+        defaults = {
+            key if key == "nesterov" else f"default{key[0].upper()}{key[1:]}": value
+            for key, value in _values(optimizer.defaults).items()
+        }
+        self._defaults = convert({**defaults, "lossScaling": (own["loss_scaling"], False)}, own, optimizer)
+        self._groups = {id(weight): _values(group) for group in optimizer.param_groups for weight in group["params"]}
+
+    def for_weights(self, weights: Mapping[int, str]) -> popart.Optimizer:
+        """`weights` gives PopART's tensor for the id of each trained parameter."""
+        result = self._defaults.snapshot()
+        for key, name in weights.items():
+            if key in self._groups:
+                result.insertSpecific(name, self._groups[key])
+        strays = [name for key, name in weights.items() if key not in self._groups]
+        if strays:
+            warnings.warn(
+                f"{len(strays)} parameters, such as {strays[0]!r}, are not in the optimizer. Unlike torch, PopTorch "
+                "trains them with its defaults. To freeze them, set requires_grad to False.",
+                stacklevel=2,
+            )
+        return result

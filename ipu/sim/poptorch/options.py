@@ -1,0 +1,241 @@
+"""poptorch.Options. What only tunes the compiler is accepted; anything else is followed or refused by name."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from enum import Enum
+from functools import reduce
+from typing import Any, Mapping
+
+import torch
+
+from ipu.sim import popart
+from ipu.sim.errors import NotSimulated
+from ipu.sim.poptorch import enums
+from ipu.sim.poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode, ReductionType
+from ipu.sim.poptorch.errors import BadValue, FailedAssertion, Frozen, Partial, require
+from ipu.sim.poptorch.strategies import PipelinedExecution
+
+
+class _Group(Partial):
+    """Settings that are read as attributes and written through methods, which chain."""
+
+    _frozen = False
+
+    def set(self, **values: Any) -> Any:
+        require(not self._frozen, "Can't modify frozen Options: a model or a DataLoader has them. Use clone().", Frozen)
+        vars(self).update(values)
+        return self
+
+    def _tune(self, *args: Any, **kwargs: Any) -> Any:
+        """Stands for a setter that cannot change a result."""
+        return self.set()
+
+    def _freeze(self, frozen: bool = True) -> None:
+        self._frozen = frozen
+        for group in vars(self).values():
+            if isinstance(group, _Group):
+                group._freeze(frozen)
+
+
+def _count(name: str, value: int) -> int:
+    require(isinstance(value, int) and value >= 1, f"{name} must be a whole number from 1, not {value!r}", BadValue)
+    return value
+
+
+class PopartOptions(_Group):
+    def __init__(self) -> None:
+        self.options: dict[str, Any] = {}
+
+    def set(self, key: str, value: Any) -> PopartOptions:  # type: ignore[override]
+        return super().set(options={**self.options, key: value})
+
+    def setEngineOptions(self, engine_options: Mapping[str, str]) -> PopartOptions:
+        return self.set("engineOptions", engine_options)
+
+    def setPatterns(self, patterns: Mapping[str, bool], level: int = 2) -> PopartOptions:
+        return super().set()
+
+    def apply(self, options: popart.SessionOptions) -> None:
+        """PopTorch takes a number for an enumeration, and a dotted name for a field of a group."""
+        for key, value in self.options.items():
+            *path, name = key.split(".")
+            owner = reduce(getattr, path, options)
+            old = getattr(owner, name)
+            setattr(owner, name, list(type(old))[value] if isinstance(old, Enum) and isinstance(value, int) else value)
+
+
+class PrecisionOptions(_Group):
+    def __init__(self, session: PopartOptions) -> None:
+        self._session = session
+
+    def enableFloatingPointExceptions(self, enabled: bool) -> PrecisionOptions:
+        self._session.set("enableFloatingPointChecks", enabled)
+        return self
+
+    def enableStochasticRounding(self, enabled: bool) -> PrecisionOptions:
+        self._session.set("enableStochasticRounding", enabled)
+        return self
+
+    def setPartialsType(self, dtype: torch.dtype) -> PrecisionOptions:
+        names = {torch.float32: "float", torch.float16: "half"}
+        require(dtype in names, f"setPartialsType takes torch.float or torch.half, not {dtype}", BadValue)
+        self._session.set("partialsTypeMatMuls", names[dtype]).set("convolutionOptions", {"partialsType": names[dtype]})
+        return self
+
+    halfFloatCasting = runningStatisticsAlwaysFloat = _Group._tune  # which PopTorch ignores too
+
+
+class TrainingOptions(_Group):
+    gradient_accumulation = 1
+    accumulation_and_replication_reduction_type = ReductionType.Mean
+    meanAccumulationAndReplicationReductionStrategy = MeanReductionStrategy.Post
+
+    def gradientAccumulation(self, gradient_accumulation: int) -> TrainingOptions:
+        return self.set(gradient_accumulation=_count("gradientAccumulation", gradient_accumulation))
+
+    def accumulationAndReplicationReductionType(self, reduction_type: ReductionType) -> TrainingOptions:
+        valid = isinstance(reduction_type, ReductionType) and reduction_type != ReductionType.NoReduction
+        require(valid, f"Gradients are reduced by ReductionType.Mean or Sum, not {reduction_type!r}", BadValue)
+        return self.set(accumulation_and_replication_reduction_type=reduction_type)
+
+    def setMeanAccumulationAndReplicationReductionStrategy(
+        self, mean_reduction_strategy: MeanReductionStrategy
+    ) -> TrainingOptions:
+        _only(mean_reduction_strategy != MeanReductionStrategy.PostAndLoss, "MeanReductionStrategy.PostAndLoss")
+        return self.set(meanAccumulationAndReplicationReductionStrategy=mean_reduction_strategy)
+
+    def setAutomaticLossScaling(self, enabled: bool) -> TrainingOptions:
+        _only(not enabled, "Training.setAutomaticLossScaling(True)")
+        return self.set()
+
+    setConvolutionDithering = _Group._tune
+
+
+def _only(simulated: bool, what: str) -> None:
+    if not simulated:
+        raise NotSimulated(f"poptorch: {what} changes results and is not simulated")
+
+
+class DistributedOptions(_Group):
+    def __init__(self) -> None:
+        self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
+
+    def setEnvVarNames(self, var_num_processes: str, var_process_id: str) -> DistributedOptions:
+        return self.configureProcessId(int(os.getenv(var_process_id, "0")), int(os.getenv(var_num_processes, "1")))
+
+    def configureProcessId(self, process_id: int, num_processes: int) -> DistributedOptions:
+        return self.set(processId=process_id, numProcesses=num_processes)
+
+    def disable(self) -> DistributedOptions:
+        return self.configureProcessId(0, 1)
+
+
+class JitOptions(_Group):
+    def traceModel(self, trace_model: bool) -> JitOptions:
+        require(not trace_model, "PopTorch no longer has traceModel(True)", BadValue)
+        return self
+
+
+class TensorLocationSettings(_Group):
+    minElementsForOffChip = minElementsForReplicatedTensorSharding = useOnChipStorage = _Group._tune
+    useReplicatedTensorSharding = useIOTilesToLoad = useIOTilesToStore = _Group._tune
+
+
+class TensorLocationOptions(_Group):
+    numIOTiles = setActivationLocation = setWeightLocation = _Group._tune
+    setOptimizerLocation = setAccumulatorLocation = _Group._tune
+
+
+class Options(_Group):
+    device_iterations = replication_factor = input_group_size = output_return_period = 1
+    output_mode = OutputMode.Default
+    connection_type = ConnectionType.Always
+    auto_round_num_ipus = False
+    random_seed: int | None = None
+
+    def __init__(self) -> None:
+        self._Popart = PopartOptions()
+        self.Precision, self.Training, self.Jit = PrecisionOptions(self._Popart), TrainingOptions(), JitOptions()
+        self.Distributed, self.TensorLocations = DistributedOptions(), TensorLocationOptions()
+        self._execution_strategy = PipelinedExecution()
+        self.use_model = any(os.getenv(f"POPTORCH_{size}IPU_MODEL") == "1" for size in ("", "SMALL_"))
+        self.from_json(os.getenv("POPTORCH_DEFAULT_OPTIONS", "{}"))
+
+    def from_json(self, string: str) -> Options:
+        """Call the setters that a JSON object names, such as {"Training.gradientAccumulation": 4}."""
+        for path, value in json.loads(string).items():
+            kind, _, member = value.partition(".") if isinstance(value, str) else ("", "", "")
+            value = getattr(enums, kind)[member] if member and hasattr(enums, kind) else value
+            setter: Any = reduce(getattr, path.split("."), self)
+            setter(*(value if isinstance(value, list) else [value]))
+        return self
+
+    def clone(self) -> Options:
+        return copy.deepcopy(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy can be changed again."""
+        vars(self).update(state)
+        self._freeze(False)
+
+    def deviceIterations(self, device_iterations: int) -> Options:
+        return self.set(device_iterations=_count("deviceIterations", device_iterations))
+
+    def replicationFactor(self, replication_factor: int) -> Options:
+        return self.set(replication_factor=_count("replicationFactor", replication_factor))
+
+    def outputMode(self, output_mode: OutputMode, output_return_period: int | None = None) -> Options:
+        require(isinstance(output_mode, OutputMode), f"{output_mode!r} is not an OutputMode", FailedAssertion)
+        period = output_return_period or 0 if output_mode == OutputMode.EveryN else 1
+        require(period > 0, "OutputMode.EveryN needs an output_return_period above 0", FailedAssertion)
+        return self.set(output_mode=output_mode, output_return_period=period)
+
+    def defaultOutputMode(self) -> bool:
+        return self.output_mode == OutputMode.Default
+
+    def setExecutionStrategy(self, strategy: PipelinedExecution) -> Options:
+        require(isinstance(strategy, PipelinedExecution), f"{strategy!r} is not a strategy", FailedAssertion)
+        return self.set(_execution_strategy=strategy)
+
+    def setAvailableMemoryProportion(self, available_memory_proportion: Mapping[str, float]) -> Options:
+        for key, share in available_memory_proportion.items():
+            valid = key[:3] == "IPU" and key[3:].isdigit() and 0 < share <= 1
+            require(valid, f"A memory proportion is like 'IPU0': 0.5, not {key!r}: {share}", FailedAssertion)
+        return self.set()
+
+    def autoRoundNumIPUs(self, auto_round_num_ipus: bool = True) -> Options:
+        return self.set(auto_round_num_ipus=auto_round_num_ipus)
+
+    def useIpuModel(self, use_model: bool) -> Options:
+        return self.set(use_model=use_model)
+
+    def connectionType(self, connection_type: ConnectionType) -> Options:
+        return self.set(connection_type=ConnectionType(connection_type))
+
+    def useOfflineIpuTarget(self, ipu_version: int = 2) -> Options:
+        return self.connectionType(ConnectionType.Never)
+
+    def randomSeed(self, random_seed: int) -> Options:
+        torch.manual_seed(random_seed)
+        return self.set(random_seed=random_seed)
+
+    def enableSyntheticData(self, enabled: bool) -> Options:
+        _only(not enabled, "enableSyntheticData(True)")
+        return self.set()
+
+    def broadcastBuffers(self, broadcast_buffers: bool = True) -> Options:
+        return self.set(broadcast_buffers=broadcast_buffers)
+
+    broadcast_buffers = True
+    enableExecutableCaching = enableProfiling = enableStableNorm = logCycleCount = logDir = _Group._tune
+    maxRepeatLogs = modelName = showCompilationProgressBar = relaxOptimizerAttributesChecks = _Group._tune
+    sourceLocationExcludes = appendToLocationExcludes = disableModuleNamescope = syncPattern = useIpuId = _Group._tune
+
+    def _take(self) -> int:
+        """Freeze the options for a model or a DataLoader, and return the micro-batches of one call."""
+        _only(self.Distributed.numProcesses == 1, "running as several processes (call Distributed.disable())")
+        self._freeze()
+        return self.device_iterations * self.replication_factor * self.Training.gradient_accumulation

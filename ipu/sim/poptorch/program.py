@@ -1,0 +1,166 @@
+"""A compiled module: PopTorch's choice of device and session options, and the PopART session that results."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from ipu.builder.dtypes import convert
+from ipu.builder.ir import IPU_NUMBER
+from ipu.sim import popart
+from ipu.sim.poptorch import lowering, optim
+from ipu.sim.poptorch.enums import ConnectionType, OutputMode
+from ipu.sim.poptorch.errors import require
+from ipu.sim.poptorch.options import Options
+from ipu.sim.poptorch.strategies import ShardedExecution
+from ipu.sim.poptorch.tracing import OUTSIDE, Trace, as_weight
+
+MAX_IPUS = 64
+
+
+def _device(options: Options, ipus: int) -> popart.DeviceInfo:
+    manager = popart.DeviceManager()
+    if options.use_model:
+        return manager.createIpuModelDevice({"numIPUs": ipus, "tilesPerIPU": 1472})
+    rounded = 1 << (ipus - 1).bit_length()
+    require(ipus <= MAX_IPUS, f"The model needs {ipus} IPUs, and one process can have at most {MAX_IPUS}")
+    require(
+        rounded == ipus or options.auto_round_num_ipus,
+        f"The model needs {ipus} IPUs, but they are reserved in powers of 2. Use {rounded}, or autoRoundNumIPUs().",
+    )
+    if options.connection_type == ConnectionType.Never:
+        return manager.createOfflineIPUDevice({"numIPUs": rounded})
+    return manager.acquireAvailableDevice(rounded)
+
+
+def _check_depth(options: Options, trace: Trace) -> None:
+    """PopTorch counts a stage for each change of IPU, starting from IPU 0."""
+    stages = len(list(itertools.groupby(place[1] for place in trace.places if place != OUTSIDE)))
+    name, needed, given = (
+        ("Training.gradientAccumulation", 2 * stages - 1, options.Training.gradient_accumulation)
+        if trace.training
+        else ("deviceIterations", stages, options.device_iterations)
+    )
+    backward = ", counting those of the backward pass" * trace.training
+    require(given >= needed, f"{name} must be at least the number of pipeline stages ({needed}{backward}), not {given}")
+
+
+def _session_options(options: Options, ipus: int, pipelined: bool) -> popart.SessionOptions:
+    result, training = popart.SessionOptions(), options.Training
+    result.constantWeights = False
+    result.virtualGraphMode = popart.VirtualGraphMode.Manual
+    result.enablePipelining = pipelined and ipus > 1
+    result.replicatedGraphCount = options.replication_factor
+    result.enableReplicatedGraphs = options.replication_factor > 1
+    result.accumulationFactor = training.gradient_accumulation
+    result.enableGradientAccumulation = training.gradient_accumulation > 1
+    reduction = training.accumulation_and_replication_reduction_type
+    result.accumulationAndReplicationReductionType = popart.ReductionType[reduction.name]
+    mean = training.meanAccumulationAndReplicationReductionStrategy
+    result.meanAccumulationAndReplicationReductionStrategy = popart.MeanReductionStrategy[mean.name]
+    result.accumulateOuterFragmentSettings.schedule = popart.AccumulateOuterFragmentSchedule.Scheduler
+    options._Popart.apply(result)
+    return result
+
+
+def _array(name: str, tensor: torch.Tensor) -> np.ndarray:
+    """A weight as the device holds it."""
+    if tensor.is_floating_point():
+        return as_weight(tensor).contiguous().numpy()
+    array = tensor.numpy().astype(np.float32)
+    require((array == tensor.numpy()).all(), f"The buffer {name!r} has integers above 2**24, which are not simulated")
+    return array
+
+
+class Program:
+    def __init__(
+        self, module: torch.nn.Module, arguments: Any, options: Options, optimizer: optim.Settings | None
+    ) -> None:
+        """`arguments` are one micro-batch. Without an optimizer, the program is for inference."""
+        self._module, state = module, self._state(module)
+        trained = [name for name, weight in module.named_parameters() if weight.requires_grad]
+        trace = Trace(options._execution_strategy, training=optimizer is not None)
+        proto = trace.record(module, arguments, state)
+        weights = {name: _array(name, tensor) for name, tensor in state.items()}
+        model, self._ids = lowering.to_popart(proto, trace, weights, trained, type(module).__name__)
+        self.result, self._outputs = trace.result, model.outputs
+        self._trained = {id(state[name]): self._ids[name] for name in trained if name in self._ids}
+        self.changing = [name for name in (*trained, *trace.assigned) if name in self._ids]
+        require(
+            not (trace.training and trace.assigned and options.replication_factor > 1 and options.broadcast_buffers),
+            f"PopTorch cannot broadcast the buffers that the model changes, such as {trace.assigned[:1]}, between "
+            "replicas. Call broadcastBuffers(False) to let each replica keep its own.",
+        )
+
+        pipelined = not isinstance(options._execution_strategy, ShardedExecution)
+        if pipelined:
+            _check_depth(options, trace)
+        ipus = len({node.attrs[IPU_NUMBER] for node in model.nodes})
+        period = [options.output_return_period] if options.output_mode == OutputMode.EveryN else []
+        anchors = popart.AnchorReturnType(options.output_mode.name, *period)
+        common: dict[str, Any] = {
+            "fnModel": model.to_onnx().SerializeToString(),
+            "dataFlow": popart.DataFlow(options.device_iterations, model.outputs, anchors),
+            "deviceInfo": _device(options, ipus * options.replication_factor),
+            "userOptions": _session_options(options, ipus, pipelined),
+        }
+        self._session: Any
+        if optimizer is None:
+            self._session = popart.InferenceSession(**common)
+        else:
+            loss, converted = lowering.final_loss(model), optimizer.for_weights(self._trained)
+            self._session = popart.TrainingSession(loss=loss, optimizer=converted, **common)
+        self._session.prepareDevice()
+        if options.random_seed is not None:
+            self._session.setRandomSeed(options.random_seed)
+        self._session.weightsFromHost()
+
+    @staticmethod
+    def _state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+        return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Each output has its micro-batches one after another along the first axis."""
+        used = {f"input/{index}": x for index, x in enumerate(inputs) if f"input/{index}" in self._ids}
+        feeds = {self._ids[key]: convert(x.detach().contiguous().numpy(), what=key) for key, x in used.items()}
+        anchors = self._session.initAnchorArrays()
+        self._session.run(popart.PyStepIO(feeds, anchors))
+        results = []
+        for name in self._outputs:
+            array, shape = anchors[name], self._session.getInfo(name).shape()
+            results.append(torch.from_numpy(array if array.ndim == len(shape) else array.reshape(-1, *shape[1:])))
+        return results
+
+    def set_optimizer(self, optimizer: optim.Settings) -> None:
+        self._session.updateOptimizerFromHost(optimizer.for_weights(self._trained))
+
+    def _read(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
+        infos = {name: self._session.getInfo(name).info for name in names}
+        arrays = {name: np.empty(*info) for name, info in infos.items()}
+        self._session.weightsToHost()
+        self._session.readWeights(popart.PyWeightsIO(arrays))
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def _write(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._session.weightsToHost()  # so that what is not written stays as it is
+        self._session.writeWeights(popart.PyWeightsIO(arrays))
+        self._session.weightsFromHost()
+
+    def weights_to_host(self, names: Sequence[str] | None = None) -> None:
+        state = {k: v for k, v in self._state(self._module).items() if k in (self._ids if names is None else names)}
+        values = self._read([self._ids[name] for name in state])
+        for name, tensor in state.items():
+            tensor.detach().copy_(values[self._ids[name]])
+
+    def weights_to_device(self) -> None:
+        state = self._state(self._module)
+        self._write({self._ids[name]: _array(name, tensor) for name, tensor in state.items() if name in self._ids})
+
+    def optimizer_state(self) -> dict[str, torch.Tensor]:
+        return self._read(self._session._state)
+
+    def load_optimizer_state(self, state: Mapping[str, torch.Tensor]) -> None:
+        self._write({name: tensor.numpy() for name, tensor in state.items()})

@@ -1,0 +1,178 @@
+"""Non-maximum suppression for torch modules, with the arguments and results of `bF.nms` and `bF.batched_nms`.
+
+The same call runs the op's C++ program on the CPU, becomes an `ai.graphcore.Nms` node when the module is exported
+to ONNX, and becomes `poptorch.custom_op` when PopTorch compiles it.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import warnings
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence
+
+from ipu import custom_ops, sdk
+from ipu.errors import ShapeError, import_extra
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = import_extra("torch", "torch")
+
+__all__ = ["Detections", "batched_nms", "nms"]
+
+_DOMAIN, _OP = "ai.graphcore", "Nms"
+_ATTRIBUTE_KINDS = {int: "i", bool: "i", float: "f", str: "s"}  # as torch's tracing exporter spells them
+
+
+class Detections(NamedTuple):
+    """The kept boxes, best first. Rows past `count` are padding: index -1, score and box 0, class 2**31 - 1."""
+
+    indices: torch.Tensor
+    scores: torch.Tensor
+    boxes: torch.Tensor
+    classes: torch.Tensor
+    count: torch.Tensor  # type: ignore[assignment]
+
+
+def batched_nms(
+    scores: torch.Tensor,
+    boxes: torch.Tensor,
+    classes: torch.Tensor | None = None,
+    *,
+    threshold: float = 0.5,
+    max_detections: int = 100,
+    score_threshold: float | None = None,
+    sigma: float = 0.0,
+) -> Detections:
+    """Keep the best boxes that no better box of their class overlaps by an IoU above `threshold`.
+
+    Args:
+        scores: [B, N], or [B, N, C] to let every box stand for every class. Without B, one image.
+        boxes: [B, N, 4] as (x1, y1, x2, y2), with the corners in either order.
+        classes: [B, N] integers; without them all boxes are of one class.
+        score_threshold: only scores strictly above it count.
+        sigma: above 0, Gaussian soft-NMS: a score is multiplied by exp(-IoU² / sigma) instead.
+    """
+    inputs = _with_batch("batched_nms", scores, boxes, classes)
+    if not 0 <= threshold <= 1 or not sigma >= 0 or max_detections < 1 or math.isnan(score_threshold or 0):
+        raise ShapeError(
+            "batched_nms: needs a threshold from 0 to 1, a sigma of 0 or more, room for a detection and a score "
+            f"threshold that is a number, not {threshold}, {sigma}, {max_detections} and {score_threshold}"
+        )
+    if classes is not None and classes.is_floating_point():
+        raise ShapeError(f"batched_nms: the classes must be integers, not {classes.dtype}")
+    real = torch.float16 if scores.dtype == boxes.dtype == torch.float16 else torch.float32
+    inputs = [x.detach().to(dtype) for x, dtype in zip(inputs, (real, real, torch.int32))]
+    attributes = {"threshold": float(threshold), "numDetections": int(max_detections), "sigma": float(sigma)}
+    if score_threshold is not None:
+        attributes["scoreThreshold"] = float(score_threshold)
+    rows = (_sizes(inputs[0])[0], int(max_detections))
+    outputs = [(rows, torch.int32), (rows, real), ((*rows, 4), real), (rows, torch.int32), (rows[:1], torch.int32)]
+    return Detections(*_call(inputs, attributes, outputs))
+
+
+def nms(
+    input_scores: torch.Tensor,
+    input_boxes: torch.Tensor,
+    threshold: float = 0.7,
+    numDetections: int = 300,
+    score_threshold: float | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """One-class NMS with Graphcore's signature: (boxes [B,K,4], keep [B,K], num_valids [B]).
+
+    Takes scores [B, N] and boxes [B, N, 4], or one image without B. Boxes without area are dropped. Rows
+    past `num_valids` hold zeros and -1.
+    """
+    scores, boxes = _with_batch("nms", input_scores, input_boxes, per_class=False)
+    # Compared side by side, because the product could underflow. The op never keeps a NaN score.
+    x1, y1, x2, y2 = boxes.unbind(2)
+    has_area = ((x2 > x1) & (y2 > y1)) | ((x2 < x1) & (y2 < y1))
+    scores = (scores if scores.is_floating_point() else scores.float()).masked_fill(~has_area, math.nan)
+    kept = batched_nms(
+        scores, boxes, threshold=threshold, max_detections=numDetections, score_threshold=score_threshold
+    )
+    return kept.boxes, kept.indices, kept.count
+
+
+def _sizes(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The shape in plain numbers. A trace warns of that, but an IPU's shapes are fixed anyway."""
+    if not torch.jit.is_tracing():
+        return tuple(tensor.shape)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        return tuple(map(int, tensor.shape))
+
+
+def _with_batch(name: str, scores: Any, boxes: Any, classes: Any = None, per_class: bool = True) -> list[torch.Tensor]:
+    given = [scores, boxes] if classes is None else [scores, boxes, classes]
+    if not all(isinstance(x, torch.Tensor) for x in given):
+        raise ShapeError(f"{name}: needs torch tensors; got {', '.join(type(x).__name__ for x in given)}")
+    inputs = [x[None] for x in given] if boxes.dim() == 2 else given
+    first, second, *rest = map(_sizes, inputs)
+    ranks = (2, 3) if per_class and not rest else (2,)
+    if len(first) not in ranks or second != (*first[:2], 4) or rest not in ([], [first]):
+        shapes = ", ".join(str(list(_sizes(x))) for x in given)
+        raise ShapeError(f"{name}: needs scores [B,N] and then boxes [B,N,4]; got {shapes}")
+    return inputs
+
+
+def _call(inputs: list[torch.Tensor], attributes: dict[str, Any], outputs: list[tuple]) -> Sequence[torch.Tensor]:
+    """Add the op to whatever is recording the module, or else run it."""
+    poptorch = sys.modules.get("poptorch")
+    if poptorch and poptorch.isRunningOnIpu():
+        if sdk.enabled() and poptorch.__name__ == "poptorch":  # and so not the simulator's
+            custom_ops.build(sdk=True).load()
+        examples = [torch.zeros(shape, dtype=dtype, device=inputs[0].device) for shape, dtype in outputs]
+        return poptorch.custom_op(inputs, _OP, _DOMAIN, 1, example_outputs=examples, attributes=attributes)
+    if torch.jit.is_tracing():
+        return traced_node(_DOMAIN, _OP, attributes, inputs, lambda *tensors: _run(tensors, attributes))
+    if torch.onnx.is_in_onnx_export():
+        shapes, dtypes = zip(*outputs)
+        return torch.onnx.ops.symbolic_multi_out(
+            f"{_DOMAIN}::{_OP}", inputs, attributes, dtypes=dtypes, shapes=shapes, version=1
+        )
+    return _run(inputs, attributes)
+
+
+def _run(inputs: Sequence[torch.Tensor], attributes: Mapping[str, Any]) -> list[torch.Tensor]:
+    arrays = [tensor.cpu().numpy() for tensor in inputs]
+    program = _program(tuple(attributes.items()), tuple((array.shape, array.dtype) for array in arrays))
+    return [torch.from_numpy(array).to(inputs[0].device) for array in program.run(arrays)]
+
+
+@lru_cache(maxsize=8)
+def _program(attributes: tuple, inputs: tuple) -> custom_ops.HostOp:
+    return custom_ops.HostOp(_DOMAIN, _OP, dict(attributes), inputs)
+
+
+def traced_node(
+    domain: str,
+    op: str,
+    attributes: Mapping[str, Any],
+    inputs: Sequence[torch.Tensor],
+    compute: Callable[..., Sequence[torch.Tensor]],
+) -> tuple[torch.Tensor, ...]:
+    """`compute(*inputs)`, which torch's tracing exporter writes as a single node."""
+    types = []
+
+    class Node(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", torch.jit.TracerWarning)
+                results = tuple(compute(*tensors))
+            types[:] = map(torch._C.TensorType.create_from_tensor, results)
+            return results
+
+        @staticmethod
+        def symbolic(graph: Any, *values: Any) -> Any:
+            kinds = {k: type(v[0] if isinstance(v, (list, tuple)) else v) for k, v in attributes.items()}
+            typed = {f"{key}_{_ATTRIBUTE_KINDS.get(kinds[key], 'f')}": value for key, value in attributes.items()}
+            results = graph.op(f"{domain}::{op}", *values, outputs=len(types), **typed)
+            for result, known in zip(results if len(types) > 1 else [results], types):
+                result.setType(known)
+            return results
+
+    return Node.apply(*inputs)

@@ -1,0 +1,249 @@
+import copy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from ipu.sim import poptorch
+
+
+class WithLoss(nn.Module):
+    def __init__(self, loss=F.mse_loss, *layers):
+        super().__init__()
+        self.net, self.loss = nn.Sequential(*layers or [nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)]), loss
+
+    def forward(self, x, target=None):
+        y = self.net(x)
+        return y if target is None else (y, self.loss(y, target))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def batch(rows=4):
+    return torch.randn(rows, 3), torch.rand(rows, 2)
+
+
+def train_on_cpu(model, optimizer, *batches):
+    for inputs in batches:
+        optimizer.zero_grad()
+        loss = model(*inputs)[1]
+        loss.backward()
+        optimizer.step()
+    return loss.detach()
+
+
+def assert_trains_as_torch(model, batches, ours=None, theirs=None, options=None):
+    ours = ours or (lambda weights: torch.optim.SGD(weights, 0.1))
+    twin = copy.deepcopy(model)
+    wrapped = poptorch.trainingModel(model, options, ours(model.parameters()))
+    losses = [wrapped(*inputs)[1] for inputs in batches]
+    expected = train_on_cpu(twin, (theirs or ours)(twin.parameters()), *batches)
+    assert_close(dict(model.state_dict()), dict(twin.state_dict()), rtol=1e-4, atol=1e-5)
+    return losses[-1], expected
+
+
+@pytest.mark.parametrize("home", [torch.optim, poptorch.optim])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.9, "nesterov": True}),
+        ("AdamW", {"betas": (0.8, 0.9), "weight_decay": 0.3}),
+        ("Adam", {"weight_decay": 0.3}),
+        ("RMSprop", {"centered": True, "momentum": 0.5, "eps": 1e-3}),
+    ],
+)
+def test_optimizers_follow_torch(home, name, values):
+    extra = {"loss_scaling": 64} if home is poptorch.optim else {}
+    loss, expected = assert_trains_as_torch(
+        WithLoss(),
+        [batch() for _ in range(3)],
+        lambda weights: getattr(home, name)(weights, lr=0.05, **values, **extra),
+        lambda weights: getattr(torch.optim, name)(weights, lr=0.05, **values),
+    )
+    assert_close(loss, expected)
+
+
+def test_lamb_moves_each_weight_by_its_norm_times_the_rate():
+    model = WithLoss()
+    before = model.net[0].weight.detach().clone()
+    poptorch.trainingModel(model, optimizer=poptorch.optim.LAMB(model.parameters(), lr=0.1))(*batch())
+    assert_close((model.net[0].weight - before).norm(), before.norm() * 0.1)
+
+
+def test_max_grad_norm_limits_the_step():
+    model = WithLoss()
+    before = nn.utils.parameters_to_vector(model.parameters())
+    poptorch.trainingModel(model, optimizer=poptorch.optim.SGD(model.parameters(), 1, max_grad_norm=0.01))(*batch())
+    assert (nn.utils.parameters_to_vector(model.parameters()) - before).norm().item() == pytest.approx(0.01, rel=1e-3)
+
+
+def identity_of_a_sum(y, target):
+    return poptorch.identity_loss(F.mse_loss(y, target) + 3 * F.l1_loss(y, target, reduction="none"), "sum")
+
+
+def without_gradient(y, target):
+    with torch.no_grad():
+        weights = y * y
+    return F.mse_loss(y * weights + y.detach(), target)
+
+
+LOSSES = [
+    identity_of_a_sum,
+    without_gradient,
+    nn.SmoothL1Loss(beta=0.5),
+    nn.HuberLoss(delta=0.5),
+    nn.BCEWithLogitsLoss(),
+    lambda y, target: F.binary_cross_entropy(y.sigmoid(), target),
+    lambda y, target: F.cross_entropy(y, target.argmax(1)),
+    lambda y, target: F.nll_loss(y.log_softmax(1), target.argmax(1), ignore_index=0),
+]
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_losses_follow_torch(loss):
+    assert_close(*assert_trains_as_torch(WithLoss(loss), [batch(8)]))
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda y, target: (y - target).sum(), "Couldn't find a loss"),
+        (lambda y, target: F.mse_loss(y, target) + F.l1_loss(y, target), "Multiple independent losses"),
+        (lambda y, target: poptorch.identity_loss(y - target, "none"), "must be a scalar"),
+    ],
+)
+def test_there_must_be_one_final_scalar_loss(loss, message):
+    with pytest.raises(poptorch.Error, match=message):
+        poptorch.trainingModel(WithLoss(loss))(*batch())
+
+
+def test_batch_norm_statistics_come_back_with_the_weights():
+    model = WithLoss(F.mse_loss, nn.Conv1d(3, 2, 2), nn.BatchNorm1d(2), nn.ReLU(), nn.Flatten(), nn.Linear(6, 2))
+    assert_trains_as_torch(model, [(torch.randn(4, 3, 4), torch.randn(4, 2)) for _ in range(2)])
+    assert model.net[1].num_batches_tracked == 2
+    with pytest.raises(poptorch.Error, match="broadcastBuffers"):
+        poptorch.trainingModel(model, poptorch.Options().replicationFactor(2))(torch.randn(4, 3, 4), torch.randn(4, 2))
+
+
+def test_frozen_tied_and_padding_weights_and_modules_in_eval_mode_follow_torch():
+    embed, head, frozen = nn.Embedding(5, 3, padding_idx=0), nn.Linear(3, 5), nn.Linear(3, 3).requires_grad_(False)
+    model = WithLoss(F.cross_entropy, embed, frozen, nn.BatchNorm1d(3).eval(), nn.Dropout().eval(), head)
+    batches = [(torch.tensor([0, 1, 1, 4]), torch.tensor([1, 2, 3, 0]))] * 2
+    assert_trains_as_torch(model, batches, lambda weights: torch.optim.AdamW(weights, 0.01))
+    head.weight = embed.weight
+    assert_trains_as_torch(model, batches)
+
+
+def test_dropout_drops_and_follows_the_seed():
+    def run(seed):
+        model = WithLoss(F.mse_loss, nn.Linear(3, 500), nn.Dropout(0.2))
+        y = poptorch.trainingModel(copy.deepcopy(model), poptorch.Options().randomSeed(seed))(x, torch.ones(4, 500))[0]
+        assert_close(y[y != 0], model.net[0](x)[y != 0] / 0.8)
+        return y == 0
+
+    x = batch()[0]
+    assert run(1).float().mean().item() == pytest.approx(0.2, abs=0.04)
+    assert torch.equal(run(1), run(1)) and not torch.equal(run(1), run(2))
+
+
+def test_gradients_are_averaged_by_default_and_only_the_final_output_returns():
+    options = poptorch.Options().replicationFactor(2)
+    options.Training.gradientAccumulation(3)
+    summed = options.clone()
+    summed.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Sum)
+    losses, _ = assert_trains_as_torch(WithLoss(), [batch(12)], options=options)
+    assert losses.shape == (2,)
+    assert_trains_as_torch(WithLoss(), [batch(12)], theirs=lambda w: torch.optim.SGD(w, 0.6), options=summed)
+
+
+def test_each_device_iteration_is_a_step_of_the_default_optimizer():
+    model, (x, target) = WithLoss(), batch(6)
+    twin = copy.deepcopy(model)
+    y, loss = poptorch.trainingModel(model, poptorch.Options().deviceIterations(3))(x, target)
+    assert_close(loss, train_on_cpu(twin, torch.optim.SGD(twin.parameters(), 0.01), *zip(x.split(2), target.split(2))))
+    assert y.shape == (2, 2)
+
+
+def test_n_stages_need_an_accumulation_of_2n_minus_1():
+    model, options = WithLoss(), poptorch.Options()
+    poptorch.BeginBlock(model.net[2], ipu_id=1)
+    options.Training.gradientAccumulation(2)
+    with pytest.raises(poptorch.Error, match=r"gradientAccumulation must be at least .*\(3, .*not 2"):
+        poptorch.trainingModel(model, options)(*batch())
+    options = options.clone()
+    options.Training.gradientAccumulation(3)
+    assert_trains_as_torch(model, [batch(6), batch(6)], options=options)
+
+
+def test_groups_have_their_own_values_and_change_only_with_set_optimizer():
+    def optimizer_of(model):
+        return torch.optim.SGD(
+            [{"params": model.net[0].parameters(), "lr": 0.3}, {"params": model.net[2].parameters()}], 0.1
+        )
+
+    model, inputs = WithLoss(), batch()
+    twin = copy.deepcopy(model)
+    ours, theirs = optimizer_of(model), optimizer_of(twin)
+    wrapped = poptorch.trainingModel(model, optimizer=ours)
+    ours.param_groups[1]["lr"] = 0.5
+    wrapped(*inputs)
+    train_on_cpu(twin, theirs, inputs)
+    wrapped.setOptimizer(ours)
+    wrapped(*inputs)
+    theirs.param_groups[1]["lr"] = 0.5
+    train_on_cpu(twin, theirs, inputs)
+    assert_close(dict(model.state_dict()), dict(twin.state_dict()))
+
+
+def test_parameters_outside_the_optimizer_train_with_a_warning():
+    model = WithLoss()
+    before = model.net[0].bias.detach().clone()
+    with pytest.warns(UserWarning, match="2 parameters, such as 'net.0.weight'"):
+        poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.net[2].parameters(), 0.1))(*batch())
+    assert not torch.equal(model.net[0].bias, before)
+
+
+def test_an_inference_model_of_the_same_module_follows_training():
+    model, (x, target) = WithLoss(), batch()
+    training, inference = poptorch.trainingModel(model), poptorch.inferenceModel(model)
+    before = inference(x)
+    training(x, target)
+    assert_close(inference(x), model(x))
+    assert not torch.equal(before, model(x))
+
+
+def test_a_checkpoint_resumes_with_the_optimizers_state(tmp_path):
+    def wrap(model):
+        optimizer = poptorch.optim.AdamW(model.parameters(), lr=0.1)
+        return poptorch.trainingModel(model, optimizer=optimizer), optimizer
+
+    (first, optimizer), (second, resumed), inputs = wrap(WithLoss()), wrap(WithLoss()), batch()
+    first(*batch())
+    torch.save([first.state_dict(), optimizer.state_dict()], tmp_path / "saved.pt")
+    weights, state = torch.load(tmp_path / "saved.pt", weights_only=True)
+    second.load_state_dict(weights)
+    resumed.load_state_dict(state)
+    first(*inputs)
+    second(*inputs)
+    assert_close(dict(first.state_dict()), dict(second.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda weights: torch.optim.Adagrad(weights), "not Adagrad"),
+        (lambda weights: torch.optim.Adam(weights, amsgrad=True), "amsgrad"),
+        (lambda weights: torch.optim.SGD(weights, 0.1, maximize=True), "maximize"),
+    ],
+)
+def test_other_optimizers_are_refused(make, message):
+    model = WithLoss()
+    with pytest.raises(poptorch.Error, match=message):
+        poptorch.trainingModel(model, optimizer=make(model.parameters()))
