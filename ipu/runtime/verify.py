@@ -195,10 +195,10 @@ def _compare(name: str, lowered: Lowered, expected: np.ndarray, actual: np.ndarr
     where = (name, node.name, node.op) if node else (name, "", "")
     if lowered.notes and actual.ndim == expected.ndim:  # leave out the rows that pad NonMaxSuppression's result
         padded_rightly = where[2] != "NonMaxSuppression" or (actual[len(expected) :] == -1).all()
-        actual = actual[(*map(slice, expected.shape), ...)] if padded_rightly else actual
+        actual = actual[tuple(map(slice, expected.shape))] if padded_rightly else actual
     if actual.shape != expected.shape:
         return Comparison(*where, np.inf, np.inf)
-    working = np.float32 if expected.dtype.kind == "f" else np.float64
+    working: Any = np.float32 if expected.dtype.kind == "f" else np.float64
     wanted, got = np.ravel(expected).astype(working, copy=False), np.ravel(actual).astype(working, copy=False)
     sizes = np.abs(wanted)
     ordinary = sizes < _MASK_FILL

@@ -75,6 +75,12 @@ def test_a_broadcast_constant_is_stored_small():
     assert sum(array.nbytes for array in (*model.variables.values(), *model.constants.values())) < 4096
 
 
+def test_an_empty_output_does_not_rest_on_an_empty_constant_which_popart_would_drop():
+    model = parse("g (float[2,3] x) => (y) { y = Slice(x, one, one) }", one=np.int64([1]))
+    assert all(array.size for array in import_onnx(model).model.constants.values())
+    assert_imports_faithfully(model, X)
+
+
 def test_lowered_nodes_are_named_after_their_source():
     model = parse("g (float[2,3] x) => (y) { y = HardSwish(x) }")
     model.graph.node[0].name = "/encoder/layer.3/act"

@@ -131,3 +131,23 @@ def test_ceil_mode_drops_a_window_that_starts_in_the_padding(size, kernel, strid
     ):
         feeds = {"x": x.numpy()}
         assert_same(run_imported(one_node(op, feeds, **attrs, **extra), feeds), {"y0": expected.numpy()})
+
+
+@pytest.mark.slow
+def test_a_llama_exported_at_opset_23_with_open_shapes():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=99, num_hidden_layers=1, use_cache=False, initializer_range=0.2, **sizes
+    )
+    module = transformers.LlamaForCausalLM(config).eval()
+    example = {"input_ids": torch.arange(16).reshape(2, 8), "attention_mask": torch.ones(2, 8, dtype=torch.int64)}
+    open_shapes = {name: dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC) for name in example}
+    options = {"opset_version": 23, "output_names": ["logits"], "dynamic_shapes": open_shapes, "verbose": False}
+    model = torch.onnx.export(module, (), kwargs=example, **options).model_proto
+    assert {"Attention", "RMSNormalization", "RotaryEmbedding"} <= {node.op_type for node in model.graph.node}
+
+    feeds = {"input_ids": np.arange(15).reshape(3, 5), "attention_mask": np.tri(3, 5, 2, np.int64)}
+    expected = module(**{name: torch.from_numpy(array) for name, array in feeds.items()}).logits
+    result = run_imported(model, feeds, shapes=dict.fromkeys(feeds, (3, 5)))
+    assert_same(result, {"logits": expected.detach().numpy()}, atol=1e-4)

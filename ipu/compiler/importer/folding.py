@@ -25,7 +25,8 @@ _STABLE = re.compile(
     "Sub|Tile|Trilu|Where|Xor"
 )
 _SHAPE_DATA = 64  # elements; larger inputs never decide a shape
-_NEVER = ("Bernoulli", "Dropout", "Multinomial", "NonMaxSuppression", "Random")
+# Ops that draw random numbers, hold subgraphs, or have rules that do better than a copy.
+_NEVER = re.compile("Bernoulli|Multinomial|Random.*|If|Loop|Scan|Dropout|Identity|NonMaxSuppression|Shape|Size")
 
 # Results that share their input's memory, given the result's Info. They keep weights from being copied.
 _VIEWS: dict[str, Callable[[Node, np.ndarray, Info], np.ndarray]] = {
@@ -67,7 +68,7 @@ def info_of(type_proto: onnx.TypeProto) -> Info | None:
 def fold(node: Node, inputs: Sequence[Value], opset: int) -> list[np.ndarray] | None:
     """The outputs of a standard node, or None if it must be lowered instead."""
     arrays = {f"x{index}": value.array for index, value in enumerate(inputs) if isinstance(value, Known)}
-    if len(arrays) < sum(map(bool, node.inputs)) or not arrays or node.op.startswith(_NEVER):
+    if len(arrays) < sum(map(bool, node.inputs)) or not arrays or _NEVER.fullmatch(node.op):
         return None
     if not all(map(is_plain, arrays.values())):
         return None

@@ -10,6 +10,7 @@ import onnx
 from ipu import builder as bF
 from ipu.builder.ir import Model, Node
 from ipu.builder.popart_ops import CONSTANT_INPUTS
+from ipu.builder.tensor import emit, parameter
 from ipu.compiler.importer.inputs import InputShapes, Shapes, fed_inputs
 from ipu.compiler.importer.problems import Problem, Refusal, UnsupportedModel, grouped
 from ipu.compiler.importer.reading import Source, name_of, opset_of, read_model
@@ -98,6 +99,10 @@ def _add_state(graph: onnx.GraphProto, scope: Scope) -> None:
 def _output(value: Value) -> bF.Tensor:
     if value is None or isinstance(value, list):
         raise Refusal("it is a sequence or an optional", "Export the model with plain tensors as outputs.")
+    if isinstance(value, Known) and not value.array.size:  # PopART drops empty constants, but slices to nothing
+        ones = bF.constant(np.ones((1,) * len(value.shape), value.dtype))
+        whole = bF.broadcast_to(ones, [max(size, 1) for size in value.shape])
+        return emit("Slice", whole, parameter([0] * whole.ndim), parameter(value.shape))
     return tensor_of(value)
 
 

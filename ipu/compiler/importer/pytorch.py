@@ -92,10 +92,8 @@ def _export(torch: Any, module: Any, tensors: tuple, inputs: list[str], outputs:
 
 
 def _bind(module: Any, example_inputs: Any) -> inspect.BoundArguments:
-    if isinstance(example_inputs, Mapping):
-        args, kwargs = (), example_inputs
-    else:
-        args, kwargs = example_inputs if isinstance(example_inputs, (tuple, list)) else (example_inputs,), {}
+    kwargs = example_inputs if isinstance(example_inputs, Mapping) else {}
+    args = example_inputs if isinstance(example_inputs, (tuple, list)) else () if kwargs else (example_inputs,)
     try:
         signature = inspect.signature(module.forward)
     except ValueError:  # a TorchScript module
@@ -108,7 +106,7 @@ def _bind(module: Any, example_inputs: Any) -> inspect.BoundArguments:
 
 def _by_name(arguments: inspect.BoundArguments) -> dict[str, Any]:
     """The arguments in the order of `args` and then `kwargs`, with those of `**kwargs` under their own names."""
-    named = {}
+    named: dict[str, Any] = {}
     for name, value in arguments.arguments.items():
         is_rest = arguments.signature.parameters[name].kind == inspect.Parameter.VAR_KEYWORD
         named.update(value if is_rest else {name: value})

@@ -50,8 +50,8 @@ def _row_numbers(indices: Tensor, sizes: tuple[int, ...]) -> Tensor:
     if len(sizes) != indices.shape[-1]:
         raise ValueError(f"its indices have {indices.shape[-1]} coordinates, for {len(sizes)} axes")
     if indices.value is not None and sizes:
-        columns = [wrap_indices(indices.value[..., axis], size).value for axis, size in enumerate(sizes)]
-        return bF.constant(np.ravel_multi_index(columns, sizes))  # type: ignore[call-overload]
+        columns = [np.asarray(wrap_indices(indices.value[..., axis], size).value) for axis, size in enumerate(sizes)]
+        return bF.constant(np.ravel_multi_index(columns, sizes))
     rows = None
     for axis, size in enumerate(sizes):
         position = wrap_indices(indices[..., axis], size)

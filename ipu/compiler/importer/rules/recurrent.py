@@ -104,7 +104,7 @@ def recurrent(
         inputs, own = _reversed(x, lengths) if backward else x, slice(side, side + 1)
         if plain:
             given = [inputs, weights[own], recurrences[own], biases[own], None, *(state[own] for state in states)]
-            options = {"linear_before_reset": linear_before_reset} if op == "GRU" else {}
+            options: dict[str, Any] = {"linear_before_reset": linear_before_reset} if op == "GRU" else {}
             y, *last = emit_many(op, given, 1 + len(states), hidden_size=size, **options)
             y, last = y[:, 0], [state[0] for state in last]
         else:

@@ -66,7 +66,7 @@ def _cubic_far(d: Any, a: float) -> Any:
 def _target(old: np.ndarray, scales: Floats | None, sizes: Ints | None, policy: str) -> tuple[np.ndarray, np.ndarray]:
     """The new sizes, and the scale of each axis."""
     if not sizes:
-        factors = np.reshape(scales, len(old))
+        factors = np.array(scales).reshape(len(old))
         return (old.astype(np.float32) * factors.astype(np.float32)).astype(np.int64), factors
     factors = np.reshape(sizes, len(old)) / old
     pick = choose("keep_aspect_ratio_policy", policy, {"stretch": None, "not_larger": np.min, "not_smaller": np.max})
@@ -131,7 +131,7 @@ def resize(
     chosen, crops = normalize_axes(axes, x.ndim), position is _crop_position
     olds = np.array([x.shape[axis] for axis in chosen])
     news, factors = _target(olds, scales, sizes, keep_aspect_ratio_policy)
-    bounds = np.reshape(roi, (2, -1)).tolist() if crops else [[0] * len(olds), [1] * len(olds)]
+    bounds = np.array(roi).reshape(2, -1).tolist() if crops else [[0] * len(olds), [1] * len(olds)]
     inside = np.ones((), bool)
     for axis, a in zip(chosen, map(Axis, olds.tolist(), news.tolist(), factors.tolist(), *bounds)):
         if a == (a.old, a.old, 1, 0, 1):
@@ -153,8 +153,10 @@ def resize(
 @lowering("Resize", until=10)
 def upsample(x: Tensor, scales: Floats, *, mode: str = "nearest") -> Tensor:
     for axis, scale in enumerate(scales):
-        options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil" if scale < 1 else "floor"}
-        x = resize(x, None, [scale], mode=mode, axes=[axis], **options)
+        way = "ceil" if scale < 1 else "floor"
+        x = resize(
+            x, None, [scale], mode=mode, axes=[axis], coordinate_transformation_mode="asymmetric", nearest_mode=way
+        )
     return x
 
 
