@@ -20,12 +20,12 @@ __all__ = ["EGDD", "SGD", "Accumulator", "Adam", "cosine", "piecewise"]
 Schedule = Callable[[int], float]
 Rate = Union[float, Schedule]
 
-_RANGES: dict[str, Callable[[float], bool]] = {
+_RANGES: dict[str, Callable[[Any], bool]] = {
     "0 or more": lambda x: 0 <= x < math.inf,
     "above 0": lambda x: 0 < x < math.inf,
     "from 0 to 1": lambda x: 0 <= x <= 1,
     "from 0 to below 1": lambda x: 0 <= x < 1,
-    "a whole number of 1 or more": lambda x: isinstance(x, Integral) and x >= 1,
+    "a whole number of 1 or more": lambda x: isinstance(x, Integral) and int(x) >= 1,
 }
 
 

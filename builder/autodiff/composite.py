@@ -6,7 +6,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from ipu.builder.autodiff.walk import differentiate, gradient, no_rule
+from ipu.builder.autodiff.walk import differentiate, fixed, gradient, no_rule
 from ipu.builder.cells import DEFAULT_ACTIVATIONS, Cell
 from ipu.builder.ir import Node
 from ipu.builder.ops.creation import zeros
@@ -82,7 +82,7 @@ def _resize(node: Node, dy: Tensor, y: Tensor, x: Tensor, roi: Any, scales: Any,
         if sizes is not None and sizes.size:
             same, target = old == new, [nothing, parameter([old, new])]
         else:
-            same, target = scales.value[axis] == 1, [as_tensor([1, scales.value[axis]], "float32")]
+            same, target = fixed(scales)[axis] == 1, [as_tensor([1, fixed(scales)[axis]], "float32")]
         if not same:
             matrix = emit("Resize", as_tensor(np.eye(old), x.dtype), nothing, *target, **node.own_attrs)
             dy = swapaxes(swapaxes(dy, axis, -1) @ matrix.T, axis, -1)

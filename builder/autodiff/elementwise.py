@@ -7,7 +7,7 @@ import math
 import operator
 from typing import Any, Callable
 
-from ipu.builder.autodiff.walk import RULES, gradient
+from ipu.builder.autodiff.walk import RULES, fixed, gradient
 from ipu.builder.ir import Node
 from ipu.builder.ops import elementwise as F
 from ipu.builder.ops import reductions
@@ -184,4 +184,4 @@ def divide_by_count(x: Tensor, count: Any) -> Tensor:
 @gradient("CumSum")
 def _cumsum(node: Node, dy: Tensor, y: Tensor, x: Tensor, axis: Tensor) -> Tensor:
     exclusive, reverse = node.attrs.get("exclusive", 0), node.attrs.get("reverse", 0)
-    return reductions.cumsum(dy, axis.value.item(), exclusive=bool(exclusive), reverse=not reverse)
+    return reductions.cumsum(dy, fixed(axis).item(), exclusive=bool(exclusive), reverse=not reverse)

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ipu.builder.autodiff.walk import RULES, gradient, no_gradient, sum_to_shape
+from ipu.builder.autodiff.walk import RULES, fixed, gradient, no_gradient, sum_to_shape
 from ipu.builder.ir import GRAPHCORE, Node
 from ipu.builder.ops.creation import zeros_like
 from ipu.builder.ops.elementwise import cast
@@ -56,7 +56,7 @@ def _split(node: Node, dys: list[Tensor | None], ys: list[Tensor], x: Tensor) ->
 
 @gradient("Tile")
 def _tile(node: Node, dy: Tensor, y: Tensor, x: Tensor, repeats: Tensor) -> Tensor:
-    copies = reshape(dy, [size for pair in zip(repeats.value.tolist(), x.shape) for size in pair])
+    copies = reshape(dy, [size for pair in zip(fixed(repeats).tolist(), x.shape) for size in pair])
     return reshape(sum_to_shape(copies, [size for dim in x.shape for size in (1, dim)]), x.shape)
 
 
@@ -75,7 +75,8 @@ def _unslice(dy: Tensor, shape: Sequence[int], slices: Sequence[slice]) -> Tenso
 
 @gradient("Slice")
 def _slice(node: Node, dy: Tensor, y: Tensor, x: Tensor, *parameters: Tensor | None) -> Tensor:
-    starts, ends, axes, steps = [None if p is None else p.value.tolist() for p in (*parameters, None, None)][:4]
+    given: list[list[int]] = [[] if p is None else fixed(p).tolist() for p in (*parameters, None, None)]
+    starts, ends, axes, steps = given[:4]
     slices = [slice(None)] * x.ndim
     for axis, *bounds in zip(axes or range(x.ndim), starts, ends, steps or [1] * len(starts)):
         slices[axis] = slice(*bounds)
@@ -92,7 +93,7 @@ def _pad(node: Node, dy: Tensor, y: Tensor, x: Tensor, pads: Tensor, *value: Ten
     mode = node.attrs.get("mode", "constant")
     if mode != "constant":
         raise no_gradient(node, f"padding in mode {mode!r}", "Pad with a constant, or concatenate slices")
-    return resize_edges(dy, -pads.value.reshape(2, -1).T)
+    return resize_edges(dy, -fixed(pads).reshape(2, -1).T)
 
 
 def resize_edges(x: Tensor, widths: Any) -> Tensor:

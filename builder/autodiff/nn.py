@@ -94,7 +94,8 @@ def _l1(node: Node, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
 @gradient("Nll")
 def _nll(node: Node, dy: Tensor, y: Tensor, x: Tensor, labels: Tensor) -> Tensor:
     labels = F.cast(labels, "int32")
-    picked, count = one_hot(labels, x.shape[-1], x.dtype), labels.size
+    picked = one_hot(labels, x.shape[-1], x.dtype)
+    count: Any = labels.size
     if "ignoreIndex" in node.attrs:
         counted = labels != node.attrs["ignoreIndex"]
         picked, count = picked * unsqueeze(indicator(counted, x), -1), F.maximum(sum(F.cast(counted, "float32")), 1)

@@ -10,7 +10,7 @@ import numpy as np
 from ipu.builder.autodiff.elementwise import divide_by_count
 from ipu.builder.autodiff.indexing import resize_edges, scatter_sum
 from ipu.builder.autodiff.walk import gradient
-from ipu.builder.ir import Node
+from ipu.builder.ir import Info, Node
 from ipu.builder.ops.elementwise import cast
 from ipu.builder.ops.indexing import gather
 from ipu.builder.ops.reductions import argmax, sum
@@ -30,7 +30,7 @@ class Window(NamedTuple):
     before: np.ndarray
 
     @classmethod
-    def of(cls, node: Node, wide: Tensor, narrow: Tensor, kernel: Sequence[int]) -> Window:
+    def of(cls, node: Node, wide: Tensor | Info, narrow: Tensor | Info, kernel: Sequence[int]) -> Window:
         rank = len(kernel)
         steps = [node.attrs.get(key, [1] * rank) for key in ("strides", "dilations")]
         pads = node.attrs.get("pads", [0] * rank)[:rank]
@@ -52,7 +52,9 @@ class Window(NamedTuple):
 
     def positions(self) -> tuple[np.ndarray, np.ndarray]:
         """For each [output, kernel element], the nearest flat position in the image, and whether it is inside."""
-        outputs, offsets = (np.indices(shape).reshape(len(shape), -1).T for shape in (self.narrow, self.kernel))
+        outputs, offsets = (
+            np.indices(shape.tolist()).reshape(len(shape), -1).T for shape in (self.narrow, self.kernel)
+        )
         places = outputs[:, None] * self.strides + offsets * self.dilations - self.before
         nearest = places.clip(0, self.wide - 1)
         return np.ravel_multi_index(tuple(np.moveaxis(nearest, -1, 0)), self.wide), (nearest == places).all(-1)
@@ -63,7 +65,7 @@ def _widen(narrow: Tensor, weight: Any, window: Window, groups: int) -> Tensor:
     short = np.maximum(-window.after, 0)
     # ONNX wants output_padding below the stride; what is beyond that is plain zeros.
     extra = np.minimum(short, window.strides - 1)
-    options = {"stride": window.strides, "padding": window.padding, "dilation": window.dilations, "groups": groups}
+    options: Any = {"stride": window.strides, "padding": window.padding, "dilation": window.dilations, "groups": groups}
     wide = conv_transpose(narrow, weight, output_padding=extra, **options)
     return resize_edges(wide, [(0, 0), (0, 0), *((0, rest) for rest in short - extra)])
 
@@ -75,7 +77,7 @@ def _weight_gradient(wide: Tensor, narrow: Tensor, window: Window, groups: int) 
     image = transpose(reshape(wide, [batch, groups, channels // groups, -1]), [2, 1, 0, 3])
     image = reshape(image, [channels // groups, groups * batch, *space])
     image = resize_edges(image, [(0, 0), (0, 0), *((0, min(after, 0)) for after in window.after)])
-    options = {"stride": window.dilations, "padding": window.padding, "dilation": window.strides, "groups": groups}
+    options: Any = {"stride": window.dilations, "padding": window.padding, "dilation": window.strides, "groups": groups}
     return swapaxes(conv(image, swapaxes(narrow, 0, 1), **options), 0, 1)
 
 

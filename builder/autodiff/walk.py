@@ -7,6 +7,8 @@ import operator
 from collections import defaultdict
 from typing import Any, Callable, Container, Iterable, Sequence
 
+import numpy as np
+
 from ipu.builder.graph import Graph, name_scope, op
 from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model, Node
 from ipu.builder.ops.creation import ones_like, zeros_like
@@ -55,6 +57,12 @@ def no_gradient(node: Node, what: str, advice: str) -> CompileError:
 
 def no_rule(node: Node) -> CompileError:
     return CompileError(f"{node} lies between the loss and a weight, and has no gradient rule here. {_DETACH}.")
+
+
+def fixed(tensor: Tensor) -> np.ndarray:
+    """The array of an input that PopART needs at compile time, which an imported model may hold as a variable."""
+    model = tensor.graph.model
+    return model.constants[tensor.name] if tensor.name in model.constants else model.variables[tensor.name]
 
 
 def sum_to_shape(x: Tensor, shape: Sequence[int]) -> Tensor:

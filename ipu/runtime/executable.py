@@ -32,6 +32,9 @@ class Step:
             self.buffers[name][self.count] = value
         self.count += 1
 
+    def feeds(self, index: int) -> Arrays:
+        return {name: buffer[index] for name, buffer in self.buffers.items()}
+
     def pad(self) -> None:
         """Repeat the last micro-batch, which unlike zeros is known to be valid input."""
         for buffer in self.buffers.values():

@@ -16,6 +16,7 @@ from ipu.builder.tensor import Tensor, emit
 from ipu.compiler.bundle import Subgraph
 from ipu.errors import CompileError
 from ipu.runtime.device import Device
+from ipu.runtime.executable import Step
 from ipu.runtime.training import Trainer
 
 
@@ -103,10 +104,10 @@ class GraphTrainer(Trainer):
         options.constantWeights = False
         return options
 
-    def _set_rate(self, rate: float) -> None:
-        self._pending.buffers[self._rate_input][:] = rate
+    def _set_rate(self, step: Step, rate: float) -> None:
+        step.buffers[self._rate_input][:] = rate
         if self.accumulation > 1:
-            self._pending.buffers[self._due_input][:] = self._runs + 1 == self.accumulation
+            step.buffers[self._due_input][:] = self._runs + 1 == self.accumulation
 
 
 def _true_after(tensors: Iterable[Tensor]) -> Tensor:

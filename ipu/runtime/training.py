@@ -68,6 +68,7 @@ class Trainer(Executable):
         self.job = instances.current()
         self.step_size = self.micro_batches_per_step = self.accumulation * replicas
         self.step = 0
+        self._ops = {node.op for node in subgraph.model.nodes}
         self._runs = 0  # since the last update
         self._pending = Step(model, 0)
 
@@ -88,14 +89,14 @@ class Trainer(Executable):
         self._pending = Step(self.model, self.step_size)
         if self.job.count > 1:
             first = self.job.index == 0
-            weights = self.read(self.slots).items()
+            weights = self.read(self.model.variables).items()
             self._write({name: self.job.allreduce_sum(w if first else np.zeros_like(w)) for name, w in weights})
 
     def new_step(self) -> Step:
         """Room for what the present step still lacks."""
         return Step(self.subgraph.model, self.step_size - self._pending.count)
 
-    def _set_rate(self, rate: float) -> None:
+    def _set_rate(self, step: Step, rate: float) -> None:
         raise NotImplementedError
 
     def run(self, step: Step) -> list[dict[str, np.ndarray]]:
@@ -103,36 +104,42 @@ class Trainer(Executable):
         waiting = pending.count
         try:
             for index in range(step.count):
-                pending.add({name: buffer[index] for name, buffer in step.buffers.items()})
+                pending.add(step.feeds(index))
                 if pending.count == pending.size:
                     results += self._train()[waiting:]
                     waiting = 0
             if pending.count > waiting:
-                results += self._rehearse()[waiting:]
+                results += self._rehearse(waiting)
         except BaseException:
             pending.count = waiting  # a micro-batch that failed must not fail the next call too
             raise
         return results
 
-    def _run_pending(self) -> list[dict[str, np.ndarray]]:
-        self._set_rate(self.optimizer.rate(self.step))
-        if any(node.op == "Dropout" for node in self.model.nodes):
+    def _run_step(self, step: Step) -> list[dict[str, np.ndarray]]:
+        self._set_rate(step, self.optimizer.rate(self.step))
+        if "Dropout" in self._ops:
             self.session.setRandomSeed(self.step)  # so that a resumed run drops the same elements
-        return super().run(self._pending)
+        return super().run(step)
 
     def _train(self) -> list[dict[str, np.ndarray]]:
-        results = self._run_pending()
+        results = self._run_step(self._pending)
         self._pending.count = 0
         self.step, self._runs = divmod(self.step * self.runs_per_step + self._runs + 1, self.runs_per_step)
         return results
 
-    def _rehearse(self) -> list[dict[str, np.ndarray]]:
-        """The results of a partial step. PopART cannot stop short, so a padded step is run and then undone."""
+    def _rehearse(self, first: int) -> list[dict[str, np.ndarray]]:
+        """The results of a partial step from `first` on. PopART cannot stop short, so it is padded, run and undone."""
+        step = self._pending
         if not any(name for _, name in leaves(self.subgraph.fetches)):
-            return [{}] * self._pending.count
+            return [{}] * (step.count - first)
+        if self._ops.isdisjoint(("CopyVarUpdate", "Dropout")):  # no result depends on its place in the step
+            step = Step(self.model, self.step_size)
+            for index in range(first, self._pending.count):
+                step.add(self._pending.feeds(index))
+            first = 0
         saved = self.read(self._tensors().values())
         try:
-            return self._run_pending()
+            return self._run_step(step)[first:]
         finally:
             self._write(saved)
 
@@ -263,7 +270,7 @@ class PopartTrainer(Trainer):
             userOptions=self.options(),
         )
 
-    def _set_rate(self, rate: float) -> None:
+    def _set_rate(self, step: Step, rate: float) -> None:
         if rate != self._rate:
             self._rate = rate
             self.session.updateOptimizerFromHost(self._popart_optimizer())

@@ -254,3 +254,31 @@ def test_a_tied_weight_must_stay_on_one_ipu(optimizer, home):
     with ipu.Session(graph, loss=h, optimizer=optimizer, device="sim") as training:
         list(training.stream([{"x": 1.0}] * training.micro_batches_per_step))
         assert training.weights()["w"] == pytest.approx(2 - 0.1 * 12)
+
+
+def test_a_frozen_weight_on_two_ipus_is_saved_once_and_restored_on_both():
+    with bF.Graph() as graph:
+        frozen, h = bF.variable(2.0, "frozen", trainable=False), bF.variable(1.0, "w")
+        for stage in range(2):
+            with bF.stage(stage):
+                h = h * frozen
+    with ipu.Session(graph, h, loss=h, optimizer=Accumulator(SGD(1), 3), device="sim") as training:
+        state = training.state()
+        assert set(state) == {"weights/w", "weights/frozen", "step", "version"}
+        training.load_state({**state, "weights/frozen": np.float32(3)})
+        assert list(training.stream([{}] * 3)) == [9] * 3
+        assert training.weights() == {"w": -8, "frozen": 3}
+
+
+def test_an_infeed_trains_every_replica_on_its_shard():
+    with bF.Graph() as graph:
+        queue = ipu.infeed.InfeedQueue()
+        queue.set_number_of_shards(2)
+        x = bF.placeholder("float32", [2])
+        enqueue = queue.split_inputs_and_generate_enqueue_ops([x])
+        loss = bF.sum(queue.generate_dequeue_op()[0] * bF.variable(1.0, "w"))
+    with ipu.Session(graph, loss, loss=loss, optimizer=Accumulator(SGD(1), 2), device="sim") as training:
+        for values in ([1, 2], [3, 6]):
+            training.run(enqueue, feed_dict={x: values})
+            assert training.run().tolist() == values
+        assert training.weights()["w"] == -2

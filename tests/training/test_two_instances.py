@@ -20,7 +20,8 @@ import sys
 sys.path[:0] = {[str(Path(__file__).parent), str(Path(__file__).parents[1])]}
 import numpy as np, ipu.instances
 from ipu.builder.optimizers import Accumulator
-from support.training import INITIAL, batches, session
+from ipu.sim import popart
+from support.training import INITIAL, batches, network, session
 from test_two_instances import OPTIMIZERS
 
 index = ipu.instances.current().index
@@ -30,6 +31,14 @@ for number, optimizer in enumerate(OPTIMIZERS):
         results = list(training.stream(batches(42)[index::2]))  # two steps and a part of a third
         assert (len(results), training.step) == (21, 2)
         np.savez(f"{{number}}-{{index}}.npz", **training.weights())
+
+graph, loss = network()
+device = popart.DeviceManager().createCpuDevice()
+raw = popart.TrainingSession(graph.builder.getModelProto(), popart.DataFlow(1, []), loss.name, popart.SGD({{}}), device)
+raw.broadcastWeights(1)
+found = np.empty((4, 4), np.float32)
+raw.readWeights(popart.PyWeightsIO({{"w1": found}}))
+assert np.allclose(found, INITIAL["w1"] + 1 - index, atol=1e-6)
 """
 
 
