@@ -70,6 +70,21 @@ class TensorLocationSettings:
     minElementsForReplicatedTensorSharding: int = 8192
 
 
+class BatchSerializationMethod(Enum):
+    UnrollDynamic, UnrollStatic, Loop = range(3)
+
+
+class BatchSerializationTransformContext(Enum):
+    Fwd, Bwd = range(2)
+
+
+@dataclass
+class BatchSerializationSettings:
+    factor: int = 0
+    method: BatchSerializationMethod = BatchSerializationMethod.UnrollDynamic
+    transformContext: BatchSerializationTransformContext = BatchSerializationTransformContext.Fwd
+
+
 class PatternsLevel(Enum):
     NoPatterns, Minimal, Default, All = range(4)
 
@@ -106,6 +121,7 @@ _DEFAULTS: dict[str, Any] = {
     },
     **_each("engineOptions convolutionOptions matmulOptions lstmOptions reportOptions gclOptions", {}),
     **_each("partialsTypeMatMuls customCodeletCompileFlags logDir", ""),
+    "batchSerializationSettings": BatchSerializationSettings(),
     "accumulateOuterFragmentSettings": AccumulateOuterFragmentSettings(),
     "numIOTiles": 0,
     "outlineSequenceBreakCost": 10000.0,

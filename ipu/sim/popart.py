@@ -48,6 +48,9 @@ from ipu.sim.optimizers import (
 from ipu.sim.options import (
     AccumulateOuterFragmentSchedule,
     AccumulateOuterFragmentSettings,
+    BatchSerializationMethod,
+    BatchSerializationSettings,
+    BatchSerializationTransformContext,
     MeanReductionStrategy,
     MergeVarUpdateType,
     Patterns,
@@ -78,6 +81,7 @@ __all__ = [
     "VirtualGraphMode", "InferenceSession",
     "TrainingSession", "AccumulateOuterFragmentSchedule", "AccumulateOuterFragmentSettings", "ClipNormSettings",
     "Optimizer", "OptimizerValue", "SGD", "ConstSGD", "SGDAccumulatorAndMomentum", "Adam", "AdamMode", "Adaptive",
+    "BatchSerializationMethod", "BatchSerializationSettings", "BatchSerializationTransformContext",
     "AdaptiveMode", "WeightDecayMode", "DataType",
     "OutOfMemoryException", "popart_exception", "popart_internal_exception", "popart_runtime_error",
     "poplar_application_runtime_error", "poplar_exception", "poplar_recoverable_runtime_error", "poplar_runtime_error",

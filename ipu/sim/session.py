@@ -129,7 +129,11 @@ class InferenceSession:
     def run(self, stepio: StepIO, debugName: str = "") -> None:
         engine = self._prepared("run")
         require(self._device.type != DeviceType.OfflineIpu, "An offline device compiles, but cannot run")
-        require(self._device.isAttached, "The device is detached. Call attach() first.")
+        # A device in software runs whether attached or not.
+        require(
+            self._device.isAttached or self._device.type != DeviceType.Ipu,
+            "The device is detached. Call attach() first.",
+        )
         if isinstance(stepio, PyStepIO) and stepio.asserts:
             self._check_buffers(stepio)
         count = math.prod(self._factors().values())
