@@ -1,6 +1,6 @@
 """distilgpt2 on the simulator against transformers, on the same cores and texts of mixed lengths.
 
-python benchmarks/scoring.py [--texts 64] [--batch 16]
+python benchmarks/scoring.py [--texts 32] [--batch 8]
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ def main(count: int, batch: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--texts", type=int, default=64)
-    parser.add_argument("--batch", type=int, default=16, help="texts in one of transformers' padded batches")
+    parser.add_argument("--texts", type=int, default=32)
+    parser.add_argument("--batch", type=int, default=8, help="texts in one of transformers' padded batches")
     options = parser.parse_args()
     main(options.texts, options.batch)

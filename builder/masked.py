@@ -31,8 +31,12 @@ def _plain(x: Any) -> Any:
     return x.tensor if isinstance(x, MaskedTensor) else x
 
 
+def _unmasked(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*map_leaves(_plain, args), **map_leaves(_plain, kwargs))
+
+
 def _pointwise(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
-    result = function(*map_leaves(_plain, args), **map_leaves(_plain, kwargs))
+    result = _unmasked(function, *args, **kwargs)
     masks = [x.mask for _, x in leaves((args, kwargs)) if isinstance(x, MaskedTensor)]
     return MaskedTensor(result, functools.reduce(operator.and_, masks)) if masks else result
 
@@ -225,4 +229,4 @@ def __getattr__(name: str) -> Callable[..., Any]:
         raise AttributeError(f"bF.masked has no {name!r}, and bF has no function of that name")
     if name in _ACTIVATIONS or hasattr(elementwise, name):
         return functools.partial(_pointwise, function)
-    return lambda *args, **kwargs: function(*map_leaves(_plain, args), **map_leaves(_plain, kwargs))
+    return functools.partial(_unmasked, function)

@@ -62,6 +62,9 @@ class LanguageModel:
 
     def save(self, folder: PathLike) -> None:
         """Write the bundle, and beside it the two files that the host needs."""
+        for path in (Path(folder, name) for name in self._files):
+            if path.exists() and not Path(folder, manifest.NAME).exists():
+                raise DataError(f"{path} is not part of a bundle, and would be overwritten. Choose another folder.")
         replace(self.bundle, host_subgraphs={}).save(folder)
         for name, path in self._files.items():
             write_atomically(Path(folder, name), path.read_bytes())
@@ -149,6 +152,9 @@ def _read_config(path: Path, model: PathLike) -> dict[str, Any]:
         raise DataError(f"{path} is not JSON: {error}") from None
     if not isinstance(config, dict) or config.get("model_type") != "gpt2":
         raise DataError(f"{model} is not a GPT-2, the one language model that is known here. Try {DEFAULT_MODEL}.")
+    for key in ("eos_token_id", "n_head", "n_layer"):
+        if key in config and (type(config[key]) is not int or config[key] < 0):
+            raise DataError(f"{path}: {key} must be a whole number, not {reprlib.repr(config[key])}.")
     return config
 
 

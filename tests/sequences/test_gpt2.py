@@ -33,7 +33,7 @@ def test_every_window_matches_transformers(tmp_path, monkeypatch, ipus):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("options", "tolerance"), [({}, 1e-3), ({"ipus": 4}, 1e-3), ({"precision": "float16"}, 0.2)])
+@pytest.mark.parametrize(("options", "tolerance"), [({}, 1e-3), ({"ipus": 4}, 1e-3), ({"precision": "float16"}, 0.1)])
 def test_distilgpt2_gives_the_recorded_scores(golden, options, tolerance):
     cases = json.loads((golden / "lm" / "distilgpt2.json").read_text(encoding="utf-8"))["cases"]
     with ipu.Session(LanguageModel(**options).bundle, device="sim") as session:

@@ -104,12 +104,18 @@ def test_a_saved_pipeline_scores_text_and_its_device_part_runs_alone(folder, ses
         ({"model_type": "bert"}, "not a GPT-2"),
         ({"activation_function": "relu"}, "activation_function = 'relu'"),
         ({"vocabulary": 100}, "only 100 tokens"),
+        ({"eos_token_id": None}, "eos_token_id must be a whole number"),
         ({"n_layer": 3}, "no tensor 'transformer.h.2"),
     ],
 )
 def test_another_model_is_refused(tmp_path, options, message):
     with pytest.raises(ipu.Error, match=message):
         LanguageModel(write_tiny_gpt2(tmp_path, **options))
+
+
+def test_saving_leaves_a_users_model_alone(folder):
+    with pytest.raises(ipu.Error, match="config.json is not part of a bundle"):
+        LanguageModel(folder).save(folder)
 
 
 def test_any_graph_can_offer_a_host_subgraph(tmp_path):

@@ -1,4 +1,4 @@
-"""A tiny GPT-2 with random weights, in the files that the model hub has. Its tokens are bytes, and one to end a text."""
+"""A tiny GPT-2 with random weights, in the hub's files. Its tokens are bytes, and one to end a text."""
 
 import json
 
