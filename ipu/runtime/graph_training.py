@@ -11,13 +11,12 @@ from ipu import instances
 from ipu.builder.autodiff import differentiate
 from ipu.builder.autodiff.walk import latest_place, place_of
 from ipu.builder.ir import GRAPHCORE, PIPELINE_STAGE, Model
-from ipu.builder.optimizers import EGDD, Accumulator
+from ipu.builder.optimizers import EGDD
 from ipu.builder.tensor import Tensor, emit
-from ipu.compiler.bundle import Subgraph
 from ipu.errors import CompileError
 from ipu.runtime.device import Device
 from ipu.runtime.executable import Step
-from ipu.runtime.training import Trainer
+from ipu.runtime.training import Task, Trainer
 
 
 class GraphTrainer(Trainer):
@@ -28,16 +27,8 @@ class GraphTrainer(Trainer):
 
     optimizer: EGDD
 
-    def __init__(
-        self,
-        subgraph: Subgraph,
-        loss: str,
-        trained: list[str],
-        optimizer: Accumulator,
-        device: Device,
-        replicas: int,
-        recompute: bool,
-    ) -> None:
+    def __init__(self, task: Task, device: Device, replicas: int) -> None:
+        subgraph, loss, trained, optimizer, recompute = task
         if recompute:
             raise CompileError(
                 "PopART recomputes only in a backward pass of its own, so EGDD cannot take recompute=True."

@@ -84,9 +84,9 @@ class Session:
         target: dict[str, Any] = {"ipus": self._ipus, "precision": self._precision}
         if self._training:
             loss, optimizer, recompute = self._training
-            plan = plan_training(source, fetches, self._name, loss, optimizer, recompute, **target)
+            task = plan_training(source, fetches, self._name, loss, optimizer, recompute, **target)
             kind = PopartTrainer if isinstance(optimizer.optimizer, PopartOptimizer) else GraphTrainer
-            self._subgraph, self._executable = plan[0], kind(*plan, optimizer, self._device, self.replicas, recompute)
+            self._subgraph, self._executable = task.subgraph, kind(task, self._device, self.replicas)
         else:
             ready = isinstance(source, Bundle) and fetches is None and target == {"ipus": None, "precision": "float32"}
             bundle = source if isinstance(source, Bundle) and ready else compile(source, fetches, **target)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 from dataclasses import replace
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
@@ -27,10 +27,20 @@ STATE_VERSION = 1
 _SCALAR_SLOTS = ("counter", "lr_scale")
 
 
+class Task(NamedTuple):
+    """What a session trains: the placed forward pass, the name of its loss, and the variables to change."""
+
+    subgraph: Subgraph
+    loss: str
+    trained: list[str]
+    optimizer: Accumulator
+    recompute: bool
+
+
 def plan_training(
     graph: Any, fetches: Any, name: str, loss: Any, optimizer: Accumulator, recompute: bool, **target: Any
-) -> tuple[Subgraph, str, list[str]]:
-    """The placed forward pass, the name of its loss, and the variables to train. `target` is for `compile`."""
+) -> Task:
+    """Check what is to be trained, and place it on IPUs. `target` is for `compile`."""
     if not isinstance(graph, Graph):
         raise CompileError("Training needs a Graph, since a Bundle is planned without a backward pass.")
     if not isinstance(loss, Tensor) or loss.size != 1 or loss.dtype.kind != "f":
@@ -52,7 +62,7 @@ def plan_training(
     subgraph = compile(graph, training=training, **target).subgraph()
     if not trained:
         raise CompileError(f"The loss {loss.name!r} depends on no variable that can be trained.")
-    return replace(subgraph, fetches=subgraph.fetches[0]), subgraph.fetches[1], trained
+    return Task(replace(subgraph, fetches=subgraph.fetches[0]), subgraph.fetches[1], trained, optimizer, recompute)
 
 
 class Trainer(Executable):
@@ -218,16 +228,8 @@ class PopartTrainer(Trainer):
 
     optimizer: PopartOptimizer
 
-    def __init__(
-        self,
-        subgraph: Subgraph,
-        loss: str,
-        trained: list[str],
-        optimizer: Accumulator,
-        device: Device,
-        replicas: int,
-        recompute: bool,
-    ) -> None:
+    def __init__(self, task: Task, device: Device, replicas: int) -> None:
+        subgraph, loss, trained, optimizer, recompute = task
         super().__init__(subgraph, _freeze_others(subgraph.model, trained), optimizer, device, replicas)
         self.loss, self.recompute, self._rate = loss, recompute, self.optimizer.rate(0)
         prefixes = self.optimizer.prefixes
