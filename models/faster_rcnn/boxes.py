@@ -15,7 +15,7 @@ _TINY = 1e-12  # stands in for the size of a padding box, which nothing may be d
 
 def anchors(image_size: Sequence[int], grid: Sequence[int], size: float, ratios: Sequence[float]) -> np.ndarray:
     """One level's anchors, [rows x columns x ratios, 4]. A ratio is height over width."""
-    tall = np.sqrt(np.float32(ratios))
+    tall = np.sqrt(np.array(ratios, np.float32))
     half = np.stack([1 / tall, tall], axis=1) * np.float32(size) / 2
     y, x = np.meshgrid(*(np.arange(cells) * (side // cells) for side, cells in zip(image_size, grid)), indexing="ij")
     centres = np.stack([x, y, x, y], axis=-1).reshape(-1, 1, 4)

@@ -22,6 +22,7 @@ _FIXED = (
     *(f"model.{key}" for key in ("train_stages", "channels", "hidden", "aspect_ratios", "anchor_sizes")),
     "optimizer.name",
     "training.seed",
+    "the starting weights",
     "the categories",
     "the number of training pictures",
 )
@@ -85,7 +86,7 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
 
 def changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """How the recipe differs from the checkpoint's, in words. A difference that it cannot go on with is an error."""
-    found = {key: f"{key} was {old.get(key)} and is now {new[key]}" for key in new if old.get(key) != new[key]}
+    found = {key: f"{key} changed from {old.get(key)} to {new[key]}" for key in new if old.get(key) != new[key]}
     refused = [text for key, text in found.items() if key in _FIXED]
     if refused:
         raise DataError(

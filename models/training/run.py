@@ -92,6 +92,7 @@ class Run:
         model, train = self.config.model, self._train
         self._recipe = {
             **self.config.flat(),
+            "the starting weights": Path(model.start).name,  # their folder may move
             "the categories": [list(item) for item in train.categories.items()],
             "the number of training pictures": len(train),
         }

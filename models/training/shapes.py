@@ -57,7 +57,7 @@ def write_shapes(annotations: Path, count: int, seed: int) -> None:
         picture.save(folder / f"{number:06d}.jpg", quality=90)
         images.append({"id": number, "file_name": f"{number:06d}.jpg", "width": _SIDE, "height": _SIDE})
         for kind, box in shapes:
-            x, y, width, height = *box[:2].tolist(), *(box[2:] - box[:2]).tolist()
+            x, y, width, height = np.concatenate([box[:2], box[2:] - box[:2]]).tolist()
             ids = {"id": len(objects) + 1, "image_id": number, "category_id": kind + 1}
             objects.append({**ids, "bbox": [x, y, width, height], "area": width * height, "iscrowd": 0})
     categories = [{"id": number, "name": name} for number, name in enumerate(_KINDS, start=1)]

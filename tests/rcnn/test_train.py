@@ -95,10 +95,10 @@ def test_a_run_goes_on_with_more_steps_but_not_as_another_model(tmp_path):
     constant = {"schedule": "constant"}
     train(tmp_path, out="straight", optimizer=constant, training={"steps": 2})
     train(tmp_path, optimizer=constant, training={"steps": 1})
-    assert "training.steps was 1 and is now 2" in train(tmp_path, optimizer=constant, training={"steps": 2}).output
+    assert "training.steps changed from 1 to 2" in train(tmp_path, optimizer=constant, training={"steps": 2}).output
     assert_same_run(tmp_path / "run", tmp_path / "straight")
     refused = train(tmp_path, model={"hidden": 9})
-    assert refused.exit_code == 1 and "cannot be resumed: model.hidden was 8 and is now 9" in refused.output
+    assert refused.exit_code == 1 and "cannot be resumed: model.hidden changed from 8 to 9" in refused.output
 
 
 def test_a_finished_run_only_writes_its_model_again(finished):
