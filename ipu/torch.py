@@ -159,12 +159,12 @@ def traced_node(
 
     class Node(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
-        def forward(context: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        def forward(context: Any, *tensors: torch.Tensor) -> Any:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", torch.jit.TracerWarning)
                 results = tuple(compute(*tensors))
             types[:] = map(torch._C.TensorType.create_from_tensor, results)
-            return results
+            return results if len(results) > 1 else results[0]  # torch 2.0 cannot export a tuple of one
 
         @staticmethod
         def symbolic(graph: Any, *values: Any) -> Any:
@@ -175,4 +175,5 @@ def traced_node(
                 result.setType(known)
             return results
 
-    return Node.apply(*inputs)
+    results = Node.apply(*inputs)
+    return results if len(types) > 1 else (results,)

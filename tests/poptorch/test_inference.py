@@ -309,7 +309,7 @@ def test_options_that_only_tune_are_accepted(sessions, tmp_path, monkeypatch):
         ("enableSyntheticData", lambda options: options.enableSyntheticData(True)),
         ("setAutomaticLossScaling", lambda options: options.Training.setAutomaticLossScaling(True)),
         ("enableStochasticRounding", lambda options: options.Precision.enableStochasticRounding(True)),
-        ("batchSerializationSettings", lambda options: options._Popart.set("batchSerializationSettings.factor", 2)),
+        ("executionPhaseSettings", lambda options: options._Popart.set("executionPhaseSettings.phases", 2)),
         ("several processes", lambda options: options.Distributed.configureProcessId(1, 2)),
     ],
 )

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+import ipu
 from ipu.sim import poptorch
 
 
@@ -139,6 +140,19 @@ def test_frozen_tied_and_padding_weights_and_modules_in_eval_mode_follow_torch()
     assert_trains_as_torch(model, batches, lambda weights: torch.optim.AdamW(weights, 0.01))
     head.weight = embed.weight
     assert_trains_as_torch(model, batches)
+
+
+def test_a_write_through_data_reaches_a_buffer_and_is_refused_for_a_parameter():
+    model = WithLoss(lambda y, target: F.mse_loss(y * written().data.add_(1).sum(), target))
+    model.register_buffer("steps", torch.zeros(1))
+
+    def written():
+        return model.steps if model.training else model.net[0].bias
+
+    poptorch.trainingModel(model, poptorch.Options().deviceIterations(2))(*batch())
+    assert model.steps.item() == 2
+    with pytest.raises(ipu.Error, match="Writing in place"):
+        poptorch.trainingModel(model.eval())(*batch())
 
 
 def test_dropout_drops_and_follows_the_seed():

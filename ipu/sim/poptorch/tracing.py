@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import io
+import sys
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
@@ -16,12 +17,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ipu.builder.ir import GRAPHCORE
+from ipu.sim.errors import NotSimulated
 from ipu.sim.poptorch.errors import Error, require
 from ipu.sim.poptorch.strategies import PipelinedExecution
 from ipu.torch import traced_node
 
 SCOPE = "block"  # with a number, the start of each node's name
 OUTSIDE = (-1, -1)  # the stage and IPU after a `with Block()` has ended
+_DETACHING = (torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__)
 _OTHER_LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
 _LOSSES = {getattr(functional, name) for name in dir(functional) if name.endswith("_loss") or name in _OTHER_LOSSES}
 # Only the tracing exporter runs Python as it is, hooks and all. Newer versions of torch must be asked for it.
@@ -82,7 +85,6 @@ def reduced(x: torch.Tensor, reduction: str) -> torch.Tensor:
 
 
 _REWRITTEN: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys([torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__], lambda x: mark("Detach", x)),
     functional.batch_norm: _batch_norm,
     functional.embedding: _embedding,
     functional.l1_loss: _from_elements(lambda x, y: (x - y).abs()),
@@ -105,6 +107,8 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self.result: Any = None  # of the module, for its structure
         self.assigned: list[str] = []  # the buffers that it changed
         self._stages: dict[str, int] = {}
+        self._buffers: set[int] = set()
+        self._detached: list[tuple[torch.Tensor, int]] = []
 
     def auto_id(self) -> str:
         self.next_id += 1
@@ -128,6 +132,8 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         if not torch._C._is_fwd_grad_enabled():  # inside an autograd.Function, whose no_grad is not the user's
             return function(*args, **(kwargs or {}))
         with self.scope():
+            if function in _DETACHING:
+                return self._detach(*args)
             result = _REWRITTEN.get(function, function)(*args, **(kwargs or {}))
             if not self.training:
                 return result
@@ -137,6 +143,14 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
                 return result
             return tree_map_only(torch.Tensor, lambda x: mark("Detach", x) if x.is_floating_point() else x, result)
 
+    def _detach(self, x: torch.Tensor) -> torch.Tensor:
+        """A buffer has no gradient anyway. Anything else is copied, so `x` would miss a write to the result."""
+        if not self.training or id(x) in self._buffers:
+            return x
+        copy = mark("Detach", x)
+        self._detached.append((copy, copy._version))
+        return copy
+
     def record(self, module: Any, arguments: Any, state: Mapping[str, torch.Tensor]) -> onnx.ModelProto:
         """The inputs are "input/0"... and then the state. The outputs are the result's and then `assigned`.
 
@@ -145,7 +159,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         """
         leaves, structure = tree_flatten(arguments)
         inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        trace = self
+        trace, stdout = self, sys.stdout
 
         class Flat(torch.nn.Module):  # type: ignore[misc]
             def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -153,16 +167,18 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
                 args, kwargs = tree_unflatten(
                     [next(supply) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], structure
                 )
-                return trace._call(module, args, kwargs, state, list(supply))
+                with redirect_stdout(stdout):
+                    return trace._call(module, args, kwargs, state, list(supply))
 
         names = [*(f"input/{index}" for index in range(len(inputs))), *state]
         tensors = [*(x.detach().clone() for x in inputs), *(as_weight(x) for x in state.values())]
         token, file = active.set(self), io.BytesIO()
         try:
-            with warnings.catch_warnings(), torch.enable_grad():
+            # The exporter prints reports of its own. What the module prints still shows.
+            with warnings.catch_warnings(), torch.enable_grad(), redirect_stdout(io.StringIO()):
                 warnings.simplefilter("ignore")  # of shapes that become fixed, and of training mode
                 torch.onnx.export(Flat(), tuple(tensors), file, input_names=names, **_EXPORT)
-        except torch.onnx.OnnxExporterError as error:
+        except torch.onnx.errors.OnnxExporterError as error:
             raise Error(f"The simulator could not trace {type(module).__name__}: {error}") from error
         finally:
             active.reset(token)
@@ -171,8 +187,11 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
     def _call(self, module: Any, args: Any, kwargs: Any, state: Mapping[str, Any], traced: Sequence[Any]) -> tuple:
         stand_ins = {id(old): new.to(old.dtype, copy=True) for old, new in zip(state.values(), traced)}
         versions = {key: tensor._version for key, tensor in stand_ins.items()}
+        self._buffers = {id(stand_ins[id(buffer)]) for buffer in module.buffers()}
         with _replaced(module, stand_ins), self:
             self.result = module(*args, **kwargs)
+        if any(copy._version != version for copy, version in self._detached):
+            raise NotSimulated("Writing in place to the result of .detach() or .data is not simulated. Clone it first.")
         self.assigned = [name for name, old in state.items() if stand_ins[id(old)]._version != versions[id(old)]]
         outputs = [leaf for leaf in tree_flatten(self.result)[0] if isinstance(leaf, torch.Tensor)]
         require(outputs, f"{type(module).__name__} returns no tensor")
