@@ -421,5 +421,5 @@ def _custom(node: Node, model: Model, *inputs: Info) -> list[Info]:
         raise UnknownShape(
             f"{node}: no loaded library has the op {node.domain}.{node.op}. Call ipu.custom_ops.load(folder) first."
         )
-    outputs = custom_ops.infer(node.domain, node.op, node.own_attrs, list(inputs))
+    outputs = custom_ops.infer(node.domain, node.op, node.own_attrs, list(inputs), outputs=len(node.outputs))
     return [Info(tuple(shape), np.dtype(dtype)) for shape, dtype in outputs]

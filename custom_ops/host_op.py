@@ -6,13 +6,15 @@ import ctypes
 import numbers
 import os
 import threading
+import warnings
 import weakref
 from typing import Any, Mapping, Sequence, Tuple
 
 import numpy as np
 
+from ipu import sdk
 from ipu.custom_ops import native
-from ipu.custom_ops.library import host_library
+from ipu.custom_ops.library import host_library, needs_sdk
 from ipu.errors import CompileError, Error, ShapeError
 
 Spec = Tuple[Tuple[int, ...], np.dtype]
@@ -54,7 +56,7 @@ class _Instance:
             self.library.ipu_host_set_string(self.handle, name.encode(), text, len(text))
             return
         values, count = (list(value), len(value)) if np.ndim(value) == 1 else ([value], -1)
-        if all(isinstance(item, numbers.Integral) and -(2**63) <= item < 2**63 for item in values):
+        if all(isinstance(item, numbers.Integral) and -(2**63) <= int(item) < 2**63 for item in values):
             self.library.ipu_host_set_ints(self.handle, name.encode(), _c_array(ctypes.c_int64, values), count)
         elif all(isinstance(item, numbers.Real) for item in values):
             self.library.ipu_host_set_floats(self.handle, name.encode(), _c_array(ctypes.c_float, values), count)
@@ -122,13 +124,32 @@ class HostOp:
         ]
 
 
-def infer(domain: str, op_type: str, attributes: Mapping[str, Any], inputs: Specs) -> list[Spec]:
-    """The (shape, dtype) of each output, from the op's own `setup`."""
-    return _Instance(domain, op_type, attributes, inputs).outputs
+def infer(domain: str, op_type: str, attributes: Mapping[str, Any], inputs: Specs, *, outputs: int = 1) -> list[Spec]:
+    """The (shape, dtype) of each output, from the op's own `setup`.
+
+    For an op that only the SDK can build they come from its shape inference function, which is told of `outputs`.
+    """
+    if not needs_sdk(domain, op_type):
+        return _Instance(domain, op_type, attributes, inputs).outputs
+    # graphcore/popart, willow/src/builder_impl.cpp: runShapeInference, then getValueInfoProto.
+    popart = sdk.import_popart()
+    builder = popart.Builder()
+    ids = [builder.addInputTensor(popart.TensorInfo(np.empty(shape, dtype))) for shape, dtype in inputs]
+    try:
+        results = builder.customOp(op_type, 1, domain, ids, dict(attributes), outputs)
+        return [(tuple(builder.getTensorShape(y)), np.dtype(builder.getTensorDtypeString(y))) for y in results]
+    except popart.popart_exception as error:
+        raise ShapeError(
+            f"{domain}.{op_type} builds only with the SDK, so its output shapes must come from a "
+            f"popart::RegisterShapeInferenceFunction. PopART says: {error}"
+        ) from error
 
 
 def estimate(domain: str, op_type: str, attributes: Mapping[str, Any], inputs: Specs) -> dict[str, int]:
     """`HostOp.profile` without data: floats are drawn from [0, 1), always the same, and the rest are zero."""
+    if needs_sdk(domain, op_type):
+        warnings.warn(f"{domain}.{op_type} builds only with the SDK, so estimates leave it out.", stacklevel=2)
+        return dict.fromkeys((*_SUMMED, "peak_tile_bytes"), 0)
     op = HostOp(domain, op_type, attributes, inputs, checks=False)
     rng = np.random.default_rng(0)
     op.run([rng.random(shape, np.float32).astype(dtype) * (np.dtype(dtype).kind == "f") for shape, dtype in inputs])

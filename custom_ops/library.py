@@ -78,6 +78,21 @@ def source_files(folder: PathLike) -> dict[str, bytes]:
     return sources.contents
 
 
+def needs_sdk(domain: str, op_type: str) -> bool:
+    """Whether an op is loaded for the SDK, and uses more of it than the stand-in has."""
+    library = _providers.get((domain, op_type))
+    return library is not None and library.sdk and not _builds_for_host(library)
+
+
+@lru_cache(maxsize=None)
+def _builds_for_host(library: Library) -> bool:
+    try:
+        build(library.source, sdk=False)
+    except CompileError:
+        return False
+    return True
+
+
 def host_library(domain: str, op_type: str) -> Path:
     """The host build that has an op, made now if it is our NMS or was loaded only for the SDK."""
     library = _providers.get((domain, op_type))

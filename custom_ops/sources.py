@@ -32,7 +32,8 @@ class Sources:
             raise Error(f"{folder} is not a folder. Give the folder that holds the op's .cpp files.")
         units = sorted(path for path in root.iterdir() if path.suffix.lower() in _SUFFIXES and path.name[0] != ".")
         contents: dict[str, bytes] = {}
-        codelets, programs = [], []
+        codelets: list[Path] = []
+        programs: list[Path] = []
         for unit in units:
             libraries = _follow(unit, root, contents)
             on_host = any(name.startswith("popart/") or name == "poplar/Graph.hpp" for name in libraries)

@@ -123,8 +123,8 @@ def build_for_host(sources: Sources) -> Path:
                 raise CompileError(f"{error}{_explain_missing(str(error))}") from None
         exports = work / "exports"
         exports.write_text("{ global: ipu_host_*; local: *; };")
-        link = ["-shared", "-Wl,-z,defs", "-Xlinker", f"--version-script={exports}", runtime.result() / "runtime.o"]
-        _run([*compiler, *extra, *link, *objects, "-o", work / LIBRARY])
+        link = ["-shared", "-Wl,-z,defs", "-Xlinker", f"--version-script={exports}"]
+        _run([*compiler, *extra, *link, runtime.result() / "runtime.o", *objects, "-o", work / LIBRARY])
         for path in (*objects, exports):
             path.unlink()
 

@@ -6,12 +6,7 @@
 
 namespace nms {
 
-using poplar::InOut;
-using poplar::Input;
-using poplar::MultiVertex;
-using poplar::Output;
-using poplar::Vector;
-using poplar::Vertex;
+using namespace poplar;
 
 namespace {
 

@@ -26,8 +26,8 @@ using popart::TensorInfo;
 const popart::OperatorIdentifier kDetect = {"ai.graphcore", "Nms", 1};
 const popart::OperatorIdentifier kPropose = {"ai.graphcore", "nms", 1};
 
-// Over the whole batch. Both fit one IPU, and they are far above what any detector makes.
-constexpr int64_t kMaxScores = 1 << 24, kMaxBoxes = 1 << 22, kMaxDetections = 1 << 20;
+// Over the whole batch. They are about what one IPU holds, and far above what any detector makes.
+constexpr int64_t kMaxScores = 1 << 24, kMaxBoxes = 1 << 22, kMaxDetections = 1 << 20, kMaxImages = 1 << 14;
 
 // PopART's errors format a vector only if popart/util.hpp happens to be included.
 std::string text(const popart::Shape &shape) {
@@ -74,10 +74,11 @@ void checkInputs(bool proposes, const std::vector<TensorInfo> &in, int64_t detec
                 text(scores.shape()));
   // As doubles, since absurd dimensions would overflow an integer.
   const double batch = scores.dim(0), count = batch * scores.dim(1);
-  if (count > kMaxBoxes || count * (perClass ? scores.dim(2) : 1) > kMaxScores || batch * detections > kMaxDetections)
-    throw error("scores {} with numDetections {} are too many. A batch may have {} boxes, {} scores and {} "
+  if (batch > kMaxImages || count > kMaxBoxes || count * (perClass ? scores.dim(2) : 1) > kMaxScores ||
+      batch * detections > kMaxDetections)
+    throw error("scores {} with numDetections {} are too many. A batch may have {} images, {} boxes, {} scores and {} "
                 "detections: split it, or take the top k first",
-                text(scores.shape()), detections, kMaxBoxes, kMaxScores, kMaxDetections);
+                text(scores.shape()), detections, kMaxImages, kMaxBoxes, kMaxScores, kMaxDetections);
 }
 
 std::vector<TensorInfo> outputInfos(const popart::OperatorIdentifier &opid, const std::vector<TensorInfo> &in,

@@ -7,11 +7,7 @@
 
 namespace nms {
 
-using poplar::InOut;
-using poplar::Input;
-using poplar::Output;
-using poplar::Vector;
-using poplar::Vertex;
+using namespace poplar;
 
 // For a holder of some boxes: removes the last winner, multiplies the keys of its class by
 // exp(-IoU^2 / sigma), and offers the best that is left. Column c of box i has the class labels[i] + c.
@@ -41,18 +37,20 @@ private:
   // Returns whether the offer is out of date. A negative key rises as it decays, and may overtake it.
   bool decay() {
     const Box won = boxOf(&winner[1]);
+    const unsigned wonBox = winnerTags[kRow] - firstRow, wonLabel = winnerTags[kLabel], *label = labels.begin();
+    const T *corner = corners.begin();
+    const float offered = offer[0];
+    float *row = keys.begin();
     bool stale = false;
-    for (unsigned i = 0; i < labels.size(); ++i) {
-      const unsigned column = winnerTags[kLabel] - labels[i];
-      if (column >= classes || keys[i * classes + column] == kAbsent)
+    for (unsigned i = 0, count = labels.size(); i < count; ++i, row += classes, corner += 4) {
+      const unsigned column = wonLabel - label[i];
+      if (column >= classes || row[column] == kAbsent)
         continue;
-      const bool isWinner = firstRow + i == winnerTags[kRow];
-      const float overlap = iou(won, boxOf(&corners[4 * i]));
-      if (isWinner || overlap > 0.0f) {
-        float &key = keys[i * classes + column];
-        const float decayed = key * std::exp(-(overlap * overlap) / sigma);
-        stale |= key == offer[0] || decayed >= offer[0];
-        key = !isWinner && decayed > floor ? decayed : kAbsent;
+      const float overlap = iou(won, boxOf(corner));
+      if (i == wonBox || overlap > 0.0f) {
+        const float decayed = row[column] * std::exp(-(overlap * overlap) / sigma);
+        stale |= row[column] == offered || decayed >= offered;
+        row[column] = i != wonBox && decayed > floor ? decayed : kAbsent;
       }
     }
     return stale;

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -174,6 +175,28 @@ def test_loading_for_the_sdk(sdk, folder, monkeypatch):
     monkeypatch.setattr(native, "open_library", opened.append)
     assert [custom_ops.load(folder).path] == opened
     assert custom_ops.folder_of("com.example", "BoxArea") == folder
+
+
+def test_an_op_that_only_the_sdk_can_build(sdk, folder, monkeypatch):
+    """Its shapes come from popart.Builder, and the planner counts it as free."""
+    monkeypatch.setattr(native, "open_library", lambda path: None)
+    custom_ops.load(folder)
+    monkeypatch.setenv("FAIL", "g++")
+    popart = Mock(popart_exception=LookupError)
+    monkeypatch.setattr(ipu.sdk, "import_popart", lambda: popart)
+    builder = popart.Builder()
+    builder.customOp.return_value = ["y", "z"]
+    builder.getTensorShape.side_effect = {"y": [3], "z": []}.get
+    builder.getTensorDtypeString.side_effect = {"y": "float32", "z": "int32"}.get
+    request = "com.example", "BoxArea", {"offset": 1.0}, [((3, 4), np.float16)]
+
+    assert custom_ops.infer(*request, outputs=2) == [((3,), np.float32), ((), np.int32)]
+    builder.customOp.assert_called_once_with("BoxArea", 1, "com.example", [builder.addInputTensor()], request[2], 2)
+    with pytest.warns(UserWarning, match="estimates leave it out"):
+        assert custom_ops.estimate(*request)["cycles"] == 0
+    builder.getTensorShape.side_effect = LookupError("y is not an known tensor")
+    with pytest.raises(ipu.Error, match="must come from a popart::RegisterShapeInferenceFunction"):
+        custom_ops.infer(*request)
 
 
 def test_what_makes_a_new_build(sdk, folder, tmp_path, monkeypatch):

@@ -77,7 +77,7 @@ def test_map_refuses_mixed_types():
         grow("map", np.float32([1]), np.float16([1]), np.float32([1]))
 
 
-@given(st.sampled_from(["f2", "f4", "i4", "u4"]), st.integers(1, 70), st.booleans(), st.booleans(), st.data())
+@given(st.sampled_from(["f2", "f4", "i4", "u4"]), st.integers(1, 200), st.booleans(), st.booleans(), st.data())
 def test_top_k_is_stable(dtype, n, largest, descending, data):
     k = data.draw(st.integers(1, n))
     x = np.random.default_rng(n).integers(-9, 9, (2, n)).astype(dtype)

@@ -4,7 +4,9 @@
 
 #include <popart/opmanager.hpp>
 #include <popart/popx/devicex.hpp>
+#include <popart/popx/opx.hpp>
 #include <popart/popx/opxmanager.hpp>
+#include <popart/region.hpp>
 #include <popart/shapeinference.hpp>
 
 namespace ipu_host {

@@ -69,12 +69,8 @@ void fillWithJunk(const poplar::Tensor &t) {
 } // namespace
 
 void apply(const std::vector<Move> &moves) {
-  for (const Move &move : moves) {
-    if (move.bytes == 4) // The usual size in a transposed tensor, and far quicker when the compiler knows it.
-      std::memcpy(move.to, move.from, 4);
-    else
-      std::memcpy(move.to, move.from, move.bytes);
-  }
+  for (const Move &move : moves)
+    copyBytes(move.to, move.from, move.bytes);
 }
 
 void addGather(std::vector<Move> &moves, const poplar::Tensor &from, char *to) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <deque>
 #include <functional>
 #include <ipu_host/codelet.hpp>
@@ -31,6 +32,16 @@ std::string shapeText(const std::vector<std::size_t> &shape);
 std::size_t bytesOf(poplar::Type type);
 double loadNumber(poplar::Type type, const char *from);
 void storeNumber(poplar::Type type, double value, char *to);
+
+// Words and boxes are what gathers mostly move, and they move far quicker when the compiler knows their size.
+inline void copyBytes(char *to, const char *from, std::size_t bytes) {
+  if (bytes == 4)
+    std::memcpy(to, from, 4);
+  else if (bytes == 16)
+    std::memcpy(to, from, 16);
+  else
+    std::memcpy(to, from, bytes);
+}
 
 // Memory that starts on a cache line, so that the host's vector loads do not straddle two.
 class Buffer {

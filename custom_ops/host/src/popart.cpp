@@ -3,7 +3,9 @@
 
 #include <popart/opmanager.hpp>
 #include <popart/popx/devicex.hpp>
+#include <popart/popx/opx.hpp>
 #include <popart/popx/opxmanager.hpp>
+#include <popart/region.hpp>
 #include <popart/shapeinference.hpp>
 #include <popart/util.hpp>
 #include <poputil/Util.hpp>
@@ -32,6 +34,8 @@ int64_t TensorInfo::dim(int i) const {
 
 int64_t TensorInfo::nelms() const { return ipu_host::product(shape_szt()); }
 
+view::Regions Op::modifies(InIndex) const { return {}; }
+view::Regions Op::aliases(InIndex, OutIndex) const { return {}; }
 void Op::setup() { throw error("the Op has no setup()"); }
 const std::vector<GradInOutMapper> &Op::gradInputInfo() const { throw error("the Op is not a gradient op"); }
 const std::map<int, int> &Op::gradOutToNonGradIn() const { throw error("the Op is not a gradient op"); }

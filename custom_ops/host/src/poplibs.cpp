@@ -31,7 +31,7 @@ LibraryCall rowLookup(const std::string &name, const poplar::Tensor &t, const po
     for (std::size_t i = 0; i < lookups; ++i) {
       if (wanted[i] >= rows)
         fail(name, ": offset ", wanted[i], " is outside the ", rows, " rows of tensor '", t.view().name(), "'");
-      std::memcpy(writes[0] + i * rowBytes, reads[0] + wanted[i] * rowBytes, rowBytes);
+      copyBytes(writes[0] + i * rowBytes, reads[0] + wanted[i] * rowBytes, rowBytes);
     }
   };
   return {{t, offsets}, {result}, run, {}, 0};

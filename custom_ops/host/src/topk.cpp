@@ -46,20 +46,17 @@ public:
   Sorter(std::size_t batch, std::size_t n, popops::TopKParams params) : batch(batch), n(n), params(params) {}
 
   template <class T> void run(const char *from, char *topKeys, char *positions) {
-    items.resize(n);
-    spare.resize(n);
+    const std::size_t k = params.k;
     for (std::size_t b = 0; b < batch; ++b) {
       const T *keys = reinterpret_cast<const T *>(from) + b * n;
-      // Without stableSort, ties may come in any order. Reversing them shows an op that counts on one.
-      sort(keys, params.largest, !params.stableSort);
+      T *top = reinterpret_cast<T *>(topKeys) + b * k;
+      unsigned *at = reinterpret_cast<unsigned *>(positions) + b * k;
+      select(keys, at);
       if (params.sortOrder == (params.largest ? popops::SortOrder::ASCENDING : popops::SortOrder::DESCENDING))
-        std::stable_sort(items.begin(), items.begin() + params.k, [](Item a, Item b) { return a.rank > b.rank; });
-      T *top = reinterpret_cast<T *>(topKeys) + b * params.k;
-      unsigned *at = reinterpret_cast<unsigned *>(positions) + b * params.k;
-      for (std::size_t i = 0; i < params.k; ++i) {
-        at[i] = items[i].position;
-        top[i] = keys[at[i]];
-      }
+        std::stable_sort(at, at + k, [&](unsigned x, unsigned y) {
+          return rankOf(keys[params.largest ? x : y]) < rankOf(keys[params.largest ? y : x]);
+        });
+      std::transform(at, at + k, top, [keys](unsigned position) { return keys[position]; });
     }
   }
 
@@ -68,28 +65,58 @@ private:
     std::uint32_t rank, position;
   };
   static constexpr unsigned kBits = 11, kDigits = 3, kValues = 1u << kBits;
+  using Histograms = std::array<std::array<std::uint32_t, kValues>, kDigits>;
 
-  template <class T> void sort(const T *keys, bool descending, bool reverseTies) {
-    std::array<std::array<std::uint32_t, kValues>, kDigits> starts{};
-    for (std::uint32_t i = 0; i < n; ++i) {
-      const std::uint32_t position = reverseTies ? n - 1 - i : i;
-      items[i] = {rankOf(keys[position]) ^ -std::uint32_t{descending}, position};
-      for (unsigned d = 0; d < kDigits; ++d)
-        ++starts[d][items[i].rank >> d * kBits & (kValues - 1)];
+  static unsigned digit(Item item, unsigned d) { return item.rank >> d * kBits & (kValues - 1); }
+
+  // Writes the positions of the best k, best first.
+  template <class T> void select(const T *keys, unsigned *best) {
+    const std::uint32_t flip = params.largest ? ~0u : 0u, count = n;
+    // Without stableSort, ties may come in any order. Reversing them shows an op that counts on one.
+    const std::uint32_t first = params.stableSort ? 0 : count - 1, stride = params.stableSort ? 1 : -1;
+    items.resize(count);
+    spare.resize(count);
+    masked.resize(count);
+    // Masked inputs are mostly one key, which sorts last. Setting it aside leaves little to sort. A sample finds it.
+    std::uint32_t mask = 0;
+    for (std::uint32_t i = 0; i < count; i += 61)
+      mask = std::max(mask, rankOf(keys[i]) ^ flip);
+
+    Histograms starts{};
+    Item *from = items.data(), *to = spare.data(), *end = from;
+    unsigned *maskedEnd = masked.data();
+    for (std::uint32_t i = 0, position = first; i < count; ++i, position += stride) {
+      const Item item{rankOf(keys[position]) ^ flip, position};
+      if (item.rank == mask) {
+        *maskedEnd++ = position;
+      } else {
+        *end++ = item;
+        ++starts[0][digit(item, 0)], ++starts[1][digit(item, 1)], ++starts[2][digit(item, 2)];
+      }
     }
-    for (unsigned d = 0; d < kDigits; ++d) {
+    const std::size_t sorted = end - from;
+    for (unsigned d = 0; d < kDigits; ++d, std::swap(from, to)) {
       std::uint32_t total = 0;
       for (auto &start : starts[d])
         total += std::exchange(start, total);
-      for (const Item item : items)
-        spare[starts[d][item.rank >> d * kBits & (kValues - 1)]++] = item;
-      items.swap(spare);
+      for (std::size_t i = 0; i < sorted; ++i)
+        to[starts[d][digit(from[i], d)]++] = from[i];
     }
+
+    // The sample may have missed keys that are worse still; they follow the ones set aside.
+    const Item *item = from, *const last = from + sorted;
+    unsigned *const bestEnd = best + params.k;
+    while (best != bestEnd && item != last && item->rank < mask)
+      *best++ = item++->position;
+    best = std::copy_n(masked.data(), std::min(maskedEnd - masked.data(), bestEnd - best), best);
+    while (best != bestEnd)
+      *best++ = item++->position;
   }
 
   std::size_t batch, n;
   popops::TopKParams params;
   std::vector<Item> items, spare;
+  std::vector<unsigned> masked;
 };
 
 } // namespace

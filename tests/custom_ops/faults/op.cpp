@@ -2,8 +2,11 @@
 #include <functional>
 #include <map>
 #include <popart/opmanager.hpp>
+#include <popart/popx/opx.hpp>
 #include <popart/popx/opxmanager.hpp>
+#include <popart/region.hpp>
 #include <popart/shapeinference.hpp>
+#include <poplar/Graph.hpp>
 
 using namespace poplar;
 

@@ -2,6 +2,7 @@
 #include <functional>
 #include <map>
 #include <popart/opmanager.hpp>
+#include <popart/popx/opx.hpp>
 #include <popart/popx/opxmanager.hpp>
 #include <popops/Cast.hpp>
 #include <popops/DynamicSlice.hpp>

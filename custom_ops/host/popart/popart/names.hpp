@@ -15,4 +15,9 @@ using OpDomain = std::string;
 using OpType = std::string;
 using OpVersion = unsigned;
 
+namespace view {
+class Region;
+using Regions = std::vector<Region>;
+} // namespace view
+
 } // namespace popart

@@ -4,7 +4,6 @@
 #include <memory>
 #include <popart/attributes.hpp>
 #include <popart/operatoridentifier.hpp>
-#include <popart/region.hpp>
 #include <popart/tensorinfo.hpp>
 
 namespace popart {
@@ -34,8 +33,8 @@ public:
   virtual std::unique_ptr<Op> clone() const = 0;
   virtual float getSubgraphValue() const = 0;
   virtual void setup();
-  virtual view::Regions modifies(InIndex) const { return {}; }
-  virtual view::Regions aliases(InIndex, OutIndex) const { return {}; }
+  virtual view::Regions modifies(InIndex) const;
+  virtual view::Regions aliases(InIndex, OutIndex) const;
   virtual void appendAttributes(OpSerialiserBase &) const {}
   virtual void appendOutlineAttributes(OpSerialiserBase &) const {}
   virtual bool requiresRandomSeed() const { return false; }

@@ -16,7 +16,5 @@ private:
   bool empty;
 };
 
-using Regions = std::vector<Region>;
-
 } // namespace view
 } // namespace popart

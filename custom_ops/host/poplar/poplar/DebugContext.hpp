@@ -32,6 +32,7 @@ public:
   DebugContext(std::string name) : id(std::move(name)) {}
   DebugContext(const DebugNameAndId &parent, std::string name = "") : id(parent, std::move(name)) {}
   DebugContext(const DebugContext &parent, std::string name) : id(parent.id, std::move(name)) {}
+  DebugContext(const DebugInfo &, std::string name = "") : id(std::move(name)) {}
   DebugContext(DebugContext &&) = default; // As in Poplar, a context moves and is never copied.
   std::string getPathName() const { return id.getPathName(); }
 

@@ -1,10 +1,20 @@
 #pragma once
 
 #include <functional>
-#include <popart/popx/opx.hpp>
+#include <map>
+#include <memory>
+#include <popart/error.hpp>
+#include <popart/operatoridentifier.hpp>
 
 namespace popart {
+
+// Only declared, as in PopART, so that a missing #include shows here too.
+class Op;
+
 namespace popx {
+
+class Devicex;
+class Opx;
 
 class OpxManager {
 public:
