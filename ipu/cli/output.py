@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from typing import Any, Iterable, Iterator, Sequence, TypeVar
 
 import click
@@ -20,7 +21,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 
 
 def note(message: str) -> None:
-    click.echo(message, err=True)
+    print(message, file=sys.stderr)  # a progress bar takes over sys.stderr, to keep such lines above itself
 
 
 def print_json(value: Any) -> None:
