@@ -14,7 +14,7 @@ import onnx
 from onnx import numpy_helper
 
 from ipu.builder.dtypes import BOOL, FLOAT16, FLOAT32, INT32, from_onnx_code
-from ipu.builder.ir import GRAPHCORE, Info, Model, Node
+from ipu.builder.ir import GRAPHCORE, OPSET, Info, Model, Node
 from ipu.builder.popart_ops import CONSTANT_INPUTS, FLOAT_ONLY, POPART_TYPES, REDUCTIONS, is_custom
 from ipu.errors import ShapeError
 
@@ -213,9 +213,21 @@ def _reverse(node: Node, model: Model, x: Info) -> list[Info]:
     return [x]
 
 
-@_rule("DepthToSpace Slice", GRAPHCORE)
-def _as_in_onnx(node: Node, model: Model, x: Info) -> list[Info]:
-    return _by_onnx(replace(node, domain=""), replace(model, opset=9 if node.op == "Slice" else 11))
+@_rule("DepthToSpace", GRAPHCORE)
+def _depth_to_space(node: Node, model: Model, x: Info) -> list[Info]:
+    return _by_onnx(replace(node, domain=""), replace(model, opset=OPSET))
+
+
+@_rule("Slice")
+@_rule("Slice", GRAPHCORE)
+def _slice(node: Node, model: Model, x: Info, *bounds: Info) -> list[Info]:
+    """Before opset 10, and in Graphcore's form, the bounds are attributes."""
+    if bounds:
+        return _by_onnx(replace(node, domain=""), model)
+    shape = list(x.shape)
+    for axis, start, end in zip(node.attrs.get("axes") or range(len(shape)), node.attrs["starts"], node.attrs["ends"]):
+        shape[axis] = len(range(shape[normalize_axis(axis, len(shape))])[start:end])
+    return [Info(tuple(shape), x.dtype)]
 
 
 @_rule("Init", GRAPHCORE)
@@ -226,8 +238,9 @@ def _init(node: Node, model: Model) -> list[Info]:
 @_rule("Scatter ScatterElements")
 def _scatter(node: Node, model: Model, x: Info, indices: Info, values: Info) -> list[Info]:
     normalize_axis(node.attrs.get("axis", 0), len(x.shape))
-    fits = indices.dtype.kind in "iu" and indices.shape == values.shape and len(values.shape) == len(x.shape)
-    _require(fits, "needs an integer index for each value, and values of the input's rank")
+    _require(len(indices.shape) == len(values.shape) == len(x.shape), "needs three tensors of one rank")
+    enough = all(np.less_equal(indices.shape, values.shape))
+    _require(indices.dtype.kind in "iu" and enough, "needs integer indices, and a value for each")
     return [Info(x.shape, _common_dtype(x, values))]
 
 

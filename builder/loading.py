@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 from ipu.builder.dtypes import convert, from_onnx_code
 from ipu.builder.inference import infer
-from ipu.builder.ir import OPSET, Info, Model, Node
+from ipu.builder.ir import GRAPHCORE, OPSET, Info, Model, Node
 from ipu.builder.popart_ops import CONSTANT_INPUTS, FOLDED, is_custom
 from ipu.errors import DataError, ShapeError
 
@@ -66,7 +66,8 @@ def resolve(model: Model, *, fold: bool = True) -> Model:
     nodes, model.nodes = model.nodes, []
     old, model.opset = model.opset, OPSET
     for node in nodes:
-        node = _upgrade(node, model) if old < OPSET and not node.domain else node
+        if (old < OPSET and not node.domain) or (node.domain, node.op) == (GRAPHCORE, "Slice"):
+            node = _upgrade(node, model)
         value = _fold(node, model) if fold or node.op in ("Shape", "ConstantOfShape") else None
         if value is not None:
             model.constants[node.outputs[0]], model.info[node.outputs[0]] = value, Info.of(value)
@@ -120,7 +121,7 @@ def _upgrade(node: Node, model: Model) -> Node:
         else:
             inputs.append("")
     if node.op in ("Resize", "Upsample"):
-        attrs.update(nearest_mode="pytorch")  # PopART's own mode, which rounds down from asymmetric positions
+        attrs.setdefault("nearest_mode", "pytorch")  # PopART's own mode, which rounds down from asymmetric positions
         inputs.insert(1, constant("roi", np.zeros(0, np.float32)))
         return replace(node, op="Resize", inputs=inputs, attrs=attrs)
     return replace(node, inputs=inputs, attrs=attrs)
@@ -158,7 +159,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 def _fold(node: Node, model: Model) -> np.ndarray | None:
     """The node's value, if PopART would compute it on the host."""
-    if is_custom(node) or (node.domain and node.op == "Slice"):
+    if is_custom(node):
         return None
     if node.op == "Shape" and node.inputs[0] in model.info:
         return np.array(model.info[node.inputs[0]].shape, np.int64)

@@ -99,6 +99,10 @@ class Builder(builder.Builder):
     getInt64NodeAttribute = getFloatNodeAttribute = getStringNodeAttribute = _attribute
     getInt64VectorNodeAttribute = getFloatVectorNodeAttribute = getStringVectorNodeAttribute = _attribute
 
+    def removeNodeAttribute(self, attributeName: str, nodeOutputNames: str | Iterable[str]) -> None:
+        self._attribute(attributeName, nodeOutputNames)
+        del self._attributes(nodeOutputNames)[attributeName]
+
     def hasVirtualGraph(self) -> bool:
         return IPU_NUMBER in self._settings
 

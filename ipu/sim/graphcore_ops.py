@@ -55,11 +55,6 @@ def _depth_to_space(t: Translator, node: Node, x: str) -> str:
     return t(node.op, x, **node.own_attrs)
 
 
-@rule("Slice", GRAPHCORE)
-def _slice(t: Translator, node: Node, x: str) -> str:
-    return t(node.op, x, *(longs(node.attrs[key]) for key in ("starts", "ends", "axes") if node.attrs.get(key)))
-
-
 @rule("BitwiseXnor", GRAPHCORE)
 def _bitwise_xnor(t: Translator, node: Node, *inputs: str) -> str:
     return _bitwise_not(t, node, _bitwise(t, replace(node, op="BitwiseXor"), *inputs))
@@ -139,14 +134,20 @@ def _dynamic_slice(t: Translator, node: Node, x: str, offsets: str, *buffer: str
 
 @rule("DynamicUpdate DynamicAdd DynamicZero", GRAPHCORE)
 def _dynamic_update(t: Translator, node: Node, x: str, offsets: str, *update: str) -> str:
-    info = t.info(node)
-    flat = t.reshape(x, [-1])
-    places = _dynamic_slice(t, node, t.constant(longs(range(info.size)).reshape(info.shape)), offsets)
-    places = t.reshape(places, [-1])
-    zeros = t("Expand", np.zeros(1, carrier(info.dtype)), t("Shape", places))
-    values = t.reshape(update[0], [-1]) if update else zeros
-    reduction = "add" if node.op == "DynamicAdd" else "none"
-    return t.reshape(t("ScatterElements", flat, places, values, reduction=reduction), info.shape)
+    """Slices along each axis in turn, and then writes each slice back into the one before it."""
+    shape, levels = list(t.info(node).shape), []
+    for (axis, positions), size in zip(_positions(t, node, offsets), node.attrs["sizes"]):
+        shape[axis] = size
+        along = t.reshape(positions, [-1] + [1] * (len(shape) - axis % len(shape) - 1))
+        levels.append((x, t("Expand", along, longs(shape)), axis))
+        x = t("Gather", x, positions, axis=axis)
+    part = (
+        t.reshape(update[0], shape) if update else t("Expand", np.zeros(1, carrier(t.info(node).dtype)), longs(shape))
+    )
+    part = t("Add", x, part) if node.op == "DynamicAdd" else part
+    for whole, places, axis in reversed(levels):
+        part = t("ScatterElements", whole, places, part, axis=axis)
+    return part
 
 
 def _reduced(t: Translator, node: Node, losses: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from dataclasses import replace
 from typing import Sequence
 
 from ipu.builder.builder import RECOMPUTE
@@ -48,19 +47,17 @@ def _assign_ipus(model: Model, options: SessionOptions, available: int) -> dict[
 
 
 def _check_sharing(model: Model, ipus: dict[Node, int]) -> None:
+    """Inputs need no check: PopART streams one to the first IPU that uses it, and copies it on (interipucopy.cpp)."""
     users = defaultdict(set)
     for node in model.nodes:
         for name in node.inputs:
             users[name].add(ipus[node])
-    for kind, names, remedy in (
-        ("input stream", model.inputs, "Pass it through an Identity on the first of them."),
-        ("weight", model.variables, "Put its users on one IPU, or give each its own copy."),
-    ):
-        for name in names:
-            require(
-                len(users[name]) <= 1,
-                f"In a pipeline the {kind} {name!r} may feed only one IPU, not {sorted(users[name])}. {remedy}",
-            )
+    for name in model.variables:
+        require(
+            len(users[name]) <= 1,
+            f"In a pipeline the weight {name!r} may feed only one IPU, not {sorted(users[name])}. "
+            "Put its users on one IPU, or give each its own copy.",
+        )
 
 
 def assign_stages(model: Model, options: SessionOptions, available: int) -> dict[Node, int]:
@@ -90,7 +87,7 @@ def assign_stages(model: Model, options: SessionOptions, available: int) -> dict
             require(made_in.get(name, 0) <= stage, f"{node} in stage {stage} uses {name!r} from a later stage")
         made_in.update(dict.fromkeys(filter(None, node.outputs), stage))
     if staged or options.virtualGraphMode == VirtualGraphMode.Manual:
-        _check_sharing(replace(model, inputs=[]) if explicit else model, ipus)
+        _check_sharing(model, ipus)
     merged = list(itertools.accumulate(int(homes[n] != homes[max(n - 1, 0)]) for n in numbers))
     return {node: merged[stage] for node, stage in stages.items()}
 

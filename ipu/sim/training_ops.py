@@ -128,7 +128,7 @@ def _batch_norm(t: Translator, node: Node, x: str, scale: str, bias: str, *runni
     y = t.reshape(t("BatchNormalization", x, scale, bias, *batch, epsilon=epsilon), info.shape)
     if len(node.outputs) == 1:
         return [y]
-    if node.attrs.get("unbiased_variance"):
+    if node.domain:  # whatever its unbiased_variance attribute says
         count = info.size // channels.size
         batch[1] = t("Mul", batch[1], floats(count / max(count - 1, 1)))
     batch = [t.reshape(statistic, channels.shape) for statistic in batch]

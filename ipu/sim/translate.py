@@ -155,6 +155,7 @@ def _reshape(t: Translator, node: Node, x: str, *shape: str) -> str:
 
 
 @rule("Expand Tile Slice CumSum")
+@rule("Slice", GRAPHCORE)
 def _with_long_parameters(t: Translator, node: Node, x: str, *parameters: str) -> str:
     given = [name and longs(t.fixed(node, index)) for index, name in enumerate(parameters, start=1)]
     return t(node.op, x, *given, **node.own_attrs)
@@ -252,6 +253,9 @@ def _gather(t: Translator, node: Node, x: str, indices: str) -> str:
 
 @rule("Scatter ScatterElements")
 def _scatter(t: Translator, node: Node, x: str, indices: str, values: str) -> str:
+    shape = t.info(node, 1).shape
+    if t.info(node, 2).shape != shape:  # as in torch, values beyond the indices are left out
+        values = t("Slice", values, longs([0] * len(shape)), longs(shape))
     return t("ScatterElements", x, unsigned(t, node, 1, indices), values, axis=node.attrs.get("axis", 0))
 
 

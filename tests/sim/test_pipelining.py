@@ -54,7 +54,6 @@ TWO = ((0, 0), (1, 1))
         (chain((0, 0), (1, 2)), {}, "no gap"),
         (chain((0, 0), (1, 0), (1, 1)), {}, "Stage 0 is on IPU 0, but"),
         (chain((1, 1), (0, 0)), {}, "from a later stage"),
-        (chain(*TWO, second="x"), {}, "input stream 'x' may feed only one IPU"),
         (chain(*TWO, second="shared"), {}, "weight 'shared' may feed only one IPU"),
         (chain((0, 0), (None, 1)), {}, "every op has an IPU"),
         (chain((None, None)), {}, "Manual, but no op is placed"),

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ipu.sim import popart
 from support.popart_scripts import apply, builder, options, run, session
 
+PIPELINE = {"enablePipelining": True, "virtualGraphMode": popart.VirtualGraphMode.Manual}
+
 
 def f32(*values):
     return np.array(values, np.float32)
@@ -49,7 +51,7 @@ def test_narrow_integers_serve_as_sizes_and_indices():
 
     assert apply(one_hot, np.int32([2]), f32(0, 7)).tolist() == [[0, 0, 7]]
     assert apply(fives, f32(1, 2)).tolist() == [6, 7]
-    assert apply(lambda b, *x: b.aiOnnx.scatter(x), f32(0, 0), np.uint32([1]), f32(4), opset=10).tolist() == [0, 4]
+    assert apply(lambda b, *x: b.aiOnnx.scatter(x), f32(0, 0), np.uint32([1]), f32(4, 9), opset=10).tolist() == [0, 4]
 
 
 def resize(b, x, scales=None, sizes=None, **attributes):
@@ -74,6 +76,18 @@ def resize(b, x, scales=None, sizes=None, **attributes):
 )
 def test_resize(arguments, expected):
     assert_allclose(apply(lambda b, x: resize(b, x, **arguments), f32(0, 4, 8)), expected, atol=1e-5)
+
+
+def test_resize_at_opset_10_rounds_as_torch_unless_told_otherwise():
+    def build(b, x, **attributes):
+        y = b.aiOnnx.resize([x, b.aiOnnx.constant(f32(0.51))])
+        for name, value in attributes.items():
+            b.addNodeAttribute(name, value, {y})
+        return y
+
+    x = np.arange(6, dtype=np.float32)
+    assert apply(build, x, opset=10).tolist() == [0, 1, 3]
+    assert apply(lambda b, x: build(b, x, nearest_mode="round_prefer_floor"), x, opset=10).tolist() == [0, 2, 4]
 
 
 def test_resize_works_out_its_size_in_float32():
@@ -170,7 +184,7 @@ def test_scatter_reduce_without_initial_values(reduction, expected):
     ("build", "expected"),
     [
         (lambda b, x: b.aiGraphcore.reshape(x, [-1, 2]), [[1, 2], [3, 4]]),
-        (lambda b, x: b.aiGraphcore.slice([x], [-1], [1], [0]), [2, 3]),
+        (lambda b, x: b.aiGraphcore.slice([x], [-1], [-5], [0]), [1, 2, 3]),
         (lambda b, x: b.aiGraphcore.scaledadd([x, x], 2.0, 0.5), [2.5, 5, 7.5, 10]),
         (
             lambda b, x: b.aiGraphcore.depthtospace([b.aiGraphcore.reshape(x, [1, 4, 1, 1])], 2, "CRD"),
@@ -197,20 +211,48 @@ def test_batch_normalization_of_an_empty_tensor():
     assert apply(build, np.ones((0, 2, 1), np.float32), f32(1, 1)).shape == (0, 2, 1)
 
 
-def test_only_an_explicit_pipeline_streams_an_input_to_two_ipus():
+def test_an_input_may_feed_two_ipus_of_a_pipeline():
     b = builder()
     x = y = b.addInputTensor("FLOAT", [1])
     for number in range(2):
         with b.virtualGraph(number), b.pipelineStage(number), b.outlineAttributes({}):
             y = b.aiOnnx.add([x, y])
             assert (b.getVirtualGraph(), b.getPipelineStage(), b.getVirtualGraph(y)) == (number,) * 3
-    pipelined = {"enablePipelining": True, "virtualGraphMode": popart.VirtualGraphMode.Manual, "batches": 2, "ipus": 2}
-    with pytest.raises(popart.popart_exception, match="may feed only one IPU"):
-        session(b, [y], **pipelined)
+    made = session(b, [y], batches=2, ipus=2, **PIPELINE)
+    assert run(made, {x: f32(1, 2)})[y].tolist() == [[3], [6]]
+
+
+def test_only_an_explicit_pipeline_may_have_one_ipu():
+    def build(b, x):
+        with b.virtualGraph(0):
+            return b.aiOnnx.neg([x])
+
     explicit = options()
     explicit.enableExplicitIR(True)
     chosen = {name: value for name, value in vars(explicit).items() if value is True}
-    assert run(session(b, [y], **chosen, **pipelined), {x: f32(1, 2)})[y].tolist() == [[3], [6]]
+    assert apply(build, f32(1), **chosen, **PIPELINE).tolist() == [-1]
+    with pytest.raises(popart.popart_exception, match="more than one IPU"):
+        apply(build, f32(1), **PIPELINE)
+
+
+def test_graphcores_batch_normalization_always_keeps_the_unbiased_variance():
+    def variance(opset):
+        def build(b, x, ones):
+            return getattr(b, opset).batchnormalization([x, *[ones] * 4], 5, momentum=0)[2]
+
+        return apply(build, f32([[1, 3]]), f32(1)).item()
+
+    assert (variance("aiOnnx"), variance("aiGraphcore")) == (1, 2)
+
+
+def test_dynamic_updates_on_two_axes():
+    def updated(op, *arrays):
+        return apply(lambda b, *x: getattr(b.aiGraphcore, op)(x, [1, 0], [2, 1]), ones, np.uint32([1, 1]), *arrays)
+
+    ones = np.ones((2, 3), np.float32)
+    assert updated("dynamicupdate", f32([5, 6])).tolist() == [[1, 1, 1], [1, 5, 6]]
+    assert updated("dynamicadd", f32([5, 6])).tolist() == [[1, 1, 1], [1, 6, 7]]
+    assert updated("dynamiczero").tolist() == [[1, 1, 1], [1, 0, 0]]
 
 
 def test_synthetic_data_is_refused():
