@@ -349,7 +349,11 @@ def scatter_index_shape(node: Node, values: Info, indices: Info) -> tuple[int, .
 
 @_rule("ScatterReduce", GRAPHCORE)
 def _scatter_reduce(node: Node, model: Model, values: Info, indices: Info, *initial: Info) -> list[Info]:
-    places, axis = scatter_index_shape(node, values, indices), node.attrs.get("axis", -1)
+    places, axis = (
+        scatter_index_shape(node, values, indices),
+        normalize_axis(node.attrs.get("axis", -1), len(values.shape)),
+    )
+    _require(node.attrs["axis_size"] > 0, "axis_size must be above 0")
     shape = list(places)
     if node.attrs.get("enable_index_broadcast", 1):
         shape = list(values.shape)

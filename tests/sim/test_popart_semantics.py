@@ -142,6 +142,8 @@ def lstm(b, x, **attributes):
         (lambda b, x: lstm(b, x, activations=["Sigmoid", "Tanh", "Relu"]), "must be the same"),
         (lambda b, x: lstm(b, x, activations=["Elu"]), "must be Relu, Sigmoid or Tanh"),
         (lambda b, x: lstm(b, x, hidden_size=2), "hidden_size does not match"),
+        (lambda b, x: b.aiGraphcore.scatterreduce([x, x], 1, axis=3), "axis 3 is out of range"),
+        (lambda b, x: b.aiGraphcore.scatterreduce([x, x], 0), "axis_size must be above 0"),
         (lambda b, x: b.aiGraphcore.multiconv, "aiGraphcore.multiconv is not in the simulator"),
     ],
 )
