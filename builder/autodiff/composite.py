@@ -10,7 +10,7 @@ from ipu.builder.autodiff.walk import differentiate, fixed, gradient, no_rule
 from ipu.builder.cells import DEFAULT_ACTIVATIONS, Cell
 from ipu.builder.ir import Node
 from ipu.builder.ops.creation import zeros
-from ipu.builder.ops.elementwise import identity, tanh
+from ipu.builder.ops.elementwise import identity, tanh, where
 from ipu.builder.ops.nn import relu, sigmoid
 from ipu.builder.ops.shapes import concat, pad, split, swapaxes
 from ipu.builder.roi_align import pyramid_align
@@ -30,11 +30,11 @@ def _through(function: Callable[..., Any], dys: Sequence[Tensor | None], *inputs
 @gradient("RNN GRU LSTM")
 def _recurrent(node: Node, dys: list[Tensor | None], ys: list[Tensor], *inputs: Tensor | None) -> list[Tensor | None]:
     names = [name.lower() for name in node.attrs.get("activations", DEFAULT_ACTIVATIONS[node.op])]
-    unusual = "clip" in node.attrs or node.attrs.get("input_forget") or any(node.inputs[4:5] + node.inputs[7:])
+    unusual = "clip" in node.attrs or node.attrs.get("input_forget") or any(node.inputs[7:])
     if unusual or node.attrs.get("direction", "forward") != "forward" or not set(names) <= _ACTIVATIONS.keys():
         raise no_rule(node)
 
-    def unrolled(x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: None = None, *given: Any) -> Any:
+    def unrolled(x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Any = None, *given: Any) -> Any:
         _, gates, size = r.shape
         b = zeros([1, 2 * gates], x.dtype) if b is None else b
         starts = [*given, None, None][: 1 + (node.op == "LSTM")]
@@ -42,10 +42,16 @@ def _recurrent(node: Node, dys: list[Tensor | None], ys: list[Tensor], *inputs: 
         activations = [_ACTIVATIONS[name] for name in names]
         cell = Cell(r[0].T, b[0, gates:], None, activations, None, node.attrs.get("linear_before_reset", 0), 0)
         outputs = []
-        for share in split(x @ w[0].T + b[0, :gates], len(x)):
-            state = getattr(cell, node.op.lower())(share[0], *state)
-            outputs.append(state[0])
-        return [concat(outputs), *state]
+        for time, share in enumerate(split(x @ w[0].T + b[0, :gates], len(x))):
+            new = getattr(cell, node.op.lower())(share[0], *state)
+            if lengths is None or node.op != "LSTM":  # in PopART only an LSTM reads them
+                state = new
+                outputs.append(new[0])
+            else:
+                live = lengths[:, None] > time
+                state = [where(live, now, before) for now, before in zip(new, state)]
+                outputs.append(where(live, new[0], 0))
+        return [concat(outputs), outputs[-1], *state[1:]]
 
     return _through(unrolled, dys, *inputs)
 

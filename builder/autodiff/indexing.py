@@ -12,8 +12,8 @@ from ipu.builder.ir import GRAPHCORE, Node
 from ipu.builder.ops.creation import zeros_like
 from ipu.builder.ops.elementwise import cast
 from ipu.builder.ops.indexing import gather, put_along_axis, take_along_axis
-from ipu.builder.ops.shapes import concat, flip, pad, reshape, split, transpose
-from ipu.builder.tensor import Tensor, emit
+from ipu.builder.ops.shapes import concat, flip, pad, reshape, split, stack, transpose
+from ipu.builder.tensor import Tensor, as_tensor, emit
 
 _SMALL_TABLE, _MOST_READERS = 2**20, 9
 
@@ -138,6 +138,12 @@ def _scatter(node: Node, dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, valu
     kept = emit("ScatterElements", dy, indices, zeros_like(values), axis=axis)
     reached = dy[tuple(slice(None if other == axis else dim) for other, dim in enumerate(indices.shape))]
     return kept, None, take_along_axis(reached, indices, axis)
+
+
+@gradient("OneHot")
+def _one_hot(node: Node, dy: Tensor, y: Tensor, indices: Tensor, depth: Tensor, values: Tensor) -> Any:
+    hot = emit("OneHot", indices, depth, as_tensor([0, 1], dy.dtype), **node.own_attrs)
+    return None, None, stack([(dy * (1 - hot)).sum(), (dy * hot).sum()])
 
 
 @gradient("TopK")

@@ -135,7 +135,7 @@ class TrainingSession(InferenceSession):
         weights = [name for name in model.variables if name not in variable_updates(model)]
         model.info[_SEED] = model.info[self._loss]
         graph = Graph(model)
-        sources = [*weights, *(name for name in anchored if name in model.info)]
+        sources = [*weights, *(name for name in anchored if name in model.info and model.info[name].dtype.kind == "f")]
         try:
             found = differentiate(Tensor(self._loss, graph), sources, Tensor(_SEED, graph))
         except CompileError as error:

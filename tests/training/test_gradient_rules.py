@@ -58,8 +58,10 @@ def resize(x, scales, **attrs):
     return emit("Resize", x, *(as_tensor(values, "float32") for values in ([], scales)), **attrs)
 
 
-def recurrent(op, outputs, **attrs):
-    return lambda *xs: sum(emit_many(op, [*xs[:4], None, *xs[4:]], outputs, hidden_size=2, **attrs))
+def recurrent(op, outputs, lengths=None, **attrs):
+    return lambda *xs: sum(
+        emit_many(op, [*xs[:4], lengths and as_tensor(lengths), *xs[4:]], outputs, hidden_size=2, **attrs)
+    )
 
 
 ROIS = np.array([[0.5, 1, 4, 3.5], [2, 0, 2.5, 4]], np.float32)
@@ -184,6 +186,8 @@ CASES = {
     "GRU": (recurrent("GRU", 2), (3, 2, 3), (1, 6, 3), (1, 6, 2), (1, 12), (1, 2, 2)),
     "GRU as torch has it": (recurrent("GRU", 2, linear_before_reset=1), (3, 2, 3), (1, 6, 3), (1, 6, 2), (1, 12)),
     "LSTM": (recurrent("LSTM", 3), (3, 2, 3), (1, 8, 3), (1, 8, 2), (1, 16), (1, 2, 2), (1, 2, 2)),
+    "LSTM with lengths": (recurrent("LSTM", 3, [3, 1]), (3, 2, 3), (1, 8, 3), (1, 8, 2), (1, 16)),
+    "OneHot": (lambda values: emit("OneHot", as_tensor(LABELS), as_tensor(4), values), (2,)),
     "avg_pool": (lambda x: bF.avg_pool(x, 3, stride=2, padding=1), IMAGE),
     "avg_pool of the inside": (lambda x: bF.avg_pool(x, 3, stride=2, padding=1, count_include_pad=False), IMAGE),
 }

@@ -272,7 +272,7 @@ def test_a_frozen_weight_on_two_ipus_is_saved_once_and_restored_on_both():
 
 def test_an_infeed_trains_every_replica_on_its_shard():
     with bF.Graph() as graph:
-        queue = ipu.infeed.InfeedQueue()
+        queue = ipu.infeed.InfeedQueue(1)
         queue.set_number_of_shards(2)
         x = bF.placeholder("float32", [2])
         enqueue = queue.split_inputs_and_generate_enqueue_ops([x])
