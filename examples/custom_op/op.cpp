@@ -60,10 +60,9 @@ public:
   }
 };
 
-const popart::OpCreator<BoxAreaOp> opCreator(
-    popart::OpDefinitions({{id, popart::OpDefinition()}}),
-    [](const popart::OpCreatorInfo &info) -> std::unique_ptr<popart::Op> { return std::make_unique<BoxAreaOp>(info); },
-    true);
+std::unique_ptr<popart::Op> create(const popart::OpCreatorInfo &info) { return std::make_unique<BoxAreaOp>(info); }
+
+const popart::OpCreator<BoxAreaOp> opCreator(popart::OpDefinitions({{id, popart::OpDefinition()}}), create, true);
 const popart::popx::OpxCreator<BoxAreaOpx> opxCreator(id);
 
 } // namespace
