@@ -8,9 +8,10 @@ from typing import Any, Sequence
 import numpy as np
 
 from ipu.builder.autodiff.walk import RULES, fixed, gradient, no_gradient, sum_to_shape
+from ipu.builder.inference import scatter_index_shape
 from ipu.builder.ir import GRAPHCORE, Node
-from ipu.builder.ops.creation import zeros_like
-from ipu.builder.ops.elementwise import cast
+from ipu.builder.ops.creation import ones_like, zeros_like
+from ipu.builder.ops.elementwise import cast, maximum, where
 from ipu.builder.ops.indexing import gather, put_along_axis, take_along_axis
 from ipu.builder.ops.shapes import concat, flip, pad, reshape, split, stack, transpose
 from ipu.builder.tensor import Tensor, as_tensor, emit
@@ -125,11 +126,32 @@ def _readers(indices: np.ndarray, size: int) -> np.ndarray:
 
 
 @gradient("ScatterReduce")
-def _scatter_reduce(node: Node, dy: Tensor, y: Tensor, values: Tensor, indices: Tensor, *initial: Tensor) -> Any:
-    axis = node.attrs["axis"] % values.ndim
-    if indices.shape == values.shape:
-        return take_along_axis(dy, indices, axis), None, dy
-    return gather(dy, reshape(indices, [-1]), axis), None, dy
+def _scatter_reduce(node: Node, dy: Tensor, y: Tensor, given: Tensor, places: Tensor, start: Any = None) -> Any:
+    axis, reduction = node.attrs.get("axis", -1) % given.ndim, node.attrs.get("reduction", "sum").lower()
+    indices = reshape(places, scatter_index_shape(node, given.info, places.info))
+    values = given if node.attrs.get("enable_index_broadcast", 1) else given[tuple(map(slice, indices.shape))]
+
+    def taken(x: Tensor) -> Tensor:
+        reached = x[tuple(slice(None if other == axis else dim) for other, dim in enumerate(values.shape))]
+        return take_along_axis(reached, indices, axis)
+
+    def combined(parts: Tensor, first: Tensor, how: str = "sum") -> Tensor:
+        return emit("ScatterReduce", parts, places, first, domain=GRAPHCORE, **{**node.own_attrs, "reduction": how})
+
+    if reduction in ("max", "min"):  # equal extremes share
+        wins = cast(values == taken(y), dy.dtype)
+        kept = zeros_like(y) if start is None else cast(start == y, dy.dtype)
+        share = dy / maximum(combined(wins, kept), 1)
+        dvalues, dstart = taken(share) * wins, share * kept
+    elif reduction == "mul":  # each factor gets the product of the others, which y / x would lose at a zero
+        first = ones_like(y) if start is None else start
+        zero, first_zero = cast(values == 0, dy.dtype), cast(first == 0, dy.dtype)
+        zeros, rest = combined(zero, first_zero), dy * combined(values + zero, first + first_zero, "mul")
+        dvalues = where(taken(zeros) > zero, 0, taken(rest) / (values + zero))
+        dstart = where(zeros > first_zero, 0, rest / (first + first_zero))
+    else:
+        dvalues, dstart = taken(dy), dy if reduction == "sum" else combined(zeros_like(values), dy, reduction)
+    return pad(dvalues, [(0, whole - used) for whole, used in zip(given.shape, values.shape)]), None, dstart
 
 
 @gradient("Scatter ScatterElements")

@@ -58,6 +58,11 @@ def resize(x, scales, **attrs):
     return emit("Resize", x, *(as_tensor(values, "float32") for values in ([], scales)), **attrs)
 
 
+def scatter_reduce(how, indices, **attrs):
+    attrs = {**SUMS, "reduction": how, **attrs}
+    return lambda x, *start: emit("ScatterReduce", x, as_tensor(indices), *start, domain=GRAPHCORE, **attrs)
+
+
 def recurrent(op, outputs, lengths=None, **attrs):
     return lambda *xs: sum(
         emit_many(op, [*xs[:4], lengths and as_tensor(lengths), *xs[4:]], outputs, hidden_size=2, **attrs)
@@ -157,6 +162,17 @@ CASES = {
     "Scatter": (lambda x, v: emit("Scatter", x, as_tensor([[2, 0]]), v), M, (1, 2)),
     "ScatterReduce": (graphcore("ScatterReduce", np.array([[4], [0], [4]]), **SUMS), M),
     "ScatterReduce by element": (graphcore("ScatterReduce", np.arange(12).reshape(M) % 5, **SUMS), M),
+    **{
+        f"ScatterReduce {how}": (scatter_reduce(how, [[4], [0], [4]]), M, (5, 4))
+        for how in ("sum", "max", "min", "mul")
+    },
+    **{f"ScatterReduce {how} from nothing": (scatter_reduce(how, [4, 0, 4]), M) for how in ("max", "mul")},
+    "ScatterReduce none": (scatter_reduce("none", [4, 0, 2]), M, (5, 4)),
+    "ScatterReduce mul with zeros": (
+        scatter_reduce("mul", [0, 0, 1, 1, 2]),
+        *np.float32([[0, 2, 0, 0, 3], [2, 1, 0, 0, 5]]),
+    ),
+    "ScatterReduce of a part": (scatter_reduce("max", [[1, 3], [1, 0]], enable_index_broadcast=0), M, (5, 4)),
     "DynamicSlice": (graphcore("DynamicSlice", AT, **PART), M),
     "DynamicZero": (graphcore("DynamicZero", AT, **PART), M),
     **{
