@@ -58,6 +58,8 @@ CASES = {
     "nearest": lambda: nn.Upsample(size=(13, 5)),
     "grid_sample": lambda: lambda x: F.grid_sample(x, x[:, :, :, :2], padding_mode="reflection", align_corners=False),
     "causal_attention": lambda: lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+    "masked_attention": lambda: lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :6] >= x[..., :1]),
+    "biased_attention": lambda: lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :6]),
     "written_into": lambda: written_into,
     "rolled": lambda: lambda x: x.roll(2, -1).flip(1).tril().cumsum(2).repeat_interleave(2, 1),
     "sorted": lambda: lambda x: x.gather(-1, x.argsort(-1)).var(1),

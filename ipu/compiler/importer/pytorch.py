@@ -55,12 +55,14 @@ def export_torch(module: Any, example_inputs: Any) -> onnx.ModelProto:
     # Clones, so that one tensor given twice is two inputs and the module cannot change the caller's.
     flat, tensors = Flat().eval(), tuple(tensor.detach().clone() for tensor in inputs.values())
     try:
+        failure = "fails on the example inputs"
         with torch.no_grad():
-            failure = "fails on the example inputs"
             results = flat.call([tensor.clone() for tensor in tensors])
-            outputs = [f"output_{name}" if name in inputs else name for name in results]
-            failure = "could not be exported to ONNX by torch"
-            return _export(torch, flat, tensors, list(inputs), outputs)
+        outputs = [f"output_{name}" if name in inputs else name for name in results]
+        failure = "could not be exported to ONNX by torch"
+        with torch.enable_grad():  # without it, torch's transformer layers take a fused path that has no export
+            scripted = isinstance(module, torch.jit.ScriptModule)  # torch 2.0 exports one only inside another
+            return _export(torch, torch.jit.trace(flat, tensors) if scripted else flat, tensors, list(inputs), outputs)
     except Exception as error:  # the module is the user's code, and may raise anything
         raise CompileError(f"{type(module).__name__} {failure}: {error}") from error
     finally:
@@ -71,6 +73,10 @@ def export_torch(module: Any, example_inputs: Any) -> onnx.ModelProto:
 def _export(torch: Any, module: Any, tensors: tuple, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
     """Tracing comes first: it is the quicker, and the only exporter of the torch that PopTorch needs."""
     has_dynamo = "dynamo" in inspect.signature(torch.onnx.export).parameters
+    if torch.__version__.startswith("2.0."):
+        from ipu.compiler.importer.torch_2_0 import add_missing_exports
+
+        add_missing_exports(_TORCHSCRIPT_OPSET)
     names, file = {"input_names": inputs, "output_names": outputs}, io.BytesIO()
     try:
         options = {"dynamo": False} if has_dynamo else {}

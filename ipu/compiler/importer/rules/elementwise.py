@@ -133,7 +133,8 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 @lowering("Clip")
 def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
-    low, high = (None if bound is None else bound.value for bound in (min, max))
+    # Before opset 11 the bounds are attributes, and so arrive as numbers.
+    low, high = (bound.value if isinstance(bound, Tensor) else bound for bound in (min, max))
     if x.dtype.kind == "f" and low is not None and high is not None and low <= high:
         limit = np.finfo(x.info.dtype).max
         return bF.clip(x, *(np.clip(bound, -limit, limit).item() for bound in (low, high)))
