@@ -18,7 +18,13 @@ from ipu.sim.builder import serialize
 from ipu.sim.dataflow import AnchorReturnTypeId, DataFlow, InputShapeInfo, TensorInfo
 from ipu.sim.devices import DeviceInfo, DeviceType
 from ipu.sim.engine import Engine, variable_updates
-from ipu.sim.errors import NotSimulated, as_popart_exception, poplar_application_runtime_error, require
+from ipu.sim.errors import (
+    NotSimulated,
+    as_popart_exception,
+    popart_exception,
+    poplar_application_runtime_error,
+    require,
+)
 from ipu.sim.options import Patterns, SessionOptions
 from ipu.sim.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO, check_count
 
@@ -121,7 +127,7 @@ class InferenceSession:
             elif name in self._declared_inputs:
                 warnings.warn(f"The input {name!r} was optimised away, so its array is not used", stacklevel=3)
             else:
-                require(False, f"{name!r} is not an input of the model; the inputs are {self._model.inputs}")
+                raise popart_exception(f"{name!r} is not an input of the model; the inputs are {self._model.inputs}")
         for name, array in stepio.outputs.items():
             require(self.dataFlow.isAnchored(name), f"{name!r} is not an anchor")
             check_count("output", name, array, self._info[name], self._factors(name))

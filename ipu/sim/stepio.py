@@ -9,7 +9,7 @@ from typing import Any, Callable, Mapping
 import numpy as np
 
 from ipu.builder.ir import Info
-from ipu.sim.errors import require
+from ipu.sim.errors import popart_exception, require
 
 
 def host_array(array: Any, what: str) -> np.ndarray:
@@ -23,8 +23,8 @@ def host_array(array: Any, what: str) -> np.ndarray:
 def _check_dtype(name: str, array: np.ndarray, info: Info) -> None:
     if array.dtype == np.int64 and info.dtype == np.int32:
         warnings.warn(f"The int64 input {name!r} is truncated to int32", stacklevel=2)
-    else:
-        require(array.dtype == info.dtype, f"The input {name!r} is {array.dtype}, but the tensor is {info.dtype}")
+    elif array.dtype != info.dtype:
+        raise popart_exception(f"The input {name!r} is {array.dtype}, but the tensor is {info.dtype}")
 
 
 def _copy_bytes(name: str, value: np.ndarray, buffer: np.ndarray, index: int) -> None:
@@ -40,8 +40,7 @@ def check_count(kind: str, name: str, array: np.ndarray, info: Info, factors: Ma
     transfers = math.prod(factors.values())
     if array.size != transfers * info.size:
         counts = {"micro-batch": rows, **factors}
-        require(
-            False,
+        raise popart_exception(
             f"The {kind} {name!r} has {array.size} elements ({array.size / max(each, 1):g} samples), but a step takes "
             f"{transfers * info.size}: {' x '.join(counts)} = {' x '.join(map(str, counts.values()))} = "
             f"{rows * transfers} samples of shape {list(info.shape[1:])}",
@@ -65,7 +64,8 @@ class PyStepIO:
         _check_dtype(name, flat, info)
         # With the size check off, PopART starts again at the front of a short buffer.
         start = index * info.size % max(flat.size, 1)
-        require(start + info.size <= flat.size, f"The input {name!r} does not hold a whole {info}")
+        if start + info.size > flat.size:
+            raise popart_exception(f"The input {name!r} does not hold a whole {info}")
         return flat[start : start + info.size].reshape(info.shape).astype(info.dtype, copy=False)
 
     def write(self, name: str, value: np.ndarray, index: int) -> None:
