@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -126,3 +127,18 @@ def test_verify_of_a_model_with_poparts_own_ops_says_what_it_compared():
 def test_verify_refuses_input_that_does_not_suit(feeds, message):
     with pytest.raises(ipu.Error, match=message):
         verify(parse(GOOD, **WEIGHTS), feeds, device="sim")
+
+
+@pytest.mark.slow
+def test_a_users_own_op_passes_through(command):
+    text = "g (float[3,4] x) => (y) { h = Relu(x) y = com.example.BoxArea<offset=1.0>(h) }"
+    folder = Path(__file__).parents[2] / "examples/custom_op"
+    status, report = command("check", parse(text, domains=["com.example"]), "--ops", folder, "--json")
+    assert (status, json.loads(report)["outputs"]) == (0, {"y": {"dtype": "float32", "shape": [3]}})
+
+
+def test_verify_of_float16_clips_and_pads_whose_constants_popart_needs_in_float32():
+    text = "g (float[2,8] x) => (y) { a = MatMul(x, w) b = Clip(a, low, high) c = Pad(b, pads, high) y = MatMul(c, w) }"
+    constants = {"low": np.float32(0), "high": np.float32(6), "pads": [1, 0, 0, 0]}
+    result = verify(parse(text, **WEIGHTS, **constants), device="sim", precision="float16")
+    assert result.ok and result.outputs[0].error > 0

@@ -70,13 +70,18 @@ def export_torch(module: Any, example_inputs: Any) -> onnx.ModelProto:
             part.training = training
 
 
-def _export(torch: Any, module: Any, tensors: tuple, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
-    """Tracing comes first: it is the quicker, and the only exporter of the torch that PopTorch needs."""
-    has_dynamo = "dynamo" in inspect.signature(torch.onnx.export).parameters
+def mend_exporter(torch: Any) -> None:
+    """Teach the tracing exporter the ops that this release of torch lacks."""
     if torch.__version__.startswith("2.0."):
         from ipu.compiler.importer.torch_2_0 import add_missing_exports
 
         add_missing_exports(_TORCHSCRIPT_OPSET)
+
+
+def _export(torch: Any, module: Any, tensors: tuple, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
+    """Tracing comes first: it is the quicker, and the only exporter of the torch that PopTorch needs."""
+    has_dynamo = "dynamo" in inspect.signature(torch.onnx.export).parameters
+    mend_exporter(torch)
     names, file = {"input_names": inputs, "output_names": outputs}, io.BytesIO()
     try:
         options = {"dynamo": False} if has_dynamo else {}
