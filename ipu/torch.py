@@ -155,7 +155,7 @@ def traced_node(
     compute: Callable[..., Sequence[torch.Tensor]],
 ) -> tuple[torch.Tensor, ...]:
     """`compute(*inputs)`, which torch's tracing exporter writes as a single node."""
-    types = []
+    types: list[Any] = []
 
     class Node(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod

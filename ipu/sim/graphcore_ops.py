@@ -8,7 +8,7 @@ import numpy as np
 
 from ipu.builder.dtypes import FLOAT16, FLOAT32
 from ipu.builder.ir import GRAPHCORE, Node
-from ipu.sim.translate import ORT_DOMAIN, Translator, carrier, floats, longs, rule
+from ipu.sim.translate import ORT_DOMAIN, Translator, Value, carrier, floats, longs, rule
 
 
 @rule("Gelu GeluErf", GRAPHCORE)
@@ -41,7 +41,7 @@ def _near_zero(t: Translator, node: Node, x: str) -> str:
 
 @rule("ScaledAdd", GRAPHCORE)
 def _scaled_add(t: Translator, node: Node, a: str, b: str, *scales: str) -> str:
-    factors = [*scales, *(floats(node.attrs.get(key, 1)) for key in ("scale0", "scale1")[len(scales) :])]
+    factors: list[Value] = [*scales, *(floats(node.attrs.get(key, 1)) for key in ("scale0", "scale1")[len(scales) :])]
     return t("Add", t("Mul", a, factors[0]), t("Mul", b, factors[1]))
 
 

@@ -90,6 +90,7 @@ __all__ = [
 ]
 # fmt: on
 
+__version__ = "3.4.0+simulated"
 defaultAiOnnxOpset = DEFAULT_OPSET
 defaultAiGraphcoreOpset = 1
 

@@ -59,6 +59,7 @@ class InferenceSession:
         self._host_weights = dict(self._model.variables)
         self._replica_weights = [dict(self._host_weights) for _ in range(self.replicationFactor)]
         self._engine: Engine | None = None
+        self._program, self._wiped = object(), False
         if not self._host_weights:
             self._source = b""  # a copy of all the weights that only modelToHost would need
 
@@ -91,10 +92,19 @@ class InferenceSession:
             checks.check_device_types(self._model)
             self._engine = Engine(self._model, self._options, self._stages, self._device.tilesPerIPU)
             self._model.constants = {}  # the engine has its own copy
+        if loadEngine:
+            self._device.program = self._program
 
     def _prepared(self, call: str) -> Engine:
         require(self._engine, f"Call prepareDevice() before {call}()")
         assert self._engine
+        # On hardware PopART loads the program again over another session's, but not the variables (popx/devicex.cpp).
+        if self._device.type == DeviceType.Ipu and self._device.program is not self._program:
+            self._device.program, self._wiped = self._program, bool(self._host_weights)
+        require(
+            not self._wiped or call not in ("run", "weightsToHost"),
+            f"Another session has used the device, which lost these variables. Call weightsFromHost() before {call}().",
+        )
         return self._engine
 
     def getInfo(self, id: str) -> TensorInfo:
@@ -146,7 +156,6 @@ class InferenceSession:
         inputs = ({name: stepio.read(name, self._info[name], i) for name in self._model.inputs} for i in range(count))
         sums: dict[tuple[str, int], np.ndarray] = {}
         written = dict.fromkeys(self.dataFlow.anchors(), 0)
-        per_batch = self.accumulationFactor * self.replicationFactor
         for index, results in enumerate(self._compute(engine, inputs)):
             for name in written:
                 value, anchor = results[name], self.dataFlow.art(name)
@@ -156,7 +165,7 @@ class InferenceSession:
                     key = (name, index % self.replicationFactor)
                     value = sums[key] = np.asarray(sums[key] + value) if key in sums else value
                 if anchor.id() == AnchorReturnTypeId.EveryN:
-                    due = (index // per_batch + 1) % anchor.rp() == 0
+                    due = (index // self.replicationFactor + 1) % anchor.rp() == 0  # accumulated ones count too
                 else:
                     due = anchor.id() == AnchorReturnTypeId.All or index >= count - self.replicationFactor
                 if due:
@@ -179,6 +188,7 @@ class InferenceSession:
 
     def weightsFromHost(self) -> None:
         self._prepared("weightsFromHost")
+        self._wiped = False
         self._replica_weights = [dict(self._host_weights) for _ in self._replica_weights]
 
     def weightsToHost(self) -> None:
@@ -192,11 +202,12 @@ class InferenceSession:
         return array.reshape(info.shape)
 
     def readWeights(self, weightsIo: PyWeightsIO) -> None:
+        self._check_writable()  # PopART would leave the arrays as they are
         for name, array in weightsIo.weights.items():
             np.copyto(self._fitted(name, array), self._host_weights[name])
 
     def _check_writable(self) -> None:
-        require(not self._options.constantWeights, "The weights are constant. Set constantWeights=False to write them.")
+        require(not self._options.constantWeights, "The weights are constant. Set constantWeights=False to reach them.")
 
     def writeWeights(self, weightsIo: PyWeightsIO) -> None:
         self._check_writable()

@@ -257,6 +257,19 @@ def test_dynamic_updates_on_two_axes():
     assert updated("dynamiczero").tolist() == [[1, 1, 1], [1, 0, 0]]
 
 
+def test_every_n_counts_micro_batches_and_not_weight_updates():
+    b = builder()
+    x = b.addInputTensor("FLOAT", [])
+    loss = b.aiOnnx.mul([x, b.addInitializedInputTensor(np.float32(1))])
+    flow = popart.DataFlow(2, {x: popart.AnchorReturnType("EveryN", 2)})
+    settings = options(enableGradientAccumulation=True, accumulationFactor=3)
+    device = popart.DeviceManager().createCpuDevice()
+    made = popart.TrainingSession(b.getModelProto(), flow, loss, popart.ConstSGD(1), device, userOptions=settings)
+    made.prepareDevice()
+    made.weightsFromHost()
+    assert run(made, {x: f32(1, 2, 3, 4, 5, 6)})[x].tolist() == [2, 4, 6]
+
+
 def test_synthetic_data_is_refused():
     with pytest.raises(popart.popart_exception, match="syntheticDataMode.*changes results"):
         apply(lambda b, x: b.aiOnnx.neg([x]), f32(1), syntheticDataMode=popart.SyntheticDataMode.Zeros)

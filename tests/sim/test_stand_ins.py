@@ -52,6 +52,16 @@ def test_a_lacking_api_names_itself_and_the_import_order_is_warned_of(python):
     assert "cannot be imported after onnx" in done.stderr
 
 
+@pytest.mark.parametrize("first", ["ipu", "popart"])
+def test_an_enabled_sdk_is_passed_over(python, tmp_path, monkeypatch, first):
+    (tmp_path / "sdk").mkdir()
+    (tmp_path / "sdk" / "popart.py").write_text("InferenceSession = None")
+    monkeypatch.setenv("POPLAR_SDK_ENABLED", str(tmp_path / "sdk"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "sdk"))
+    done = python("ipu", "sim", "my scripts/main.py", main=f"import {first}, double\nprint(double.double([1]))")
+    assert done.stdout == "[2.0]\n", done.stderr
+
+
 def test_a_missing_script(python):
     done = python("ipu", "sim", "absent.py")
     assert done.returncode == 2 and "'absent.py' does not exist" in done.stderr

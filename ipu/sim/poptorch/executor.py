@@ -47,7 +47,7 @@ def _tensors(arguments: Any, first: Any) -> list[torch.Tensor]:
 
 class PoplarExecutor:
     def __init__(self, model: Any, options: Options | None, training: bool, optimizer: Any = None) -> None:
-        self.model = model.model if isinstance(model, PoplarExecutor) else model
+        self.model: Any = model.model if isinstance(model, PoplarExecutor) else model
         require(isinstance(self.model, torch.nn.Module), f"The model must be a torch.nn.Module, not {model!r}")
         options = Options() if options is None else options
         require(isinstance(options, Options), f"The options must be poptorch.Options, not {type(options).__name__}")

@@ -93,7 +93,7 @@ def _place(model: Model, places: Sequence[tuple[int, int]]) -> None:
         if home:
             homes[node] = home
             made_in.update(dict.fromkeys(filter(None, node.outputs), home))
-    readers = defaultdict(list)
+    readers: dict[str, list[tuple[int, int]]] = defaultdict(list)
     first = min(homes.values(), default=(0, 0))
     for node in reversed(model.nodes):
         homes.setdefault(node, min((home for name in node.outputs for home in readers[name]), default=first))
@@ -106,7 +106,8 @@ def _place(model: Model, places: Sequence[tuple[int, int]]) -> None:
 
 def final_loss(model: Model) -> str:
     """The one loss that no other loss is computed from."""
-    losses, feeding = [], set()
+    losses = []
+    feeding: set[str] = set()
     for node in reversed(model.nodes):
         feeds_a_loss = not feeding.isdisjoint(node.outputs)
         if node.op == "IdentityLoss" and not feeds_a_loss:

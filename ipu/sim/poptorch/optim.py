@@ -106,7 +106,8 @@ def _types(own: Mapping[str, Any]) -> list[popart.DataType]:
 def _sgd(values: dict[str, Any], own: Mapping[str, Any], optimizer: Any) -> popart.Optimizer:
     if own["use_combined_accum"]:
         return popart.SGD({**values, "defaultVelocityScaling": (own["velocity_scaling"], False)}, _clipping(own))
-    return popart.SGD(values, _clipping(own), popart.SGDAccumulatorAndMomentum.Separate, *_types(own))
+    accum, velocity = _types(own)
+    return popart.SGD(values, _clipping(own), popart.SGDAccumulatorAndMomentum.Separate, accum, velocity)
 
 
 def _adam(values: dict[str, Any], own: Mapping[str, Any], optimizer: Any) -> popart.Optimizer:

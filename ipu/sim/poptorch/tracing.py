@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ipu.builder.ir import GRAPHCORE
+from ipu.compiler.importer.pytorch import mend_exporter
 from ipu.sim.errors import NotSimulated
 from ipu.sim.poptorch.errors import Error, require
 from ipu.sim.poptorch.strategies import PipelinedExecution
@@ -172,6 +173,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
 
         names = [*(f"input/{index}" for index in range(len(inputs))), *state]
         tensors = [*(x.detach().clone() for x in inputs), *(as_weight(x) for x in state.values())]
+        mend_exporter(torch)
         token, file = active.set(self), io.BytesIO()
         try:
             # The exporter prints reports of its own. What the module prints still shows.
