@@ -50,6 +50,10 @@ def widen(x: Tensor) -> Tensor:
     return cast(x, INT32) if x.info.dtype.kind != "f" and x.info.dtype.itemsize < 4 else x
 
 
+def _both_narrow(a: Tensor, b: Tensor) -> bool:
+    return a.info.dtype == b.info.dtype and a.info.dtype.kind in "iu" and a.info.dtype.itemsize < 4
+
+
 def arithmetic(onnx_op: str, a: Any, b: Any, domain: str = "") -> Tensor:
     a, b = align(a, b)
     if a.info.dtype != b.info.dtype or a.info.dtype == BOOL:
@@ -83,16 +87,37 @@ sinh, cosh, tanh = _unary("sinh", "Sinh"), _unary("cosh", "Cosh"), _unary("tanh"
 log1p, expm1 = _unary("log1p", "Log1p", domain=GRAPHCORE), _unary("expm1", "Expm1", domain=GRAPHCORE)
 reciprocal, isnan = _unary("reciprocal", "Reciprocal"), _unary("isnan", "IsNaN")
 isinf = _unary("isinf", "IsInf", lambda x: cast(x, FLOAT32))
-neg, abs, sign = (
-    _unary("neg", "Neg", as_tensor),
-    _unary("abs", "Abs", as_tensor),
-    _unary("sign", "Sign", as_tensor),
-)
 logical_not, identity = _unary("logical_not", "Not", as_tensor), _unary("identity", "Identity", as_tensor)
 detach = _unary("detach", "Detach", as_tensor, GRAPHCORE)
 floor, ceil = _rounding("floor", "Floor"), _rounding("ceil", "Ceil")
 # PopART's Round takes halves away from zero; NearbyInt takes them to even, as NumPy and ONNX do.
 round = _rounding("round", "NearbyInt", GRAPHCORE)
+
+
+def _signed(onnx_op: str, x: Tensor) -> Tensor:
+    """The only integers that PopLibs has these ops for are int32."""
+    return cast(emit(onnx_op, x if x.info.dtype.kind in "fb" else cast(x, INT32)), x.dtype)
+
+
+@op
+def neg(x: Any) -> Tensor:
+    """Elementwise neg."""
+    x = as_tensor(x)
+    return 0 - x if x.info.dtype.kind == "u" else _signed("Neg", x)
+
+
+@op
+def abs(x: Any) -> Tensor:
+    """Elementwise abs."""
+    x = as_tensor(x)
+    return x if x.info.dtype.kind in "ub" else _signed("Abs", x)
+
+
+@op
+def sign(x: Any) -> Tensor:
+    """Elementwise sign."""
+    x = as_tensor(x)
+    return cast(x != 0, x.dtype) if x.info.dtype.kind in "ub" else _signed("Sign", x)
 
 
 @op
@@ -180,12 +205,16 @@ def clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
 
 @op
 def where(condition: Any, a: Any, b: Any) -> Tensor:
-    return emit("Where", as_tensor(condition), *align(a, b))
+    a, b = align(a, b)
+    if _both_narrow(a, b):
+        return cast(where(condition, widen(a), widen(b)), a.dtype)
+    return emit("Where", as_tensor(condition), a, b)
 
 
 @op
 def equal(a: Any, b: Any) -> Tensor:
-    return emit("Equal", *align(a, b))
+    a, b = align(a, b)
+    return emit("Equal", widen(a), widen(b)) if _both_narrow(a, b) else emit("Equal", a, b)
 
 
 @op

@@ -12,7 +12,7 @@ from ipu.builder.dtypes import INT32
 from ipu.builder.graph import op
 from ipu.builder.inference import broadcast_shapes, normalize_axis
 from ipu.builder.ir import GRAPHCORE
-from ipu.builder.ops.elementwise import align, cast, where
+from ipu.builder.ops.elementwise import align, cast, where, widen
 from ipu.builder.ops.shapes import broadcast_to, flatten, flip, reshape, transpose, unsqueeze
 from ipu.builder.tensor import Tensor, as_tensor, emit, parameter
 from ipu.errors import ShapeError
@@ -36,12 +36,25 @@ def wrap_indices(indices: Any, size: int) -> Tensor:
     return where(indices < 0, indices + size, indices)
 
 
+def _movable(x: Tensor) -> Tensor:
+    """PopLibs gathers and scatters every dtype but the 16-bit integers."""
+    return widen(x) if x.info.dtype.itemsize == 2 else x
+
+
+def _take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    # PopART's first pass over constants takes all indices for a vector, and then fails at the result's next op
+    # (willow/src/onnxpasses/nodepatterns/constfoldops.cpp).
+    flat = indices if indices.value is None else as_tensor(indices.value.ravel())
+    taken = cast(emit("Gather", _movable(x), flat, axis=axis), x.dtype)
+    return reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
 @op
 def gather(x: Any, indices: Any, axis: int = 0) -> Tensor:
     """Like numpy.take: `axis` is replaced by the axes of `indices`."""
     x = as_tensor(x)
     axis = normalize_axis(axis, x.ndim)
-    return emit("Gather", x, wrap_indices(indices, x.shape[axis]), axis=axis)
+    return _take(x, wrap_indices(indices, x.shape[axis]), axis)
 
 
 @op
@@ -49,7 +62,7 @@ def embedding(table: Tensor, ids: Tensor) -> Tensor:
     """Rows of `table`. Unlike `gather`, it spends nothing on negative ids, which are an error."""
     if ids.info.dtype.kind not in "iu":
         raise ShapeError("the ids must be integers")
-    return emit("Gather", table, cast(ids, INT32), axis=0)
+    return _take(table, cast(ids, INT32), 0)
 
 
 @op
@@ -70,7 +83,7 @@ def take_along_axis(x: Tensor, indices: Any, axis: int) -> Tensor:
         if other != axis and x.shape[other] != 1:
             offsets = np.arange(x.shape[other]) * math.prod(x.shape[other + 1 : rank])
             flat = flat + offsets.reshape([-1] + [1] * (rank - other - 1))
-    return emit("Gather", flatten(x, 0, rank - 1), flat, axis=0)
+    return _take(flatten(x, 0, rank - 1), flat, 0)
 
 
 @op
@@ -82,7 +95,8 @@ def put_along_axis(x: Tensor, indices: Any, values: Any, axis: int) -> Tensor:
         raise ShapeError("the indices need as many dimensions as the tensor")
     shape = (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :])
     x, values = align(x, values)
-    return emit("ScatterElements", x, broadcast_to(indices, shape), broadcast_to(values, shape), axis=axis)
+    inputs = _movable(x), broadcast_to(indices, shape), broadcast_to(_movable(values), shape)
+    return cast(emit("ScatterElements", *inputs, axis=axis), x.dtype)
 
 
 @op
@@ -173,4 +187,4 @@ def _gather_axes(x: Tensor, arrays: dict[int, Tensor], together: bool) -> Tensor
         flat = flat * x.shape[axis] + arrays[axis]
     if not together:
         x, first = transpose(x, [*arrays, *(axis for axis in range(x.ndim) if axis not in arrays)]), 0
-    return emit("Gather", flatten(x, first, first + len(rest)), flat, axis=first)
+    return _take(flatten(x, first, first + len(rest)), flat, first)

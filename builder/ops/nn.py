@@ -47,7 +47,9 @@ def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
 
 @op
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    return emit("Elu", x, alpha=float(alpha))
+    # PopART takes two Elu that differ only in alpha for the same op (op/elu.cpp).
+    y = emit("Elu", x)
+    return y if alpha == 1 else where(x > 0, x, y * alpha)
 
 
 @op

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ipu.builder.dtypes import BOOL
+from ipu.builder.dtypes import BOOL, FLOAT32
 from ipu.builder.graph import op
 from ipu.builder.inference import normalize_axis
 from ipu.builder.ops.elementwise import as_float, cast, detach, exp, isinf, log, square, where, widen
-from ipu.builder.ops.shapes import Axes, broadcast_to, normalize_axes, pad, reshape
+from ipu.builder.ops.shapes import Axes, broadcast_to, flip, normalize_axes, pad, reshape, swapaxes
 from ipu.builder.tensor import Tensor, as_tensor, emit, emit_many, parameter
 from ipu.errors import ShapeError
 
@@ -39,7 +39,9 @@ def prod(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @op
 def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce("ReduceMean", as_float(x), axis, keepdims, math.nan)
+    # PopART holds the sum and the count in the tensor's dtype, which in float16 end at 65504.
+    x = as_float(x)
+    return cast(_reduce("ReduceMean", cast(x, FLOAT32), axis, keepdims, math.nan), x.dtype)
 
 
 @op
@@ -98,9 +100,6 @@ def cumsum(x: Tensor, axis: int = -1, *, exclusive: bool = False, reverse: bool 
     """Running sums along an axis. Bool and narrow integers are summed as int32."""
     x, axis = widen(x), normalize_axis(axis, x.ndim)
     length = x.shape[axis]
-    # PopART's CumSum multiplies by a triangular matrix: floats only, and memory of the length squared.
-    if x.info.dtype.kind == "f" and length <= 256:
-        return emit("CumSum", x, as_tensor(axis), exclusive=int(exclusive), reverse=int(reverse))
 
     def shifted(values: Tensor, by: int) -> Tensor:
         widths = [(0, 0)] * x.ndim
@@ -108,6 +107,12 @@ def cumsum(x: Tensor, axis: int = -1, *, exclusive: bool = False, reverse: bool 
         return pad(values, widths)[(slice(None),) * axis + (slice(by, None) if reverse else slice(length),)]
 
     total = shifted(x, 1) if exclusive else x
+    # PopART's CumSum multiplies by a triangular matrix: floats only, and memory of the length squared. It shares
+    # code between two of one shape whatever their axis and attributes (op/cumsum.cpp), so all have the same.
+    if x.info.dtype.kind == "f" and length <= 256:
+        turned = [axis] if reverse else []
+        summed = emit("CumSum", swapaxes(flip(total, turned), axis, -1), as_tensor(x.ndim - 1))
+        return flip(swapaxes(summed, axis, -1), turned)
     for doubling in range((length - 1).bit_length()):
         total = total + shifted(total, 2**doubling)
     return total
@@ -119,5 +124,13 @@ def topk(x: Tensor, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Te
     axis = normalize_axis(axis, x.ndim)
     if not 0 < k <= x.shape[axis]:
         raise ShapeError(f"k must be from 1 to {x.shape[axis]}, the size of axis {axis}, not {k}")
-    values, indices = emit_many("TopK", [widen(x), parameter([k])], 2, axis=axis, largest=int(largest))
-    return cast(values, x.dtype), indices
+    # PopART takes two TopK that differ only in `largest` for the same op (op/topk.cpp), so the order is reversed.
+    turn = widen if largest else _reverse_order
+    values, indices = emit_many("TopK", [turn(widen(x)), parameter([k])], 2, axis=axis)
+    return cast(turn(values), x.dtype), indices
+
+
+def _reverse_order(x: Tensor) -> Tensor:
+    """Its own inverse, and never out of range."""
+    kind = x.info.dtype.kind
+    return -x if kind == "f" else (-1 if kind == "i" else 2**32 - 1) - x

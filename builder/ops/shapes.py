@@ -121,7 +121,10 @@ def split(x: Tensor, sizes: int | Sequence[int], axis: int = 0) -> list[Tensor]:
 @op
 def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
     x = reshape(x, (1,) * (len(repeats) - x.ndim) + x.shape)
-    return emit("Tile", x, parameter([1] * (x.ndim - len(repeats)) + list(repeats)))
+    repeats = [1] * (x.ndim - len(repeats)) + list(repeats)
+    if min(repeats, default=1) == 0:  # which PopART refuses
+        return as_tensor(np.zeros(np.multiply(x.shape, repeats), x.info.dtype))
+    return emit("Tile", x, parameter(repeats))
 
 
 @op

@@ -99,7 +99,7 @@ def _fixed(model: Model, name: str) -> np.ndarray | None:
 @_rule(
     "Abs ArgMax ArgMin AveragePool Ceil Dropout DynamicSlice DynamicUpdate Elu Equal Floor Gather Gelu GeluErf "
     "GlobalAveragePool GlobalMaxPool Greater IsNaN LeakyRelu Less LogSoftmax Max MaxPool Mean NearbyInt Neg "
-    "OneHot PRelu Pad ReduceMax ReduceMean ReduceMin Relu Resize Round Scatter ScatterElements Selu Shrink Softplus "
+    "OneHot PRelu Pad ReduceMax ReduceMin Relu Resize Round Scatter ScatterElements Selu Shrink Softplus "
     "Swish ThresholdedRelu Tile TopK Upsample Where"
 )
 def _same(node: Node, model: Model, inputs: Sequence[Range]) -> Range:
@@ -166,6 +166,13 @@ def _total(node: Node, model: Model, inputs: Sequence[Range]) -> Range:
     terms = model.info[node.inputs[0]].size / max(model.info[node.outputs[0]].size, 1)
     size = inputs[0].size ** (2 if node.op == "ReduceSumSquare" else 1) * terms
     return Range(size, True) if node.op == "CumSum" else _derived(size, inputs)
+
+
+@_rule("ReduceMean")
+def _mean(node: Node, model: Model, inputs: Sequence[Range]) -> Range:
+    """PopART holds the sum and the count in the tensor's dtype (popx/op/reducemeanx.cpp)."""
+    x = inputs[0]
+    return Range(x.size, x.precise or not _total(node, model, [Range(max(x.size, 1))]).fits)
 
 
 @_rule("Cast")

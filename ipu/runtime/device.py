@@ -6,7 +6,9 @@ import hashlib
 import importlib
 import os
 import sys
+import threading
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ipu import custom_ops, sdk
 from ipu.builder.ir import Model
@@ -19,7 +21,7 @@ TILES = 1472
 
 
 class Device:
-    """IPUs that several sessions take turns on. PopART loads a session's program again when its turn comes."""
+    """IPUs that several sessions take turns on. A session's program and variables are loaded again for its turn."""
 
     def __init__(self, kind: str = "auto") -> None:
         if kind not in KINDS:
@@ -35,6 +37,8 @@ class Device:
         self.kind = kind
         self.popart: Any = importlib.import_module("ipu.sim.popart") if kind == "sim" else sdk.import_popart()
         self._held: dict[int, Any] = {}
+        self.lock = threading.RLock()  # held by a session for as long as it uses the IPUs
+        self.loaded: WeakValueDictionary[int, Any] = WeakValueDictionary()  # the Executable on each of `_held`
 
     def acquire(self, ipus: int, replicas: int) -> Any:
         """PopART's DeviceInfo for `replicas` copies of a model that uses `ipus` IPUs."""
@@ -71,12 +75,16 @@ class Device:
         libraries = [custom_ops.build(folder, sdk=self.kind != "sim") for folder in folders]
         for library in libraries:
             library.load()
-        # PopART's own key leaves out custom ops and codelets (willow/src/ir.cpp), so they choose the folder.
-        key = hashlib.sha256(" ".join(sorted(library.digest for library in libraries)).encode()).hexdigest()[:16]
-        options.enableEngineCaching = True
-        options.cachePath = os.path.join(os.environ.get("POPART_CACHE_DIR") or cache_dir() / "engines", key)
+        if self.kind == "ipu":
+            # PopART's own key leaves out custom ops, codelets and the values of weights and constants, though they
+            # are compiled into the program (willow/src/ir.cpp). So they choose the folder.
+            key = hashlib.sha256(model.to_onnx().SerializeToString())
+            key.update(" ".join(sorted(library.digest for library in libraries)).encode())
+            root = os.environ.get("POPART_CACHE_DIR") or cache_dir() / "engines"
+            options.enableEngineCaching, options.cachePath = True, os.path.join(root, key.hexdigest()[:16])
 
     def close(self) -> None:
+        self.loaded.clear()
         while self._held:
             self._held.popitem()[1].detach()
 

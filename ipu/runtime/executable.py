@@ -9,9 +9,10 @@ from typing import Any, Iterable, Mapping
 import numpy as np
 
 from ipu.builder.builder import Builder
-from ipu.builder.dtypes import BOOL
-from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model
+from ipu.builder.dtypes import BOOL, onnx_code
+from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model, Node
 from ipu.compiler import Bundle
+from ipu.compiler.placement import fresh_name
 from ipu.files import PathLike, atomic_path
 from ipu.runtime.device import Device, ipus_to_acquire
 
@@ -49,7 +50,7 @@ class Executable:
         self.ipus, self.stages = (
             max((n.attrs.get(key, 0) for n in model.nodes), default=0) + 1 for key in (IPU_NUMBER, PIPELINE_STAGE)
         )
-        ipus_to_acquire(self.ipus, replicas)
+        self.total_ipus = ipus_to_acquire(self.ipus, replicas) * replicas
         self.pipelined = len({node.attrs.get(IPU_NUMBER) for node in model.nodes}) > 1
         # PopART wants a micro-batch for each stage. With twice that, filling and draining take a third of a step.
         self.batches = (
@@ -61,7 +62,29 @@ class Executable:
         ]
         self._gates: list[str] = []
         self.model = self._gate_updates(model) if self._assigned and self.step_size > 1 else model
-        self.session: Any = None
+        self._session: Any = None
+        self._parked: Arrays = {}  # the variables, while another program has the IPUs
+
+    @property
+    def session(self) -> Any:
+        """The PopART session, ready for a call. PopART loads its program again by itself, but not its variables."""
+        if self._take_turn() and self._parked:
+            self._session.writeWeights(self.popart.PyWeightsIO(dict(self._parked)))
+            self._session.weightsFromHost()
+            self._parked = {}
+        return self._session
+
+    def _take_turn(self) -> bool:
+        """Have the IPUs' last user keep its variables on the host. False if this was their last user."""
+        last = self.device.loaded.get(self.total_ipus)
+        if last is not None and last is not self:
+            last._parked = last.read(last._lasting())
+        self.device.loaded[self.total_ipus] = self
+        return last is not self
+
+    def _lasting(self) -> Iterable[str]:
+        """The tensors that change on the device and last from step to step."""
+        return self._assigned
 
     def _gate_updates(self, model: Model) -> Model:
         """Padding must not change a variable, so each update gets an input that says whether it is real."""
@@ -79,6 +102,8 @@ class Executable:
         popart, options = self.popart, self.popart.SessionOptions()
         options.enableStableNorm = True  # the default variance, E[x²] - E[x]², cancels in float16
         options.enablePipelining = self.pipelined
+        # As a constant, a variable would be folded into its readers, and readWeights would pass over it.
+        options.constantWeights = not self._assigned
         if any(IPU_NUMBER in node.attrs for node in self.model.nodes):
             options.virtualGraphMode = popart.VirtualGraphMode.Manual
         options.enableReplicatedGraphs = self.replicas > 1
@@ -92,16 +117,17 @@ class Executable:
             self.batches, dict.fromkeys(self.model.outputs, self.popart.AnchorReturnType("All"))
         )
         return self.popart.InferenceSession(
-            fnModel=self.model.to_onnx().SerializeToString(),
+            fnModel=serialize(self.model),
             dataFlow=flow,
             deviceInfo=device_info,
             userOptions=self.options(),
         )
 
     def start(self) -> None:
-        self.session = self.create(self.device.acquire(self.ipus, self.replicas))
-        self.session.prepareDevice()
-        self.session.weightsFromHost()
+        with self.device.lock:
+            self._session = self.create(self.device.acquire(self.ipus, self.replicas))
+            self.session.prepareDevice()
+            self.session.weightsFromHost()
 
     def new_step(self) -> Step:
         return Step(self.model, self.step_size)
@@ -128,12 +154,27 @@ class Executable:
         return {**{name: array.copy() for name, array in self.model.variables.items()}, **self.read(self._assigned)}
 
 
+def serialize(model: Model) -> bytes:
+    """The model for a PopART session, with each bool constant as bytes and a Cast, which PopART folds.
+
+    It would copy four bytes for each element of a bool Constant, past the end of the data
+    (willow/src/onnxpasses/nodepatterns/constfoldops.cpp).
+    """
+    constants, casts = dict(model.constants), []
+    for name, array in model.constants.items():
+        if array.dtype == BOOL:
+            stored = fresh_name(f"{name}/bytes", model.info)
+            constants[stored] = constants.pop(name).view(np.uint8)
+            casts.append(Node("Cast", [stored], [name], {"to": onnx_code(BOOL)}))
+    return replace(model, constants=constants, nodes=[*casts, *model.nodes]).to_onnx().SerializeToString()
+
+
 def compile_offline(
     bundle: Bundle, path: PathLike, *, subgraph: str = "default", replicas: int = 1, ipu_version: str = "ipu2"
 ) -> None:
     """Compile for real hardware without attaching to any, into the file `path` and the engine cache. Needs the SDK."""
     executable = Executable(bundle.subgraph(subgraph).model, Device("ipu"), replicas)
-    total = ipus_to_acquire(executable.ipus, replicas) * replicas
-    offline = executable.popart.DeviceManager().createOfflineIPUDevice({"numIPUs": total, "ipuVersion": ipu_version})
+    target = {"numIPUs": executable.total_ipus, "ipuVersion": ipu_version}
+    offline = executable.popart.DeviceManager().createOfflineIPUDevice(target)
     with atomic_path(path) as partial:
         executable.create(offline).compileAndExport(os.fspath(partial))

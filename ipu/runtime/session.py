@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from contextlib import closing
 from typing import Any, Generator, Iterable, Iterator, Mapping
 
@@ -68,7 +67,7 @@ class Session:
         self._infeeds = list(source.infeeds) if isinstance(source, Graph) else []
         self._source, self._ipus, self._name, self._batches = source, ipus, subgraph, batches_per_step
         self._precision = precision
-        self._lock = threading.RLock()
+        self._lock = self._device.lock
         self._closed = False
         self._executable: Executable | None = None
         self._host: HostRunner | None = None

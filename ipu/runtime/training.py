@@ -21,7 +21,7 @@ from ipu.compiler.placement import fresh_name
 from ipu.errors import CompileError, DataError, DeviceError
 from ipu.nested import leaves
 from ipu.runtime.device import Device
-from ipu.runtime.executable import Executable, Step
+from ipu.runtime.executable import Executable, Step, serialize
 
 STATE_VERSION = 1
 _SCALAR_SLOTS = ("counter", "lr_scale")
@@ -147,7 +147,7 @@ class Trainer(Executable):
             for index in range(first, self._pending.count):
                 step.add(self._pending.feeds(index))
             first = 0
-        saved = self.read(self._tensors().values())
+        saved = self.read(self._lasting())
         try:
             return self._run_step(step)[first:]
         finally:
@@ -158,6 +158,9 @@ class Trainer(Executable):
         weights = {f"weights/{name}": name for name in self.subgraph.model.variables if name in self.model.variables}
         slots = {f"optimizer/{w}/{slot}": name for w, names in self.slots.items() for slot, name in names.items()}
         return {**weights, **slots}
+
+    def _lasting(self) -> list[str]:
+        return list(self._tensors().values())
 
     def _write(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Every lasting tensor must be among `arrays` once a step has run, since all go to the device together."""
@@ -264,7 +267,7 @@ class PopartTrainer(Trainer):
 
     def create(self, device_info: Any) -> Any:
         return self.popart.TrainingSession(
-            fnModel=self.model.to_onnx().SerializeToString(),
+            fnModel=serialize(self.model),
             dataFlow=self.popart.DataFlow(1, dict.fromkeys(self.model.outputs, self.popart.AnchorReturnType("All"))),
             loss=self.loss,
             optimizer=self._popart_optimizer(),

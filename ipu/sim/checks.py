@@ -18,6 +18,11 @@ _DEVICE_TYPES = {
 }
 # The opsets at which PopART has no class for the op's version of that opset.
 _WRONG_VERSION = {"Less": (6,), "PRelu": (6, 7, 8), "RNN": (6,), "Upsample": (6, 7, 8, 10, 11)}
+# PopLibs has no vertex of these ops for integers narrower than this many bytes (lib/popops/codelets).
+_NARROWEST = {
+    **dict.fromkeys(["Abs", "Add", "Div", "Greater", "Less", "Mul", "Neg", "Sign", "Sub", "TopK", "Where"], 4),
+    "Equal": 2,
+}
 _RECURRENT = {"activation_alpha": (), "activation_beta": (), "clip": (), "direction": ("forward",)}
 # Attributes of which PopART takes only some values, or none.
 _ATTRIBUTES: dict[str, Mapping[str, tuple]] = {
@@ -115,4 +120,11 @@ def check_device_types(model: Model) -> None:
         f"The tensor {name!r} is {model.info[name].dtype}, for which Poplar has no type. Use 32 bits or fewer."
         for name in tensors
         if model.info[name].dtype not in _DEVICE_TYPES
+    )
+    _refuse(
+        f"{node}: PopLibs does not have this op for {dtype}. Cast to int32 first."
+        for node in model.nodes
+        if not node.domain and node.op in _NARROWEST
+        for dtype in [model.info[node.inputs[node.op == "Where"]].dtype]
+        if dtype.kind in "iu" and dtype.itemsize < _NARROWEST[node.op]
     )

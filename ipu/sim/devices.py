@@ -38,6 +38,7 @@ class DeviceInfo:
         self.type, self.numIpus, self.tilesPerIPU = type, numIpus, tilesPerIpu
         self.id, self.driverIds, self.tilesPerIpu, self.numWorkerContexts = 0, list(range(numIpus)), tilesPerIpu, 6
         self.isAttached = type != DeviceType.OfflineIpu
+        self.program: object = None  # stands for the session whose program is loaded
 
     def attach(self) -> bool:
         require(self.type != DeviceType.OfflineIpu, "an offline device cannot be attached")

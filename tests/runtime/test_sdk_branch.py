@@ -86,6 +86,14 @@ def test_auto_takes_hardware_and_calls_popart_in_its_order(with_sdk):
     ]
 
 
+def test_other_weights_do_not_find_the_cached_program(with_sdk):
+    recording = FAKE_POPART.replace("given.enableEngineCaching", "given.cachePath")
+    action = "[ipu.Session(g, t) for w in (1, 2, 1) for g in [graph.copy()] for t in [bF.Tensor(y.name, g) * w]]"
+    calls = with_sdk(popart=recording, action=action)
+    first, second, third = (call[1] for call in calls if call[0] == "InferenceSession")
+    assert first == third != second
+
+
 def test_the_ipu_model_gets_every_tile(with_sdk):
     assert with_sdk("device='ipu-model'")[0] == ["createIpuModelDevice", {"numIPUs": 1, "tilesPerIPU": 1472}]
 
