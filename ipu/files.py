@@ -13,15 +13,35 @@ from ipu.errors import Error
 PathLike = Union[str, "os.PathLike[str]"]
 
 
+def _hidden_beside(target: Path) -> Path:
+    return target.with_name(f".{uuid.uuid4().hex}.partial")
+
+
+def check_writable(path: PathLike) -> None:
+    """Make the folder of `path`, and raise unless a file can be written there. Call it before long work."""
+    target = Path(path)
+    try:
+        # A rename would replace either of these without a word.
+        if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+            reason = "read-only" if target.is_file() else "a folder or a device"
+            raise Error(f"Cannot write {path}: it is {reason}. Choose another output.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        probe = _hidden_beside(target)
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        reason = f"{error.filename} is a file" if isinstance(error, FileExistsError) else str(error.strerror)
+        raise Error(f"Cannot write {path}: {reason}. Choose another output.") from error
+
+
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yield a hidden name beside `path`, and rename it to `path` if the block succeeds."""
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    check_writable(path)
+    partial = _hidden_beside(Path(path))
     try:
         yield partial
-        os.replace(partial, target)
+        os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

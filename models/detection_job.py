@@ -57,6 +57,10 @@ class Outcome:
     failures: list[str] = field(default_factory=list)
     unlisted: int = 0  # photographs passed over because the annotations do not have them
 
+    @property
+    def count(self) -> int:
+        return len(self.results) + len(self.failures) + self.unlisted
+
 
 @dataclass
 class DetectionJob:
@@ -77,11 +81,11 @@ class DetectionJob:
         outcome = Outcome()
 
         def pending() -> Iterator[tuple[Any, np.ndarray]]:
-            for position, photo in enumerate(self.photos):
+            for position, photo, image_id in self._identified():
                 if position % job.count != job.index:
                     continue
-                entry = {"position": position, "name": photo.name, "image_id": self._image_id(photo, position)}
-                if photo.key in done and entry["image_id"] is not None and self._picture_path(photo).exists():
+                entry = {"position": position, "name": photo.name, "image_id": image_id}
+                if photo.key in done and image_id is not None and self._picture_path(photo).exists():
                     outcome.results.append({**entry, "found": done[photo.key]})
                     continue
                 try:
@@ -91,28 +95,51 @@ class DetectionJob:
                     outcome.failures.append(str(error))
                     report(f"Skipped {error}")
                     continue
-                if entry["image_id"] is None:
+                if image_id is None:
                     outcome.unlisted += 1
                 else:
                     yield (entry, photo, pixels), pixels
 
+        def settled() -> Iterator[int]:
+            """Do the work, and count off each photograph, also those that were skipped or done before."""
+            counted = 0
+            for (entry, photo, pixels), found in self.detector.stream(pending()):
+                rows = list(zip(found.boxes.tolist(), found.scores.tolist(), found.categories.tolist()))
+                self._draw(photo, pixels, rows)
+                journal.add(job.index, photo.key, rows)
+                outcome.results.append({**entry, "found": rows})
+                before, counted = counted, outcome.count
+                yield from range(before, counted)
+            yield from range(counted, outcome.count)
+
         total = self.photos.total and len(range(job.index, self.photos.total, job.count))
-        for (entry, photo, pixels), found in track(self.detector.stream(pending()), None if done else total):
-            rows = list(zip(found.boxes.tolist(), found.scores.tolist(), found.categories.tolist()))
-            self._draw(photo, pixels, rows)
-            journal.add(job.index, photo.key, rows)
-            outcome.results.append({**entry, "found": rows})
+        for _ in track(settled(), total):
+            pass
         shares = job.gather(vars(outcome))
         return None if shares is None else _merge(shares)
 
-    def _image_id(self, photo: Photo, position: int) -> Any:
-        if self.truth:
-            return self.truth.image_id(photo)
-        return position + 1 if photo.image_id is None else photo.image_id
+    def _identified(self) -> Iterator[tuple[int, Photo, Any]]:
+        """Each photograph with its position and image id. Two with one id in the annotations would falsify AP."""
+        claimed: dict[Any, str] = {}
+        for position, photo in enumerate(self.photos):
+            if not self.truth:
+                yield position, photo, position + 1 if photo.image_id is None else photo.image_id
+                continue
+            image_id = self.truth.image_id(photo)
+            if image_id is not None and claimed.setdefault(image_id, photo.name) != photo.name:
+                raise DataError(
+                    f"{claimed[image_id]} and {photo.name} both match image {image_id} of the annotations. "
+                    "Give only the one that they describe."
+                )
+            yield position, photo, image_id
 
     def _picture_path(self, photo: Photo) -> Path:
-        keeps_name = Path(photo.name).suffix.lower() in (".jpg", ".jpeg", ".png")
-        return self.out / PICTURES / (photo.name if keeps_name else f"{photo.name}.jpg")
+        name = photo.name
+        if Path(name).suffix.lower() not in (".jpg", ".jpeg", ".png"):
+            name += ".jpg"
+            while name in self.photos.files:
+                name += ".jpg"
+        return self.out / PICTURES / name
 
     def _draw(self, photo: Photo, pixels: np.ndarray, rows: Sequence[Any]) -> None:
         picture = draw_boxes(pixels, [row for row in rows if row[1] >= self.min_score], self.detector.categories)

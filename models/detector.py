@@ -95,6 +95,8 @@ class Detector:
         return self._sessions[canvas]
 
     def _place(self, key: Key, photo: np.ndarray) -> tuple[Key, tuple[int, ...], dict[str, np.ndarray]]:
+        if not isinstance(photo, np.ndarray):
+            raise DataError(f"A photograph is an array, not a {type(photo).__name__}. See ipu.data.read_photo.")
         if photo.dtype != np.uint8 or photo.shape[2:] != (3,) or not photo.size:
             raise DataError(f"A photograph is uint8 [height, width, 3], not {photo.dtype}{list(photo.shape)}.")
         canvas, (height, width) = self._architecture.fit(photo.shape[0], photo.shape[1], self.size)

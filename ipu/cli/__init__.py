@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
+import io
+import sys
 from typing import Any
 
 import click
@@ -23,11 +26,19 @@ class _LazyGroup(click.Group):
             return self.commands.get(cmd_name)
         return importlib.import_module(f"ipu.cli.{self.prefix}{cmd_name.replace('-', '_')}").command
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.summaries and not ctx.resilient_parsing:
+            for close in difflib.get_close_matches(args[0], self.summaries, n=1):
+                ctx.fail(f"No such command {args[0]!r}. Did you mean {close!r}?")
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(self.summaries.items()))
 
     def main(self, *args: Any, **options: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not be in the terminal's encoding
         try:
             return super().main(*args, **options)
         except SystemExit as stop:

@@ -13,7 +13,7 @@ from ipu.cli.options import device_option, ipus_option, precision_option, replic
 from ipu.cli.output import json_option, note, print_json, print_table, track
 from ipu.data import find_photos, open_dataset
 from ipu.errors import Error
-from ipu.files import refuse_overwrite
+from ipu.files import check_writable, refuse_overwrite
 from ipu.models.detection_job import PICTURES, RESULTS, DetectionJob, GroundTruth, Outcome
 from ipu.models.detector import DEFAULT_MODEL, Detector
 
@@ -55,12 +55,15 @@ def command(
     named and skipped, and the exit status is then 1.
     """
     photos = find_photos(images, exclude=[out / PICTURES])
+    if not any(path.exists() for path in photos.files.values()):  # a slip must not wipe what --resume needs
+        raise Error(f"There is no file or folder {', '.join(map(str, images))}.")
     pictures = (out / PICTURES).resolve()
     for path in photos.files.values():
         if pictures in path.resolve().parents:
             raise Error(f"{path} is inside {out / PICTURES}, where it could be overwritten. Choose another --out.")
     refuse_overwrite(out / RESULTS, [annotations] if annotations else [])
     truth = GroundTruth(open_dataset(annotations).to_coco()) if annotations else None
+    check_writable(out / RESULTS)
     job = instances.current()
     local = job.replicas(replicas).local
     with Detector(model, size=size, device=device, ipus=ipus, replicas=local, precision=precision) as detector:
@@ -70,7 +73,7 @@ def command(
     if outcome is None:
         return
     if outcome.unlisted:
-        note(f"Passed over {outcome.unlisted} photographs that {annotations} does not list.")
+        note(f"Passed over {outcome.unlisted} of the photographs, which {annotations} does not list.")
     if not outcome.results:
         raise Error("No photograph could be used, so nothing was written.")
     detections = work.write_results(outcome)

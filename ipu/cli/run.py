@@ -17,7 +17,7 @@ from ipu.cli import model_options, options
 from ipu.cli.output import json_option, note, print_json, print_table, track
 from ipu.compiler.bundle import Subgraph
 from ipu.errors import DataError, ShapeError
-from ipu.files import atomic_path, refuse_overwrite
+from ipu.files import atomic_path, check_writable, refuse_overwrite
 from ipu.nested import leaves
 from ipu.runtime import Session
 
@@ -148,6 +148,7 @@ def command(
     loaded = compiler.load(bundle, trust_ops=trust_ops)
     own_files = [path for path in bundle.iterdir() if path.suffix in (".onnx", ".json")]
     refuse_overwrite(output, [*own_files, *([source] if source else [])])
+    check_writable(output)
     name = subgraph or loaded.main
     chosen = loaded.subgraph(name)
     info = chosen.model.info

@@ -19,7 +19,7 @@ def duration(seconds: float) -> str:
 
 
 def summary(plan: Plan) -> str:
-    if not plan.stages:
+    if not plan.stages or not plan.interval:
         return "There is nothing to run."
     count = plan.ipus[-1].index + 1
     return (

@@ -11,7 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import ipu
 from ipu.cli import main
+from ipu.models import Detector
 from ipu.models.architecture import fit
 from ipu.models.detr import Detr
 from support.detr import write_photo, write_tiny_detr
@@ -121,3 +123,47 @@ def test_help_imports_nothing_heavy():
     program = "import sys, ipu.cli; ipu.cli.main(['--help'], standalone_mode=False); print(*sys.modules)"
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert "detect" in printed and not {"onnx", "torch", "onnxruntime", "popart"} & set(printed)
+
+
+def test_two_photographs_cannot_share_an_entry_of_the_annotations(detect, tmp_path):
+    for folder in "ab":
+        write_photo(tmp_path / "in" / folder / "0.jpg")
+    truth = {"images": [{"id": 70, "file_name": "0.jpg"}], "categories": [{"id": 1, "name": "Cat"}], "annotations": []}
+    (tmp_path / "truth.json").write_text(json.dumps(truth))
+    result = detect(tmp_path / "in", "--annotations", tmp_path / "truth.json")
+    assert "a/0.jpg and b/0.jpg both match image 70" in result.output and result.detections is None
+
+
+def test_a_converted_picture_does_not_replace_another(detect, tmp_path):
+    write_photo(tmp_path / "in/scan.tif", 48, 64)
+    write_photo(tmp_path / "in/scan.tif.jpg", 50, 50)
+    detect(tmp_path / "in")
+    assert sorted(Image.open(path).size for path in (tmp_path / "out/pictures").iterdir()) == [(50, 50), (64, 48)]
+
+
+def test_a_mistyped_path_keeps_the_progress_and_the_bar_counts_everything(detect, photos, tmp_path, monkeypatch):
+    (photos / "broken.jpg").write_text("no picture")
+    assert "8/8" in detect(photos).output
+    assert "There is no file or folder" in detect(tmp_path / "fotos").output
+    monkeypatch.delattr(Detr, "detect")
+    assert "8/8" in detect(photos, "--resume").output
+
+
+def test_an_unwritable_folder_is_refused_before_the_model_is_read(detect, photos, tmp_path):
+    (tmp_path / "model/config.json").unlink()
+    assert "Cannot write" in detect(photos, out="photos/0.jpg/out").output
+
+
+def test_a_name_that_the_terminal_cannot_show(detect, tmp_path):
+    write_photo(tmp_path / "in/caf\udce9.jpg")  # Latin-1 bytes, as from an old archive
+    assert "caf\\udce9.jpg" in detect(tmp_path / "in").output
+
+
+def test_a_path_is_not_a_photograph(tmp_path):
+    with Detector(write_tiny_detr(tmp_path), device="sim") as detector, pytest.raises(ipu.Error, match="read_photo"):
+        detector("cat.jpg")
+
+
+@pytest.mark.parametrize("typed, meant", [(["dtect"], "detect"), (["eval", "kiti"], "kitti")])
+def test_a_misspelt_command_gets_a_suggestion(typed, meant):
+    assert f"Did you mean '{meant}'?" in CliRunner().invoke(main, typed).output
