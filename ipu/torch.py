@@ -46,15 +46,7 @@ def batched_nms(
     score_threshold: float | None = None,
     sigma: float = 0.0,
 ) -> Detections:
-    """Keep the best boxes that no better box of their class overlaps by an IoU above `threshold`.
-
-    Args:
-        scores: [B, N], or [B, N, C] to let every box stand for every class. Without B, one image.
-        boxes: [B, N, 4] as (x1, y1, x2, y2), with the corners in either order.
-        classes: [B, N] integers; without them all boxes are of one class.
-        score_threshold: only scores strictly above it count.
-        sigma: above 0, Gaussian soft-NMS: a score is multiplied by exp(-IoU² / sigma) instead.
-    """
+    """`bF.batched_nms` on torch tensors: scores [B, N] or [B, N, C], boxes [B, N, 4] and integer classes [B, N]."""
     inputs = _with_batch("batched_nms", scores, boxes, classes)
     if not 0 <= threshold <= 1 or not sigma >= 0 or max_detections < 1 or math.isnan(score_threshold or 0):
         raise ShapeError(
@@ -80,11 +72,7 @@ def nms(
     numDetections: int = 300,
     score_threshold: float | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """One-class NMS with Graphcore's signature: (boxes [B,K,4], keep [B,K], num_valids [B]).
-
-    Takes scores [B, N] and boxes [B, N, 4], or one image without B. Boxes without area are dropped. Rows
-    past `num_valids` hold zeros and -1.
-    """
+    """`bF.nms` on torch tensors: (boxes [B,K,4], keep [B,K], num_valids [B]). Boxes without area are dropped."""
     scores, boxes = _with_batch("nms", input_scores, input_boxes, per_class=False)
     # Compared side by side, because the product could underflow. The op never keeps a NaN score.
     x1, y1, x2, y2 = boxes.unbind(2)

@@ -124,6 +124,12 @@ def test_later_inputs_must_be_like_the_first(later):
         wrapped(*later)
 
 
+def test_a_default_tensor_is_an_input():
+    one = torch.ones(1)
+    wrapped = poptorch.inferenceModel(Calls(lambda x, factor=one: x * factor))
+    assert (wrapped(one * 2).item(), wrapped(one * 2, factor=one * 3).item()) == (2, 6)
+
+
 def test_begin_block_hooks_in_place_and_lasts_until_the_next(sessions):
     model, x = layers(), torch.randn(4, 3)
     assert poptorch.BeginBlock(model[2], "second half", ipu_id=1) is model[2]
@@ -210,8 +216,8 @@ def test_ipus_come_in_powers_of_two_up_to_64(monkeypatch):
 
 
 def test_an_offline_target_compiles_but_does_not_run():
-    wrapped = poptorch.inferenceModel(layers(1), poptorch.Options().useOfflineIpuTarget())
-    wrapped.compile(torch.ones(1, 3))
+    wrapped = poptorch.inferenceModel(split(0, 1, 2), poptorch.Options().deviceIterations(3).useOfflineIpuTarget())
+    wrapped.compile(torch.ones(3, 3))
     assert wrapped.isCompiled() and not wrapped.isAttachedToDevice()
     with pytest.raises(AssertionError, match="offline"):
         wrapped(torch.ones(1, 3))

@@ -81,7 +81,10 @@ class PoplarExecutor:
         return self._program
 
     def _bind(self, args: tuple, kwargs: dict[str, Any]) -> inspect.BoundArguments:
-        return inspect.signature(self.model.forward).bind(*args, **kwargs)
+        """As in PopTorch, a default that is a tensor is an input like any other."""
+        bound = inspect.signature(self.model.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound
 
     def _micro_batch(self, tensor: torch.Tensor) -> torch.Tensor:
         rows, options = len(tensor) if tensor.dim() else 1, self.options
@@ -113,8 +116,7 @@ class PoplarExecutor:
         self.compile(*args, **kwargs)
         program, bound = self._compiled(), self._bind(args, kwargs)
         given = _describe(dict(bound.arguments))
-        for name in {**self._inputs, **given}:
-            old, new = (inputs.get(name, "nothing") for inputs in (self._inputs, given))
+        for (name, old), new in zip(self._inputs.items(), given.values()):
             require(old == new, f"Input mismatch for {name}: the model was compiled for {old}, and is given {new}")
         if not self._attached:
             self.attachToDevice()

@@ -26,13 +26,13 @@ def _device(options: Options, ipus: int) -> popart.DeviceInfo:
     if options.use_model:
         return manager.createIpuModelDevice({"numIPUs": ipus, "tilesPerIPU": 1472})
     rounded = 1 << (ipus - 1).bit_length()
+    if options.connection_type == ConnectionType.Never:
+        return manager.createOfflineIPUDevice({"numIPUs": rounded})
     require(ipus <= MAX_IPUS, f"The model needs {ipus} IPUs, and one process can have at most {MAX_IPUS}")
     require(
         rounded == ipus or options.auto_round_num_ipus,
         f"The model needs {ipus} IPUs, but they are reserved in powers of 2. Use {rounded}, or autoRoundNumIPUs().",
     )
-    if options.connection_type == ConnectionType.Never:
-        return manager.createOfflineIPUDevice({"numIPUs": rounded})
     return manager.acquireAvailableDevice(rounded)
 
 

@@ -219,7 +219,9 @@ def _replaced(module: Any, stand_ins: Mapping[int, torch.Tensor]) -> Iterator[No
     try:
         yield
         for path, table, name, tensor in slots:
-            require(table[name] is stand_ins[id(tensor)], f"The model replaces {path!r}. Change it in place: copy_().")
+            require(
+                table.get(name) is stand_ins[id(tensor)], f"The model replaces {path!r}. Change it in place: copy_()."
+            )
     finally:
         for _, table, name, tensor in slots:
             table[name] = tensor
