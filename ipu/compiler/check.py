@@ -56,8 +56,9 @@ def check(source: Source, shapes: Shapes | None = None, *, ipus: int | str = "au
         try:
             bundle = compile(lowered.graph, ipus=ipus, **options)
         except CompileError as error:
-            reason, _, remedy = str(error).partition("\n")
-            found.problems.append(Problem("Plan", reason.rstrip("."), remedy or "`ipu plan` shows more.", ()))
+            reason, *advice = str(error).rsplit("\n", 1)
+            remedy = advice[0] if advice else "`ipu plan` shows more."
+            found.problems.append(Problem("Plan", reason.rstrip("."), remedy, ()))
         else:
             found.plan, model = bundle.plan, bundle.subgraph().model
             total = sum(array.nbytes for array in (*model.variables.values(), *model.constants.values()))

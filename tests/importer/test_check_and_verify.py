@@ -142,3 +142,18 @@ def test_verify_of_float16_clips_and_pads_whose_constants_popart_needs_in_float3
     constants = {"low": np.float32(0), "high": np.float32(6), "pads": [1, 0, 0, 0]}
     result = verify(parse(text, **WEIGHTS, **constants), device="sim", precision="float16")
     assert result.ok and result.outputs[0].error > 0
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_the_onnx_that_popart_gets_has_the_outputs_names(precision):
+    model = parse("g (float[2,8] x) => (h, y) { h = MatMul(x, w)  y = Softmax(h) }", w=WEIGHTS["w"])
+    assert [value.name for value in ipu.compile(model, ipus=2, precision=precision).onnx.graph.output] == ["h", "y"]
+
+
+def test_a_model_that_does_not_fit_has_its_tensors_in_the_reason():
+    (problem,) = check(parse("g (float[99999,9999] x) => (y) { y = Exp(x) }")).problems
+    assert "x: float32[99999, 9999]" in problem.reason and problem.remedy.startswith("Try")
+
+
+def test_an_empty_batch_is_no_crash(command):
+    assert command("check", parse("g (float[N,8] x) => (y) { y = Exp(x) }"), "--shape", "x=0,8")[0] == 0

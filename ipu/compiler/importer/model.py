@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -69,9 +69,15 @@ def lower(model: onnx.ModelProto, shapes: Shapes | None, source: str) -> Lowered
             if not isinstance(value, Missing):
                 with walk.noting("Output", name):
                     fetches[name] = _output(value)
-    graph = bF.Graph(_pruned(graph, fetches, feeds, walk))
-    graph.add_subgraph("default", _moved(fetches, graph), _moved(feeds, graph))
-    kept = {k: (bF.Tensor(x.name, graph), node) for k, (x, node) in walk.tensors.items() if x.name in graph.model.info}
+    pruned = _pruned(graph, fetches, feeds, walk)
+    renamed = _name_outputs(pruned, fetches)
+    graph = bF.Graph(pruned)
+
+    def moved(x: bF.Tensor) -> bF.Tensor:
+        return bF.Tensor(renamed.get(x.name, x.name), graph)
+
+    graph.add_subgraph("default", *({name: moved(x) for name, x in group.items()} for group in (fetches, feeds)))
+    kept = {k: (moved(x), node) for k, (x, node) in walk.tensors.items() if x.name in renamed or x.name in pruned.info}
     return Lowered(source, graph, grouped(walk.problems), grouped(walk.notes), walk.unchecked, kept)
 
 
@@ -118,5 +124,13 @@ def _pruned(graph: bF.Graph, fetches: dict[str, bF.Tensor], feeds: dict[str, bF.
     return model
 
 
-def _moved(tensors: dict[str, bF.Tensor], graph: bF.Graph) -> dict[str, bF.Tensor]:
-    return {name: bF.Tensor(tensor.name, graph) for name, tensor in tensors.items()}
+def _name_outputs(model: Model, fetches: dict[str, bF.Tensor]) -> dict[str, str]:
+    """Give computed outputs their own names in `model` too, for whoever reads its ONNX. Returns old to new names."""
+    computed = {name for node in model.nodes for name in node.outputs}
+    new = {x.name: name for name, x in fetches.items() if x.name in computed and name not in model.info}
+    for index, node in enumerate(model.nodes):
+        if not new.keys().isdisjoint((*node.inputs, *node.outputs)):
+            inputs, outputs = ([new.get(name, name) for name in names] for names in (node.inputs, node.outputs))
+            model.nodes[index] = replace(node, inputs=inputs, outputs=outputs)
+    model.info = {new.get(name, name): info for name, info in model.info.items()}
+    return new
