@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # Set up ipu-deploy and run it, on this machine or across a pod. See ./run_ipu.sh --help and docs/pods.md.
-set -euo pipefail
+set -eu # plain POSIX, since people also type `sh run_ipu.sh`
 
-root=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+root=$(dirname "$(readlink -f "$0")")
 
 # The launcher needs only the standard library, so any recent Python will do to start it.
-for python in "${IPU_PYTHON:-python3}" python3.{14,13,12,11,10,9,8}; do
+for python in "${IPU_PYTHON:-python3}" python3.14 python3.13 python3.12 python3.11 python3.10 python3.9 python3.8; do
     if "$python" -IS -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null; then
         start='import sys; sys.path.insert(0, sys.argv.pop(1)); from ipu.launch.main import main; main()'
         exec "$python" -IS -c "$start" "$root" "$@"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import shlex
+import sys
 from types import ModuleType
 
 
@@ -31,7 +33,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise Error(
-            f"{module} is needed for this and could not be imported ({error}). "
-            f'In the ipu-deploy checkout, run: pip install ".[{extra}]"'
-        ) from error
+        # pip finds ipu-deploy installed, and adds only the extra: to this environment, which may not be the shell's.
+        command = shlex.join([sys.executable, "-m", "pip", "install", f"ipu-deploy[{extra}]"])
+        raise Error(f"{module} is needed for this and could not be imported ({error}). Run: {command}") from error

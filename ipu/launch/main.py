@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -39,14 +40,34 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _parser(environ: Mapping[str, str]) -> argparse.ArgumentParser:
+def _parse(arguments: list[str], environ: Mapping[str, str]) -> argparse.Namespace:
+    own = _own_options(environ)
     parser = argparse.ArgumentParser(
         prog="run_ipu.sh",
         usage="%(prog)s [OPTIONS] [COMMAND [ARGS...]]",
         description="Install ipu-deploy in .venv (or $IPU_VENV) if needed, and run `ipu COMMAND ARGS`.",
         epilog="The counts of replicas and of IPUs per replica are the command's own --replicas and --ipus.",
         allow_abbrev=False,
+        parents=[own],
     )
+    add = parser.add_argument
+    add("--version", action="store_true", help="print ipu-deploy's version")
+    add(
+        "command",
+        metavar="COMMAND",
+        nargs=argparse.REMAINDER,
+        help="demo (the default), test (runs pytest), help (lists the rest), or any command of `ipu`",
+    )
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        parser.error(f"unknown option {unknown[0]}. A command's options follow its name: demo --out DIR")
+    if options.command and options.command[0] not in ("sim", "test"):  # what follows those is another program's
+        options, options.command = own.parse_known_args(options.command, options)
+    return options
+
+
+def _own_options(environ: Mapping[str, str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="run_ipu.sh", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False)
     add = parser.add_argument
     add("--sdk", metavar="DIR", default=environ.get("IPU_SDK"), help="the Poplar SDK's folder, or `none`")
     add("--hosts", metavar="A,B", help="the hosts to run on (default: Slurm's, or this one)")
@@ -61,13 +82,6 @@ def _parser(environ: Mapping[str, str]) -> argparse.ArgumentParser:
         add(*flags, metavar=name.split("-")[-1].upper(), help=f"for poprun (default: ${variable})")
     add("--launcher-arg", metavar="ARG", action="append", default=[], help="passed to poprun or mpirun")
     add("--dry-run", action="store_true", help="print the command; install and run nothing")
-    add("--version", action="store_true", help="print ipu-deploy's version")
-    add(
-        "command",
-        metavar="COMMAND",
-        nargs=argparse.REMAINDER,
-        help="demo (the default), test (runs pytest), help (lists the rest), or any command of `ipu`",
-    )
     return parser
 
 
@@ -119,9 +133,19 @@ def _launcher(options: argparse.Namespace, has_sdk: bool, environ: Mapping[str, 
     return (job.poprun(vipu, environ) if on_ipus else job.mpirun(environ)) + options.launcher_arg, instances
 
 
+def _extras(command: list[str], instances: int) -> set[str]:
+    extras = {extra for name, extra in _EXTRAS.items() if name == _name(command)}
+    if instances > 1:
+        extras.add("mpi")
+    script = command[1] if command[0] == "sim" and command[1:] else ""
+    if os.path.isfile(script) and re.search(rb"^\s*(import|from) (pop)?torch\b", Path(script).read_bytes(), re.M):
+        extras.add("torch")
+    return extras
+
+
 def launch(arguments: list[str], environ: Mapping[str, str]) -> None:
     """Refuse what cannot work, then install what is missing, then become the command."""
-    options = _parser(environ).parse_args(arguments)
+    options = _parse(arguments, environ)
     words = options.command = ["--version"] if options.version else options.command or ["demo"]
     sdk = None if options.sdk == "none" else poplar.find(options.sdk, environ)
     if sdk:
@@ -143,8 +167,7 @@ def launch(arguments: list[str], environ: Mapping[str, str]) -> None:
         return
     if launcher and not shutil.which(launcher[0], path=environ["PATH"]):
         raise Error(f"{launcher[0]} was not found. {_MISSING[launcher[0]]}")
-    extras = {extra for name, extra in _EXTRAS.items() if name == _name(words)}
-    environment.prepare(extras | {"mpi"} if instances > 1 else extras)
+    environment.prepare(_extras(words, instances))
     if launcher and not sys.stdout.isatty():
         # mpirun gives each instance a terminal, so Rich would write its colour codes into a pipe.
         environ = {"TTY_COMPATIBLE": "0", **environ}

@@ -58,7 +58,7 @@ def test_no_arguments_runs_the_demo_where_the_user_is(venv, log, tmp_path):
 
 
 def test_arguments_and_the_exit_status_pass_through(venv, log):
-    arguments = ["detect", "é $(id) 'a\"", "", "--sdk", "*", "--", "-x"]
+    arguments = ["detect", "é $(id) 'a\"", "", "--size", "*", "--", "--sdk"]
     assert run_ipu(*arguments, IPU_VENV=venv, IPU_STATUS=7).returncode == 7
     assert calls(log)[-1] == ["ipu", *arguments]
     run_ipu("test", "-k", "a or b", IPU_VENV=venv)
@@ -257,3 +257,23 @@ def test_a_shell_reads_the_dry_run_back_exactly(venv, log):
     printed = run_ipu("--dry-run", *arguments, IPU_VENV=venv).stdout
     subprocess.run(["bash", "-c", printed], check=True, capture_output=True)
     assert calls(log) == [["ipu", *arguments]]
+
+
+def test_the_launchers_options_may_follow_the_command(venv, log):
+    after = run_ipu("detect", "a", "--instances", 2, "--out", "o", "--dry-run", IPU_VENV=venv).stdout
+    assert shlex.split(after) == dry_run("--instances", 2, "detect", "a", "--out", "o", IPU_VENV=venv)
+    for words in (["sim", "x.py", "--dry-run"], ["detect", "--out", "o", "--", "--dry-run"]):
+        run_ipu(*words, IPU_VENV=venv)
+        assert calls(log)[-1] == ["ipu", *words]
+
+
+def test_a_poptorch_script_gets_torch(venv, log, tmp_path):
+    for module, project in (("popart", "."), ("poptorch", ".[torch]")):
+        (tmp_path / "script.py").write_text(f"import os\nimport {module}\n")
+        run_ipu("sim", tmp_path / "script.py", IPU_VENV=venv)
+        assert calls(log)[-2][-1] == project
+
+
+def test_sh_can_run_it():
+    done = subprocess.run(["sh", ROOT / "run_ipu.sh", "--dry-run"], env=environment(), capture_output=True, text=True)
+    assert done.stdout.endswith("ipu demo\n")
