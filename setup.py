@@ -51,7 +51,7 @@ setup(
         "scipy",
         "safetensors",
         "huggingface_hub",
-        'tokenizers; python_version >= "3.9"',
+        'tokenizers<1; python_version >= "3.9"',  # 1.0 has another API
         'tokenizers<0.20.4; python_version < "3.9"',  # the last with wheels for 3.8
         'safetensors<0.6; python_version < "3.9"',
         "pycocotools",
