@@ -60,7 +60,7 @@ def batched_nms(
     attributes = {"threshold": float(threshold), "numDetections": int(max_detections), "sigma": float(sigma)}
     if score_threshold is not None:
         attributes["scoreThreshold"] = float(score_threshold)
-    rows = (_sizes(inputs[0])[0], int(max_detections))
+    rows = (fixed_shape(inputs[0])[0], int(max_detections))
     outputs = [(rows, torch.int32), (rows, real), ((*rows, 4), real), (rows, torch.int32), (rows[:1], torch.int32)]
     return Detections(*_call(inputs, attributes, outputs))
 
@@ -84,7 +84,7 @@ def nms(
     return kept.boxes, kept.indices, kept.count
 
 
-def _sizes(tensor: torch.Tensor) -> tuple[int, ...]:
+def fixed_shape(tensor: torch.Tensor) -> tuple[int, ...]:
     """The shape in plain numbers. A trace warns of that, but an IPU's shapes are fixed anyway."""
     if not torch.jit.is_tracing():
         return tuple(tensor.shape)
@@ -98,10 +98,10 @@ def _with_batch(name: str, scores: Any, boxes: Any, classes: Any = None, per_cla
     if not all(isinstance(x, torch.Tensor) for x in given):
         raise ShapeError(f"{name}: needs torch tensors; got {', '.join(type(x).__name__ for x in given)}")
     inputs = [x[None] for x in given] if boxes.dim() == 2 else given
-    first, second, *rest = map(_sizes, inputs)
+    first, second, *rest = map(fixed_shape, inputs)
     ranks = (2, 3) if per_class and not rest else (2,)
     if len(first) not in ranks or second != (*first[:2], 4) or rest not in ([], [first]):
-        shapes = ", ".join(str(list(_sizes(x))) for x in given)
+        shapes = ", ".join(str(list(fixed_shape(x))) for x in given)
         raise ShapeError(f"{name}: needs scores [B,N] and then boxes [B,N,4]; got {shapes}")
     return inputs
 

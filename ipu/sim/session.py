@@ -56,7 +56,9 @@ class InferenceSession:
             self._declared_inputs = set(model.inputs)
             self._model = self._construct(model, patterns or Patterns())
         self._info = self._model.info
+        # PopART keeps two copies on the host: one that weightsFromHost sends, and one that weightsToHost fills.
         self._host_weights = dict(self._model.variables)
+        self._fetched_weights = dict(self._host_weights) if options.enableVariablesCaching else self._host_weights
         self._replica_weights = [dict(self._host_weights) for _ in range(self.replicationFactor)]
         self._engine: Engine | None = None
         self._program, self._wiped = object(), False
@@ -193,7 +195,7 @@ class InferenceSession:
 
     def weightsToHost(self) -> None:
         self._prepared("weightsToHost")
-        self._host_weights = dict(self._replica_weights[0])
+        self._fetched_weights.update(self._replica_weights[0])
 
     def _fitted(self, name: str, array: np.ndarray) -> np.ndarray:
         require(name in self._host_weights, f"{name!r} is not a variable. For inference, set constantWeights=False.")
@@ -204,7 +206,7 @@ class InferenceSession:
     def readWeights(self, weightsIo: PyWeightsIO) -> None:
         self._check_writable()  # PopART would leave the arrays as they are
         for name, array in weightsIo.weights.items():
-            np.copyto(self._fitted(name, array), self._host_weights[name])
+            np.copyto(self._fitted(name, array), self._fetched_weights[name])
 
     def _check_writable(self) -> None:
         require(not self._options.constantWeights, "The weights are constant. Set constantWeights=False to reach them.")
@@ -229,7 +231,9 @@ class InferenceSession:
 
     def _saved_model(self) -> Model:
         model = read_model(parse(self._source))
-        model.variables.update({name: value for name, value in self._host_weights.items() if name in model.variables})
+        model.variables.update(
+            {name: value for name, value in self._fetched_weights.items() if name in model.variables}
+        )
         return model
 
     def setRandomSeed(self, seedValue: int) -> None:

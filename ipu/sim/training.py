@@ -244,6 +244,6 @@ class TrainingSession(InferenceSession):
 
     def _saved_model(self) -> Model:
         model = super()._saved_model()
-        state = {name: self._host_weights[name] for name in self._state}
+        state = {name: self._fetched_weights[name] for name in self._state}
         infos = {name: self._info[name] for name in state}
         return replace(model, variables={**model.variables, **state}, info={**model.info, **infos})

@@ -244,6 +244,7 @@ def test_a_checkpoint_resumes_with_the_optimizers_state(tmp_path):
     weights, state = torch.load(tmp_path / "saved.pt", weights_only=True)
     second.load_state_dict(weights)
     resumed.load_state_dict(state)
+    first.copyWeightsToDevice()  # which must leave the optimizer's state
     first(*inputs)
     second(*inputs)
     assert_close(dict(first.state_dict()), dict(second.state_dict()), rtol=0, atol=0)

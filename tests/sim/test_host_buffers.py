@@ -93,6 +93,8 @@ def test_weights_are_written_only_if_not_constant_and_take_effect_from_host(tmp_
     made.modelToHost(str(tmp_path / "model.onnx"))
     other, read = scaling(constantWeights=False), {"w": np.zeros(3, np.float32)}
     other.resetHostWeights(str(tmp_path / "model.onnx"))
+    other.weightsFromHost()
+    other.weightsToHost()
     other.readWeights(popart.PyWeightsIO(read))
     assert read["w"].tolist() == [3, 3, 3]
 

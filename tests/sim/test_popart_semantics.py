@@ -270,6 +270,18 @@ def test_every_n_counts_micro_batches_and_not_weight_updates():
     assert run(made, {x: f32(1, 2, 3, 4, 5, 6)})[x].tolist() == [2, 4, 6]
 
 
+@pytest.mark.parametrize(("caching", "expected"), [(True, [2, 2]), (False, [2, 3])])
+def test_weights_to_host_changes_what_weights_from_host_sends_only_without_caching(caching, expected):
+    b = builder()
+    count = b.addInitializedInputTensor(f32(1))
+    y = b.aiGraphcore.copyvarupdate([count, b.aiOnnx.add([count, b.aiOnnx.constant(f32(1))])])
+    made = session(b, [y], constantWeights=False, enableVariablesCaching=caching)
+    first = run(made, {})[y].item()
+    made.weightsToHost()
+    made.weightsFromHost()
+    assert [first, run(made, {})[y].item()] == expected
+
+
 def test_synthetic_data_is_refused():
     with pytest.raises(popart.popart_exception, match="syntheticDataMode.*changes results"):
         apply(lambda b, x: b.aiOnnx.neg([x]), f32(1), syntheticDataMode=popart.SyntheticDataMode.Zeros)

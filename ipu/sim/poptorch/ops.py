@@ -13,7 +13,7 @@ from ipu.builder.ir import GRAPHCORE
 from ipu.sim.poptorch.enums import MatMulSerializationMode
 from ipu.sim.poptorch.errors import BadValue, FailedAssertion, require
 from ipu.sim.poptorch.tracing import OUTSIDE, active, mark, reduced
-from ipu.torch import traced_node
+from ipu.torch import fixed_shape, traced_node
 
 
 def isRunningOnIpu() -> bool:
@@ -111,7 +111,7 @@ def custom_op(
     if not torch.jit.is_tracing():  # ipu.compile traces too, and its bundle must not get the zeros
         return [torch.zeros_like(example) for example in example_outputs]
     require(domain_version == 1, f"custom_op: only version 1 of {domain}.{name} can be found, not {domain_version}")
-    outputs = [(tuple(map(int, example.shape)), example.dtype) for example in example_outputs]
+    outputs = [(fixed_shape(example), example.dtype) for example in example_outputs]
     given = {key: value for key, value in (attributes or {}).items() if value not in ([], ())}
     with trace.scope() if trace else nullcontext():
         return list(traced_node(domain, name, given, inputs, lambda *_: [torch.zeros(s, dtype=t) for s, t in outputs]))

@@ -145,8 +145,9 @@ class Program:
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _write(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._session.weightsToHost()  # so that what is not written stays as it is
-        self._session.writeWeights(popart.PyWeightsIO(arrays))
+        """All variables go to the device together, so the others are fetched first."""
+        others = self._read([name for name in self._session._host_weights if name not in arrays])
+        self._session.writeWeights(popart.PyWeightsIO({**{k: v.numpy() for k, v in others.items()}, **arrays}))
         self._session.weightsFromHost()
 
     def weights_to_host(self, names: Sequence[str] | None = None) -> None:
