@@ -34,7 +34,12 @@ def device_dtype(dtype: Any) -> np.dtype:
 
 def convert(value: Any, dtype: Any = None, what: str = "the value") -> np.ndarray:
     """`value` as an array of `dtype`, by default its own narrowed to 32 bits. Refuses what does not fit."""
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ShapeError:
+        raise
+    except ValueError:
+        raise ShapeError(f"{what} is not an array: its rows differ in length") from None
     if array.dtype.kind not in "biuf":
         raise ShapeError(f"{what} holds {array.dtype} values, where numbers are needed")
     target = device_dtype(array.dtype if dtype is None else dtype)

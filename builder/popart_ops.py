@@ -40,9 +40,9 @@ FOLDED = _names(
 )
 FLOAT_ONLY = _names(
     "Acos Acosh Asin Asinh Atan Atanh AveragePool BatchNormalization Ceil Clip Conv ConvTranspose Cos "
-    "Cosh Dropout Erf Exp Expm1 Floor GRU Gelu GeluErf Gemm GlobalAveragePool GlobalMaxPool "
+    "Cosh Dropout Elu Erf Exp Expm1 Floor GRU Gelu GeluErf Gemm GlobalAveragePool GlobalMaxPool "
     "GroupNormalization InstanceNormalization IsNaN LRN LSTM LeakyRelu Log Log1p LogSoftmax Max MaxPool "
-    "Mean Min Nll RNN Reciprocal Relu RoiAlign Round Sigmoid Sin Sinh Softmax Sqrt Sum Swish Tan Tanh"
+    "Mean Min Nll RNN Reciprocal Relu RoiAlign Round Sigmoid Sin Sinh Softmax Softplus Sqrt Sum Swish Tan Tanh"
 )
 REDUCTIONS = (
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"

@@ -91,6 +91,9 @@ class Tensor:
     def __bool__(self) -> bool:
         raise ShapeError(f"{self!r} has no value while the graph is built. Use bF.where to choose on it.")
 
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        raise ShapeError(f"{self!r} has no value while the graph is built. Use bF's ops, such as bF.stack or bF.sum.")
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError(f"{self!r} is a scalar, and has no length")

@@ -96,7 +96,9 @@ round = _rounding("round", "NearbyInt", GRAPHCORE)
 
 def _signed(onnx_op: str, x: Tensor) -> Tensor:
     """The only integers that PopLibs has these ops for are int32."""
-    return cast(emit(onnx_op, x if x.info.dtype.kind in "fb" else cast(x, INT32)), x.dtype)
+    if x.info.dtype == BOOL:
+        raise ShapeError("needs numbers, so cast bool first")
+    return cast(emit(onnx_op, widen(x)), x.dtype)
 
 
 @op
@@ -138,7 +140,7 @@ def mul(a: Any, b: Any) -> Tensor:
 @op
 def div(a: Any, b: Any) -> Tensor:
     """True division: integers give float32."""
-    a, b = map(as_float, align(a, b))
+    a, b = map(as_float, align(*(as_float(x) if isinstance(x, Tensor) else x for x in (a, b))))
     return arithmetic("Div", a, b)
 
 
@@ -154,7 +156,7 @@ def mod(a: Any, b: Any) -> Tensor:
 def floor_divide(a: Any, b: Any) -> Tensor:
     a, b = align(a, b)
     if a.info.dtype.kind == "f":
-        return round((a - mod(a, b)) / b)
+        return round((a - where(b == 0, 0, mod(a, b))) / b)
     quotient = arithmetic("Div", a, b)  # truncates toward zero
     return where((quotient * b != a) & ((a < 0) ^ (b < 0)), quotient - 1, quotient)
 

@@ -119,9 +119,10 @@ def _slice(x: Tensor, slices: list[slice]) -> Tensor:
     return emit("Subsample", x, domain=GRAPHCORE, strides=strides) if max(strides, default=1) > 1 else x
 
 
-def _parse(key: Any, rank: int) -> list[Any]:
+def _parse(key: Any, shape: tuple[int, ...]) -> list[Any]:
     """The key as a list of None, one Ellipsis, slices, ints and index tensors or arrays."""
     items: list[Any] = []
+    masks: dict[int, int] = {}  # the items that came from a mask, to its length there
     for item in key if isinstance(key, tuple) else (key,):
         if item is None or item is Ellipsis:
             items.append(item)
@@ -136,19 +137,27 @@ def _parse(key: Any, rank: int) -> list[Any]:
         else:
             array = np.asarray(item.value if isinstance(item, Tensor) else item)
             if array.dtype == bool:
+                if not array.ndim:
+                    raise ShapeError("a mask needs at least one dimension")
+                masks.update(enumerate(array.shape, start=len(items)))
                 items.extend(array.nonzero())
             else:
                 items.append(operator.index(array) if not array.ndim and array.dtype.kind in "iu" else array)
     ellipses = sum(item is Ellipsis for item in items)
-    if ellipses > 1 or sum(item is not None and item is not Ellipsis for item in items) > rank:
-        raise ShapeError(f"too many indices for {rank} dimensions")
+    indexing = [i for i, item in enumerate(items) if item is not None and item is not Ellipsis]
+    if ellipses > 1 or len(indexing) > len(shape):
+        raise ShapeError(f"too many indices for {len(shape)} dimensions")
+    for i, length in masks.items():
+        size = shape[indexing.index(i) - len(indexing) * any(item is Ellipsis for item in items[:i])]
+        if length != size:
+            raise ShapeError(f"a mask of length {length} does not match an axis of size {size}")
     return items if ellipses else [*items, Ellipsis]
 
 
 @op
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`, with ints, slices, None, Ellipsis, integer arrays and tensors, and constant masks."""
-    items = _parse(key, x.ndim)
+    items = _parse(key, x.shape)
     # Beside an index array, NumPy treats an int as one too, which decides where the result's axes go.
     fancy = any(isinstance(item, (Tensor, np.ndarray)) for item in items)
     spots = [i for i, item in enumerate(items) if isinstance(item, (int, Tensor, np.ndarray))]

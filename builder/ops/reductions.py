@@ -47,7 +47,9 @@ def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @op
 def var(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The population variance."""
-    return mean(square(as_float(x) - mean(x, axis, keepdims=True)), axis, keepdims)
+    x = as_float(x)
+    wide = cast(x, FLOAT32)  # a square may be out of float16's range though the mean is not
+    return cast(mean(square(wide - mean(wide, axis, keepdims=True)), axis, keepdims), x.dtype)
 
 
 @op
@@ -82,7 +84,10 @@ def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def _arg(onnx_op: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     if axis is None:
         return reshape(_arg(onnx_op, reshape(x, [-1]), 0, False), [1] * x.ndim * keepdims)
-    return emit(onnx_op, widen(x), axis=normalize_axis(axis, x.ndim), keepdims=int(keepdims))
+    axis = normalize_axis(axis, x.ndim)
+    if not x.shape[axis]:
+        raise ShapeError("an empty axis has no extreme")
+    return emit(onnx_op, widen(x), axis=axis, keepdims=int(keepdims))
 
 
 @op

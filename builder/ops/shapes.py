@@ -42,6 +42,8 @@ def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
 def flatten(x: Tensor, start: int = 0, end: int = -1) -> Tensor:
     """Merge the axes from `start` to `end`, both included."""
     start, end = (normalize_axis(axis, max(x.ndim, 1)) for axis in (start, end))
+    if start > end:
+        raise ShapeError(f"axis {start} comes after axis {end}")
     return reshape(x, (*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]))
 
 
@@ -112,7 +114,11 @@ def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
 def split(x: Tensor, sizes: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """Cut an axis into `sizes` equal parts, or into parts of the listed sizes."""
     axis = normalize_axis(axis, x.ndim)
-    parts = [x.shape[axis] // max(sizes, 1)] * sizes if isinstance(sizes, int) else [int(n) for n in sizes]
+    parts = (
+        [x.shape[axis] // max(int(sizes), 1)] * int(sizes)
+        if isinstance(sizes, (int, np.integer))
+        else [int(n) for n in sizes]
+    )
     if not parts or sum(parts) != x.shape[axis] or min(parts) < 0:
         raise ShapeError(f"axis {axis} does not divide into {sizes}")
     return [x] if len(parts) == 1 else emit_many("Split", [x], len(parts), axis=axis, split=parts)

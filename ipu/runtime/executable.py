@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from dataclasses import replace
 from typing import Any, Iterable, Mapping
 
 import numpy as np
 
-from ipu.builder.builder import Builder
 from ipu.builder.dtypes import BOOL, onnx_code
+from ipu.builder.graph import Graph
 from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model, Node
+from ipu.builder.ops.elementwise import where
+from ipu.builder.tensor import Tensor
 from ipu.compiler import Bundle
 from ipu.compiler.placement import fresh_name
+from ipu.errors import CompileError
 from ipu.files import PathLike, atomic_path
 from ipu.runtime.device import Device, ipus_to_acquire
 
@@ -61,7 +65,7 @@ class Executable:
             n.inputs[0] for n in model.nodes if n.op == "CopyVarUpdate" and n.inputs[0] in model.variables
         ]
         self._gates: list[str] = []
-        self.model = self._gate_updates(model) if self._assigned and self.step_size > 1 else model
+        self.model = self._gate_updates(model) if self._assigned else model
         self._session: Any = None
         self._parked: Arrays = {}  # the variables, while another program has the IPUs
 
@@ -87,16 +91,30 @@ class Executable:
         return self._assigned
 
     def _gate_updates(self, model: Model) -> Model:
-        """Padding must not change a variable, so each update gets an input that says whether it is real."""
-        builder = Builder(replace(model, nodes=list(model.nodes), inputs=list(model.inputs), info=dict(model.info)))
-        nodes = builder.model.nodes = []
-        for node in model.nodes:
-            if node.op == "CopyVarUpdate":
-                self._gates.append(builder.addInputTensor(BOOL, (), "not_padding"))
-                value = builder.add_node("Where", [self._gates[-1], *node.inputs[::-1]], node.settings)
-                node = replace(node, inputs=[node.inputs[0], *value])
-            nodes.append(node)
-        return builder.model
+        """Padding must not change a variable, so each update gets an input that says whether it is real.
+
+        Only in training does PopART put an update after the variable's readers (willow/src/ir.cpp). So they read
+        a copy, which the update waits for.
+        """
+        assigned = Counter(self._assigned)
+        for name in (name for name, count in assigned.items() if count > 1):
+            raise CompileError(f"{name!r} is assigned more than once, in no fixed order. Assign its last value only.")
+        graph = Graph(model).copy()
+        nodes, graph.model.nodes = graph.model.nodes, []
+        gates: dict[str, Tensor] = {}
+        copies: dict[str, str] = {}
+        for node in nodes:
+            with graph, graph.builder.settings(node.settings):
+                for name in (name for name in node.inputs if name in assigned and name not in copies):
+                    gates[name] = Tensor(graph.builder.addInputTensor(BOOL, (), "not_padding"))
+                    copies[name] = where(gates[name], Tensor(name), Tensor(name)).name
+                inputs = [copies.get(name, name) for name in node.inputs]
+                if node.op == "CopyVarUpdate" and node.inputs[0] in gates:
+                    gate = gates[node.outputs[0]] = gates[node.inputs[0]]  # the result may be updated again
+                    inputs = [node.inputs[0], where(gate, *map(Tensor, inputs[::-1])).name]
+            graph.model.nodes.append(replace(node, inputs=inputs))
+        self._gates = [gates[name].name for name in copies]
+        return graph.model
 
     def options(self) -> Any:
         popart, options = self.popart, self.popart.SessionOptions()

@@ -191,3 +191,26 @@ I, J = np.array([1, 0, -1]), np.array([[2], [0]])  # noqa: E741
 )
 def test_advanced_indexing(index):
     assert_matches(index, index, X, I, J)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x[np.array([True, False, True])], "a mask of length 3 does not match an axis of size 2"),
+        (lambda x: x[..., np.array([True, False])], "a mask of length 2 does not match an axis of size 4"),
+        (lambda x: bF.flatten(x, 1, 0), "axis 1 comes after axis 0"),
+        (lambda x: bF.argmax(x[:0], 0), "an empty axis has no extreme"),
+        (lambda x: -(x > 0), "cast bool first"),
+        (lambda x: bF.softplus(x.cast("int32")), "needs float32 or float16"),
+        (np.asarray, "has no value while the graph is built"),
+    ],
+)
+def test_what_numpy_refuses_is_refused(function, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate(function, X)
+
+
+def test_results_that_fit_though_a_step_on_the_way_would_not():
+    assert_matches(lambda x: x / 300, lambda x: x / 300, np.array([0, 255], np.uint8))
+    assert evaluate(bF.var, np.array([0] * 99 + [1000], np.float16)) == np.float16(9900)
+    assert evaluate(lambda x: x // 0, np.array([1.5, -2], np.float32)).tolist() == [np.inf, -np.inf]

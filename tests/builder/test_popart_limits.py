@@ -7,7 +7,8 @@ import pytest
 import ipu
 from ipu import builder as bF
 from ipu.builder.tensor import emit
-from ipu.runtime.executable import serialize
+from ipu.runtime import Device
+from ipu.runtime.executable import Executable, serialize
 from ipu.sim import popart
 from support.graphs import assert_matches, evaluate, normal
 
@@ -83,3 +84,22 @@ def test_popart_is_given_no_bool_constant():
     types = {node.attribute[0].t.data_type for node in nodes if node.op_type == "Constant"}
     assert types == {onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT}
     assert_matches(lambda x: bF.where(mask.T, x, 0), lambda x: np.where(mask.T, x, 0), normal(4, 4))
+
+
+def test_an_update_waits_for_the_only_other_reader_of_its_variable():
+    with bF.Graph() as graph:
+        old = bF.variable([1, 2], "v", dtype="uint8")
+        fetches = bF.assign(old, [5, 5]) - old, old
+    executable = Executable(ipu.compile(graph, fetches).subgraph().model, Device("sim"))
+    *copies, update = (node for node in executable.model.nodes if "v" in node.inputs)
+    assert update.op == "CopyVarUpdate" and set(copies) <= set(executable.model.prune(update.inputs[1:]).nodes)
+    session = ipu.Session(graph, fetches, device="sim")
+    np.testing.assert_equal([session.run(), session.run()], [([4, 3], [1, 2]), ([0, 0], [5, 5])])
+
+
+def test_two_updates_of_a_variable_are_refused():
+    with bF.Graph() as graph:
+        v = bF.variable(0.0, "v")
+        fetches = bF.assign(v, 1), bF.assign(v, 2)
+    with pytest.raises(ipu.Error, match="'v' is assigned more than once"):
+        ipu.Session(graph, fetches, device="sim")
