@@ -9,6 +9,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -71,6 +72,7 @@ def build_for_sdk(sources: Sources) -> Path:
     home = _home(f"sdk-{key}")
 
     def produce(work: Path) -> None:
+        _announce(sources)
         # graphcore/poptorch, popart_compiler/source/CodeletsCompilation.cpp, and graphcore/poplibs,
         # cmake/Modules/AddGPLibrary.cmake. With no --target, popc builds for each IPU and for the IPU Model.
         if codelets:
@@ -112,6 +114,7 @@ def build_for_host(sources: Sources) -> Path:
         return target
 
     def produce(work: Path) -> None:
+        _announce(sources)
         steps = [(compile_op, path) for path in sources.programs]
         steps += [(compile_codelets, path) for path in sources.codelets]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -129,6 +132,11 @@ def build_for_host(sources: Sources) -> Path:
             path.unlink()
 
     return _cached(_home(f"host-{digest(sources.digest, stand_in, *fast, _cpu())}"), produce) / LIBRARY
+
+
+def _announce(sources: Sources) -> None:
+    if os.isatty(2):  # someone is waiting
+        print(f"Compiling the C++ in {sources.folder}. The result is cached.", file=sys.stderr)
 
 
 def _home(name: str) -> Path:

@@ -14,7 +14,7 @@ __all__ = ["Bundle", "Error", "NestedMap", "Session", "compile", "load"]
 
 # Imported on first use, so that `import ipu` and `ipu --help` stay quick.
 _HOMES = {"Session": "runtime", "Bundle": "compiler", "compile": "compiler", "load": "compiler"}
-_SUBPACKAGES = ("builder", "custom_ops", "data", "infeed", "metrics", "models", "sim", "testing", "torch")
+_SUBPACKAGES = "builder compiler custom_ops data infeed instances metrics models runtime sim testing torch".split()
 
 sdk.import_before_onnx()
 

@@ -60,3 +60,8 @@ def test_links(page):
 def test_public_names_exist_and_are_in_the_manual(module):
     words, found = set(re.findall(r"\w+", " ".join(PAGES.values()))), importlib.import_module(module)
     assert [name for name in found.__all__ if name not in words or not hasattr(found, name)] == []
+
+
+def test_the_manuals_dotted_names_need_only_import_ipu():
+    names = "ipu.instances.current, ipu.compiler.Plan, ipu.runtime.Device, ipu.sim.popart.Builder"
+    subprocess.run([sys.executable, "-c", f"import ipu; {names}"], check=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Mapping, NamedTuple, Sequence
 
+import numpy as np
 import onnx
 
 from ipu.builder.graph import Graph
@@ -63,7 +64,7 @@ def compile(
     Args:
         source: a Graph, an ONNX path or ModelProto, a torch module, or a Bundle to plan again.
         fetches: for a Graph, the nested tensors of its "default" subgraph; for a torch module, example inputs.
-        shapes: the shape of each input that an ONNX model leaves open.
+        shapes: the shape of each input that an ONNX model leaves open, or of a torch module's float32 inputs.
         ipus: how many IPUs to split over, or "auto" for the fewest that fit. A model that does not fit is refused.
             With None nothing is refused, and the model keeps the stages that it has.
         precision: "float16" converts the model, keeping its inputs and outputs as they are.
@@ -115,6 +116,10 @@ def _as_graph(source: Any, example_inputs: Any, shapes: Any) -> Graph:
             raise CompileError("An ONNX model's fetches are its outputs, so give none.")
         return importer.import_onnx(source, shapes)
     if hasattr(source, "state_dict"):
+        if shapes and example_inputs is not None:
+            raise CompileError("Give a torch module example inputs or `shapes`, not both.")
+        if shapes:
+            example_inputs = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         return importer.import_torch(source, example_inputs)
     raise CompileError(
         f"Cannot compile a {type(source).__name__}. Give a bF.Graph, an ONNX path or ModelProto, a torch module "

@@ -153,3 +153,13 @@ def test_a_llama_exported_at_opset_23_with_open_shapes():
     expected = module(**{name: torch.from_numpy(array) for name, array in feeds.items()}).logits
     result = run_imported(model, feeds, shapes=dict.fromkeys(feeds, (3, 5)))
     assert_same(result, {"logits": expected.detach().numpy()}, atol=1e-4)
+
+
+def test_shapes_can_stand_for_example_inputs():
+    module, x = nn.Linear(4, 2), normal(3, 4)
+    with ipu.Session(ipu.compile(module, shapes={"input": (3, 4)}), device="sim") as session:
+        np.testing.assert_allclose(session.run({"input": x.numpy()}).output, module(x).detach(), atol=1e-5)
+    with pytest.raises(ipu.Error, match=r"Linear.forward\(input\)"):
+        ipu.compile(module, shapes={"x": (3, 4)})
+    with pytest.raises(ipu.Error, match="not both"):
+        ipu.compile(module, x, shapes={"input": (1, 4)})

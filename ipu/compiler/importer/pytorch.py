@@ -112,7 +112,8 @@ def _bind(module: Any, example_inputs: Any) -> inspect.BoundArguments:
     try:
         return signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise ShapeError(f"The example inputs do not fit {type(module).__name__}.forward: {error}") from None
+        forward = f"{type(module).__name__}.forward({', '.join(signature.parameters)})"
+        raise ShapeError(f"The example inputs do not fit {forward}: {error}") from None
 
 
 def _by_name(arguments: inspect.BoundArguments) -> dict[str, Any]:
