@@ -26,6 +26,7 @@ class GroundTruth:
     def __init__(self, coco: Mapping[str, Any]) -> None:
         self.coco = coco
         self._ids = {str(image["id"]): image["id"] for image in coco["images"]}
+        self._sizes = {image["id"]: (image["height"], image["width"]) for image in coco["images"] if "width" in image}
         self._by_name: dict[str, list[tuple[tuple[str, ...], Any]]] = {}
         for image in coco["images"]:
             parts = PurePosixPath(image["file_name"].replace("\\", "/").lower()).parts
@@ -40,6 +41,20 @@ class GroundTruth:
         if len(entries) > 1:
             entries = sorted((e for e in entries if path[-len(e[0]) :] == e[0]), key=lambda e: -len(e[0]))
         return entries[0][1] if entries else None
+
+    def read(self, photo: Photo, image_id: Any, report: Callable[[str], None]) -> np.ndarray:
+        """The pixels that the boxes refer to. As in a Dataset, they are upright unless the size says otherwise."""
+        upright, size = photo.read(), self._sizes.get(image_id)
+        if size is None or size == upright.shape[:2]:
+            return upright
+        stored = photo.read(rotate=False)
+        if size == stored.shape[:2]:
+            return stored
+        report(
+            f"Warning: {photo.name} is {upright.shape[1]}x{upright.shape[0]}, but was annotated at "
+            f"{size[1]}x{size[0]}. Its boxes will not match, which lowers AP."
+        )
+        return upright
 
     def category_ids(self, names: Mapping[int, str]) -> dict[int, int]:
         """The file's id for each of the model's categories, by name. One whose id means another there is left out."""
@@ -89,8 +104,7 @@ class DetectionJob:
                     outcome.results.append({**entry, "found": done[photo.key]})
                     continue
                 try:
-                    # Annotations refer to the pixels as stored, whatever EXIF says.
-                    pixels = photo.read(rotate=self.truth is None)
+                    pixels = self.truth.read(photo, image_id, report) if self.truth else photo.read()
                 except DataError as error:
                     outcome.failures.append(str(error))
                     report(f"Skipped {error}")

@@ -67,7 +67,9 @@ def command(
     job = instances.current()
     local = job.replicas(replicas).local
     with Detector(model, size=size, device=device, ipus=ipus, replicas=local, precision=precision) as detector:
-        settings = {"model": model, "size": detector.size, "precision": precision, "annotated": bool(truth)}
+        settings = dict(
+            model=model, size=detector.size, precision=precision, min_score=min_score, annotated=bool(truth)
+        )
         work = DetectionJob(detector, photos, out, settings, min_score, truth)
         outcome = work.run(resume, note, lambda items, total: items if job.index else track(items, "Detecting", total))
     if outcome is None:
@@ -83,7 +85,7 @@ def command(
 
         stats = coco_ap(truth.coco, detections, image_ids=[result["image_id"] for result in outcome.results]).stats
     _report(outcome, detector.categories, min_score, stats, as_json)
-    note(f"Wrote {out / RESULTS} and {len(outcome.results)} pictures in {out / PICTURES}.")
+    note(f"Wrote {out / RESULTS} and the pictures in {out / PICTURES}.")
     if outcome.failures:
         raise Error(f"{len(outcome.failures)} of the photographs could not be read; each is named above.")
 

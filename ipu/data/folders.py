@@ -59,6 +59,9 @@ class FolderDataset(Dataset):
     def _encoded(self, index: int) -> bytes:
         return self._locate(self._entries[index]).read_bytes()
 
+    def _labelled_size(self, index: int) -> tuple[int, int] | None:
+        return self._entries[index].size
+
     def _locate(self, entry: Entry) -> Path:
         spellings = [spelling.replace("\\", "/") for spelling in entry.spellings]
         for spelling in spellings:

@@ -88,6 +88,10 @@ class Dataset(ABC):
     def _encoded(self, index: int) -> bytes:
         """A sample's picture as it is stored."""
 
+    def _labelled_size(self, index: int) -> tuple[int, int] | None:
+        """The (height, width) that a sample's labels give, if its boxes depend on it."""
+        return None
+
     def __iter__(self) -> Iterator[Sample]:
         return self.stream()
 
@@ -129,6 +133,7 @@ class Dataset(ABC):
         for index in range(len(self)):
             item = self.annotation(index)
             images.append({"id": item.image_id, "file_name": item.name})
+            images[-1].update(zip(("height", "width"), self._labelled_size(index) or ()))
             rows = zip(item.boxes.tolist(), item.labels, item.crowd | item.difficult, item.area.tolist())
             for (x1, y1, x2, y2), label, crowd, area in rows:
                 ids = {"id": len(objects) + 1, "image_id": item.image_id}

@@ -84,6 +84,7 @@ def test_resume_does_only_the_rest(detect, photos, tmp_path, monkeypatch):
     assert detect(photos, "--resume").detections == whole and len(fitted) == 4
     assert detect(photos, "--resume").detections == whole and len(fitted) == 4
     assert "size was 64" in detect(photos, "--resume", "--size", 96).output
+    assert "min_score was 0" in detect(photos, "--resume", "--min-score", 0.5).output  # the pictures would be stale
 
 
 def test_annotations_give_their_ids_and_ap(detect, photos, tmp_path):
@@ -167,3 +168,15 @@ def test_a_path_is_not_a_photograph(tmp_path):
 @pytest.mark.parametrize("typed, meant", [(["dtect"], "detect"), (["eval", "kiti"], "kitti")])
 def test_a_misspelt_command_gets_a_suggestion(typed, meant):
     assert f"Did you mean '{meant}'?" in CliRunner().invoke(main, typed).output
+
+
+@pytest.mark.parametrize("labelled, read", [((64, 48), (64, 48)), ((48, 64), (48, 64)), ((640, 480), (64, 48))])
+def test_a_turned_photograph_is_read_as_it_was_annotated(detect, tmp_path, labelled, read):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (48, 64)).save(tmp_path / "phone.jpg", exif=exif)
+    image = {"id": 1, "file_name": "phone.jpg", "width": labelled[0], "height": labelled[1]}
+    (tmp_path / "truth.json").write_text(json.dumps({"images": [image], "categories": [{"id": 1, "name": "Cat"}]}))
+    result = detect(tmp_path / "phone.jpg", "--annotations", tmp_path / "truth.json")
+    assert Image.open(tmp_path / "out/pictures/phone.jpg").size == read
+    assert ("annotated at 640x480" in result.output) == (labelled != read)
