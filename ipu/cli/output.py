@@ -21,7 +21,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr)  # a progress bar takes over sys.stderr, to keep such lines above itself
+    print(message, file=sys.stderr, flush=True)  # a progress bar takes over sys.stderr, to keep lines above itself
 
 
 def print_json(value: Any) -> None:
