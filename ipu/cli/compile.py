@@ -35,7 +35,7 @@ def command(output: Path, offline: bool, replicas: int, as_json: bool, **setting
     bundle = compile_model(**settings)
     bundle.save(output)
     if offline:
-        from ipu.runtime import compile_offline
+        from ipu.runtime.executable import compile_offline
 
         version = "ipu21" if bundle.chip == "c600" else "ipu2"
         for index, (name, subgraph) in enumerate(bundle.subgraphs.items()):

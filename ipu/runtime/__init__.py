@@ -1,7 +1,6 @@
 """Running a model: choosing a device, and Session."""
 
 from ipu.runtime.device import Device
-from ipu.runtime.executable import compile_offline
 from ipu.runtime.session import Session
 
-__all__ = ["Device", "Session", "compile_offline"]
+__all__ = ["Device", "Session"]

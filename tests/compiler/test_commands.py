@@ -153,6 +153,8 @@ def test_cutting_and_joining_change_nothing(count, size, stacked):
 def test_offline_compiles_for_the_chip_and_the_replicas(cli, monkeypatch):
     calls = []
     monkeypatch.setattr(ipu.sdk, "import_popart", lambda: None)
-    monkeypatch.setattr("ipu.runtime.compile_offline", lambda bundle, path, **options: calls.append((path, options)))
+    monkeypatch.setattr(
+        "ipu.runtime.executable.compile_offline", lambda bundle, path, **options: calls.append((path, options))
+    )
     cli("compile {} -o bundle --offline --chip c600 --replicas 2")
     assert calls == [(Path("bundle/model.popef"), {"subgraph": "default", "replicas": 2, "ipu_version": "ipu21"})]

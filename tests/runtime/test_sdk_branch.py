@@ -105,7 +105,8 @@ def test_under_poprun_the_device_comes_from_popdist(with_sdk):
 
 def test_offline_compiling_attaches_to_nothing(with_sdk, tmp_path):
     calls = with_sdk(
-        stages=2, action="b = ipu.compile(graph, y); import ipu.runtime as r; r.compile_offline(b, 'm.popef')"
+        stages=2,
+        action="b = ipu.compile(graph, y); import ipu.runtime.executable as r; r.compile_offline(b, 'm.popef')",
     )
     assert [call[0] for call in calls] == ["createOfflineIPUDevice", "InferenceSession", "compileAndExport"]
     assert calls[0][1] == {"numIPUs": 2, "ipuVersion": "ipu2"} and (tmp_path / "m.popef").exists()
