@@ -60,7 +60,7 @@ def _moves(name: str) -> Callable[..., MaskedTensor]:
 
 
 @op
-def _with_mask(tensor: Any, mask: Any) -> tuple[Tensor, Tensor]:
+def attach_mask(tensor: Any, mask: Any) -> tuple[Tensor, Tensor]:
     tensor, mask = as_tensor(tensor), as_tensor(True if mask is None else mask)
     if mask.dtype != bool:
         raise ShapeError(f"the mask must be bool, true where an element is present; got {mask.info}")
@@ -75,7 +75,7 @@ class MaskedTensor:
     __array_ufunc__ = None  # so that `array + masked` comes here
 
     def __init__(self, tensor: Any, mask: Any = None) -> None:
-        self.tensor, self.mask = _with_mask(tensor, mask)
+        self.tensor, self.mask = attach_mask(tensor, mask)
 
     @property
     def graph(self) -> Graph:

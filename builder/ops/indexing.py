@@ -108,8 +108,8 @@ def one_hot(indices: Tensor, depth: int, dtype: Any = "float32") -> Tensor:
 def _slice(x: Tensor, slices: list[slice]) -> Tensor:
     """PopART's Slice has no stride, so a stride is a Subsample and a negative one a Reverse first."""
     ranges = [range(*item.indices(dim)) for item, dim in zip(slices, x.shape)]
-    if not all(ranges):
-        return as_tensor(np.zeros([len(r) for r in ranges], x.info.dtype))
+    if not all(ranges):  # not a constant, since PopART deletes empty ones
+        return emit("Slice", x, parameter([0] * x.ndim), parameter([len(r) for r in ranges]))
     bounds = [(min(r[0], r[-1]), max(r[0], r[-1]) + 1, axis) for axis, r in enumerate(ranges)]
     cuts = [cut for cut in bounds if cut[1] - cut[0] < x.shape[cut[2]]]
     if cuts:

@@ -68,7 +68,12 @@ def command(
     local = job.replicas(replicas).local
     with Detector(model, size=size, device=device, ipus=ipus, replicas=local, precision=precision) as detector:
         settings = dict(
-            model=model, size=detector.size, precision=precision, min_score=min_score, annotated=bool(truth)
+            model=model,
+            weights=_written(Path(model)),
+            size=detector.size,
+            precision=precision,
+            min_score=min_score,
+            annotated=bool(truth),
         )
         work = DetectionJob(detector, photos, out, settings, min_score, truth)
         outcome = work.run(resume, note, lambda items, total: items if job.index else track(items, "Detecting", total))
@@ -88,6 +93,12 @@ def command(
     note(f"Wrote {out / RESULTS} and the pictures in {out / PICTURES}.")
     if outcome.failures:
         raise Error(f"{len(outcome.failures)} of the photographs could not be read; each is named above.")
+
+
+def _written(model: Path) -> int | None:
+    """When a model on disk last changed, so that --resume never mixes the results of two trainings."""
+    files = [model] if model.is_file() else [*model.glob("**/*.safetensors")] if model.is_dir() else []
+    return max((path.stat().st_mtime_ns for path in files), default=None)
 
 
 def _report(outcome: Outcome, names: Mapping[int, str], min_score: float, stats: Any, as_json: bool) -> None:

@@ -99,6 +99,13 @@ class Executable:
         assigned = Counter(self._assigned)
         for name in (name for name, count in assigned.items() if count > 1):
             raise CompileError(f"{name!r} is assigned more than once, in no fixed order. Assign its last value only.")
+        for name in assigned:
+            stages = sorted({node.attrs.get(PIPELINE_STAGE, 0) for node in model.nodes if name in node.inputs})
+            if len(stages) > 1:
+                raise CompileError(
+                    f"{name!r} is assigned, and used in stages {stages}, which work on different micro-batches at "
+                    "once. Use it in one stage."
+                )
         graph = Graph(model).copy()
         nodes, graph.model.nodes = graph.model.nodes, []
         gates: dict[str, Tensor] = {}

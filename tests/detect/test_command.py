@@ -84,6 +84,8 @@ def test_resume_does_only_the_rest(detect, photos, tmp_path, monkeypatch):
     assert detect(photos, "--resume").detections == whole and len(fitted) == 4
     assert detect(photos, "--resume").detections == whole and len(fitted) == 4
     assert "size was 64" in detect(photos, "--resume", "--size", 96).output
+    write_tiny_detr(tmp_path / "model", queries=5)
+    assert "weights was" in detect(photos, "--resume").output
     assert "min_score was 0" in detect(photos, "--resume", "--min-score", 0.5).output  # the pictures would be stale
 
 

@@ -75,6 +75,19 @@ def test_leaving_an_endless_stream_ends_its_thread():
         assert not thread.is_alive()
 
 
+def test_a_variable_that_changes_is_refused_in_two_stages_of_one_ipu():
+    with bF.Graph() as graph:
+        x, total = bF.placeholder("int32", [], name="x"), bF.variable(0, name="total")
+        with bF.stage(0):
+            x = x + total
+        with bF.stage(1):
+            x = x * 2
+        with bF.stage(2, ipu=0):
+            update = bF.assign(total, x)
+    with pytest.raises(ipu.Error, match=r"'total' is assigned, and used in stages \[0, 2\]"):
+        ipu.Session(graph, update, device="sim")
+
+
 def test_padding_never_updates_a_variable():
     with bF.Graph() as graph:
         x, total = bF.placeholder("int32", [], name="x"), bF.variable(0, name="total")

@@ -153,7 +153,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 @lowering("Selu")
 def selu(x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Tensor:
-    return emit("Selu", x, alpha=alpha, gamma=gamma)
+    return bF.elu(x, alpha) * gamma  # PopART would merge two Selus that differ only in their attributes
 
 
 @lowering("Celu")
