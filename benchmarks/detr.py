@@ -98,7 +98,7 @@ def pipelined(photos: list[np.ndarray]) -> None:
             "ours": lambda batch: list(session.stream(batch)),
             "peer": lambda batch: [plain.run([item[name] for name in plain.inputs]) for item in batch],
         }
-        times = seconds_each(runs, feeds)
+        times = seconds_each(runs, feeds, rounds=11)  # the difference is smaller than the noise of one round
     print(f"4 simulated IPUs take {times['ours'] / times['peer']:.2f} times one ONNX Runtime session's time")
 
 
