@@ -25,14 +25,16 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return NestedMap({key: map_leaves(function, value) for key, value in tree.items()})
     if isinstance(tree, (list, tuple)):
         items = [map_leaves(function, value) for value in tree]
+        if isinstance(tree, list):
+            return items
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     return function(tree)
 
 
-def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield (dotted path, leaf) in the order that `map_leaves` visits them."""
-    if isinstance(tree, (Mapping, list, tuple)):
+def leaves(tree: Any, path: str = "", whole: type | tuple[()] = ()) -> Iterator[tuple[str, Any]]:
+    """Yield (dotted path, leaf) in the order that `map_leaves` visits them. An instance of `whole` is a leaf."""
+    if isinstance(tree, (Mapping, list, tuple)) and not isinstance(tree, whole):
         for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from leaves(value, f"{path}.{key}" if path else str(key))
+            yield from leaves(value, f"{path}.{key}" if path else str(key), whole)
     else:
         yield path, tree

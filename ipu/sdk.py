@@ -10,6 +10,8 @@ from types import ModuleType
 
 from ipu.errors import DeviceError
 
+MAX_IPUS = 64  # that one process can hold
+
 
 def enabled() -> bool:
     """Whether the SDK's `enable` script has been sourced in this environment."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Iterator, Mapping, Sequence
 
 from ipu.errors import Error
+from ipu.sdk import MAX_IPUS
 
-_MOST_IPUS_PER_INSTANCE = 64
 # What an instance on another host needs from this shell. Tokens are left out: a command line is public.
 _FORWARDED = re.compile(
     r"PATH|LD_LIBRARY_PATH|LIBRARY_PATH|CPATH|PYTHONPATH|OPAL_PREFIX|CXX|IPU_CXXFLAGS|RDMAV_FORK_SAFE|IPU_CACHE|HF_HOME"
@@ -51,10 +51,10 @@ class Job:
             )
         local, ipus = self.replicas // self.instances, self.ipus or 1
         needed = local * ipus
-        if needed & (needed - 1) or needed > _MOST_IPUS_PER_INSTANCE:
+        if needed & (needed - 1) or needed > MAX_IPUS:
             raise Error(
                 f"Each instance would need {local} replicas x {ipus} IPUs = {needed} IPUs, "
-                f"but a process takes a power of two, {_MOST_IPUS_PER_INSTANCE} at most. "
+                f"but a process takes a power of two, {MAX_IPUS} at most. "
                 "Change --replicas, --ipus or --instances."
             )
 

@@ -99,4 +99,10 @@ def ipus_to_acquire(ipus: int, replicas: int) -> int:
     """IPUs for each replica. Hardware comes in powers of two, so a model on 3 IPUs holds 4."""
     if not isinstance(replicas, int) or replicas < 1 or replicas & (replicas - 1):
         raise DeviceError(f"IPUs are acquired in powers of two, so replicas must be 1, 2, 4, 8, ..., not {replicas!r}")
-    return 1 << (ipus - 1).bit_length()
+    each = 1 << (ipus - 1).bit_length()
+    if each * replicas > sdk.MAX_IPUS:
+        raise DeviceError(
+            f"{replicas} replicas x {each} IPUs is more than the {sdk.MAX_IPUS} that one process can hold. "
+            "Share the replicas between processes, with `run_ipu.sh --instances`."
+        )
+    return each

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
+from numbers import Integral
 from typing import Any, Generator, Iterable, Iterator, Mapping
 
 import numpy as np
@@ -61,6 +62,8 @@ class Session:
             raise Error("To train, give both `loss` and `optimizer`. `recompute` is for training only.")
         if loss is not None and batches_per_step:
             raise Error("A training step is one update, so use bF.optimizers.Accumulator instead of batches_per_step.")
+        replicas = _count("replicas", replicas)
+        batches_per_step = None if batches_per_step is None else _count("batches_per_step", batches_per_step)
         self._training = None if loss is None else (loss, Accumulator(optimizer, 1), recompute)
         self._device = device if isinstance(device, Device) else Device(device)
         self._owns_device = self._device is not device
@@ -113,21 +116,23 @@ class Session:
 
         With an infeed, the first argument is instead what to run, as in TensorFlow: an enqueue op, which
         takes `feed_dict`, or fetches, which wait for the queue and have a first axis of replicas if there
-        are several.
+        are several. With both, the enqueue op runs first.
         """
-        wanted = [leaf for _, leaf in leaves(feeds)] if not isinstance(feeds, HostOp) else [feeds]
-        if wanted and all(isinstance(leaf, HostOp) for leaf in wanted):
-            for host_op in wanted:
-                host_op.run(dict(by_name(feed_dict or {})))
-            return None
-        fetches = None
-        if wanted and all(isinstance(leaf, (Tensor, Operation)) for leaf in wanted):
+        wanted, fetches = [leaf for _, leaf in leaves(feeds, whole=HostOp)], None
+        if wanted and all(isinstance(leaf, (Tensor, Operation, HostOp)) for leaf in wanted):
             fetches, feeds = feeds, None
-        given = dict(by_name(feeds if feeds is not None else feed_dict or {}))
+        elif feeds is not None and feed_dict:
+            raise Error("Session.run was given feeds twice. Put them all in its first argument.")
+        given = dict(by_name(feed_dict or {} if feeds is None else feeds))
+        host_ops = [leaf for leaf in wanted if isinstance(leaf, HostOp)]
+        for host_op in host_ops:
+            host_op.run(given)
+        if host_ops and len(host_ops) == len(wanted):
+            return None
         with self._lock:
             self._check_open()
             if not self._bound:
-                self._bind(fetches)
+                self._bind([leaf for leaf in wanted if not isinstance(leaf, HostOp)] if host_ops else fetches)
             if self._host:
                 return self._host(given)
         names = self._subgraph.fetches if fetches is None else map_leaves(self._anchor_of, fetches)
@@ -137,8 +142,8 @@ class Session:
             return _select(names, results[0])
         return _select(names, {name: np.stack([result[name] for result in results]) for name in results[0]})
 
-    def _anchor_of(self, fetch: Tensor | Operation) -> str | None:
-        if isinstance(fetch, Operation):
+    def _anchor_of(self, fetch: Tensor | Operation | HostOp) -> str | None:
+        if not isinstance(fetch, Tensor):
             return None
         for name in (fetch.name, f"{fetch.name}/fetched"):  # an input or a weight is fetched through an Identity
             if name in self._subgraph.model.outputs:
@@ -271,6 +276,12 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _count(name: str, value: Any) -> int:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise Error(f"{name} must be a whole number above 0, not {value!r}")
+    return int(value)
 
 
 def _select(names: Any, anchors: dict[str, np.ndarray]) -> Any:

@@ -125,3 +125,14 @@ with ipu.Session(graph, y) as session:
         child.send_signal(signal.SIGINT)
         said = child.communicate(timeout=60)[1]
     assert b"KeyboardInterrupt" in said and b"InfeedClosed" not in said
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_one_call_enqueues_and_fetches(declared):
+    with bF.Graph() as graph:
+        queue, enqueue = partitioned([4], [2])
+        y = queue.generate_dequeue_op()[0] * 2
+    with ipu.Session(graph, y if declared else None) as session:
+        for start in (0, 4):
+            done, found = session.run([enqueue, y], feed_dict={"x0": np.arange(start, start + 4)})
+            assert done == [None, None] and found.tolist() == list(range(2 * start, 2 * start + 8, 2))

@@ -148,3 +148,26 @@ def test_auto_says_what_it_took(capsys):
 def test_impossible_devices(options, message):
     with pytest.raises(ipu.Error, match=message):
         ipu.Session(*model(), **{"device": "sim", **options})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"replicas": 32}, "32 replicas x 4 IPUs is more than the 64"),
+        ({"batches_per_step": 4.5}, "whole number above 0"),
+        ({"batches_per_step": -3}, "whole number above 0"),
+    ],
+)
+def test_impossible_counts_are_refused(options, message):
+    with pytest.raises(ipu.Error, match=message):
+        ipu.Session(*model(3), device="sim", **options)
+
+
+def test_counts_may_be_numpy_integers():
+    with ipu.Session(*model(2), device="sim", replicas=np.int64(2), batches_per_step=np.int32(3)) as session:
+        np.testing.assert_allclose(session.run({"x": W[:1]}), expected(W[:1], 2), rtol=1e-5)
+
+
+def test_no_feed_is_dropped_in_silence():
+    with ipu.Session(*model(), device="sim") as session, pytest.raises(ipu.Error, match="feeds twice"):
+        session.run({"x": W[:1]}, feed_dict={"x": W[1:2]})
