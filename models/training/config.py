@@ -45,7 +45,7 @@ class Model(Settings):
 @dataclass(frozen=True)
 class Optimizer:
     learning_rate: float = option(low=1e-12)
-    name: Literal["sgd", "adam"] = "sgd"
+    name: Literal["sgd", "adam", "egdd"] = "sgd"
     momentum: float = option(0.9, low=0, high=0.9999)
     weight_decay: float = option(1e-4, low=0, high=1)
     max_norm: Optional[float] = option(None, low=1e-12)
@@ -104,13 +104,16 @@ def read_config(path: Path) -> Config:
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not TOML in UTF-8: {error}. For the form, see examples/train_coco.toml.") from error
     config = fill(Config, table, str(path))
-    data, training = config.data, config.training
+    data, training, optimizer = config.data, config.training, config.optimizer
     rules = {
         "give either data.train or data.shapes.": (data.train is None) != (data.shapes is None),
         "data.shapes draws its own pictures, so leave the other paths out of [data].": not data.shapes
         or not (data.train_images or data.validation or data.validation_images),
         "data.validation_images needs data.validation.": data.validation or not data.validation_images,
         "training.batch must be a multiple of training.micro_batch.": training.batch % training.micro_batch == 0,
+        "EGDD takes no decay, clipping or recomputation. Set optimizer.weight_decay = 0, and leave out "
+        "optimizer.max_norm and training.recompute.": optimizer.name != "egdd"
+        or not (optimizer.weight_decay or optimizer.max_norm or training.recompute),
         "model.aspect_ratios needs at least one value.": config.model.aspect_ratios,
     }
     for rule, holds in rules.items():

@@ -135,10 +135,10 @@ class Run:
             self._save()
             self._evaluate()
         batches = micro_batches(self._train, self.config, self._shapes, self._position)
-        with prefetch(batches, depth=session.step_size) as feeds:
+        with prefetch(batches, depth=session.micro_batches_per_step) as feeds:
             while self.step < training.steps:
                 began, rate = time.monotonic(), session.learning_rate
-                for result in list(session.stream(itertools.islice(feeds, session.step_size))):
+                for result in list(session.stream(itertools.islice(feeds, session.micro_batches_per_step))):
                     self._require_finite({**result["watched"], **result["losses"]}, self.step + 1)
                     window.append(result["losses"])
                 self.step, self._position = self.step + 1, self._position + training.batch
@@ -203,6 +203,8 @@ class Run:
 
 def _optimizer(config: Config) -> Any:
     options = config.optimizer
+    if options.name == "egdd":
+        return bF.optimizers.EGDD(config.learning_rate, options.momentum, loss_scaling=options.loss_scaling)
     kind = {"sgd": bF.optimizers.SGD, "adam": bF.optimizers.Adam}[options.name]
     shared = {key: getattr(options, key) for key in ("weight_decay", "max_norm", "loss_scaling")}
     return kind(config.learning_rate, options.momentum, **shared)

@@ -101,6 +101,25 @@ def test_a_run_goes_on_with_more_steps_but_not_as_another_model(tmp_path):
     assert refused.exit_code == 1 and "cannot be resumed: model.hidden changed from 8 to 9" in refused.output
 
 
+def test_egdd_starts_as_momentum_does_and_resumes_on_another_layout(tmp_path):
+    def run(out, name, steps, *options):
+        optimizer = {"name": name, "weight_decay": 0, "schedule": "constant"}
+        return last_json(train(tmp_path, *options, out=out, optimizer=optimizer, training={"steps": steps}))
+
+    run("sgd", "sgd", 1)
+    run("egdd", "egdd", 1)
+    sgd, egdd = (load_file(tmp_path / out / "model.safetensors") for out in ("sgd", "egdd"))
+    for name in sgd:  # every gain and scale is still 1
+        np.testing.assert_allclose(egdd[name], sgd[name], atol=1e-6)
+    run("egdd", "egdd", 2, "--ipus", 2, "--replicas", 2)
+    run("straight", "egdd", 2)
+    straight, resumed = (load_file(tmp_path / out / "checkpoint.safetensors") for out in ("straight", "egdd"))
+    for name in sgd:
+        np.testing.assert_allclose(resumed[name], straight[name], atol=1e-5)
+    assert any("gain" in name and (value != 1).any() for name, value in resumed.items())
+    assert "weight_decay = 0" in train(tmp_path, optimizer={"name": "egdd"}).output
+
+
 def test_a_finished_run_only_writes_its_model_again(finished):
     model = finished[0] / "model.safetensors"
     before = model.read_bytes()
