@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import ipu.torch  # noqa: F401  (says how to install torch, if that is missing)
+from ipu.sdk import MAX_IPUS
 from ipu.sim.errors import NotSimulated
 from ipu.sim.poptorch import optim
 from ipu.sim.poptorch.data import DataLoader
@@ -36,7 +37,6 @@ from ipu.sim.poptorch.ops import (
     set_available_memory,
 )
 from ipu.sim.poptorch.options import Options, TensorLocationSettings
-from ipu.sim.poptorch.program import MAX_IPUS
 from ipu.sim.poptorch.strategies import PipelinedExecution, ShardedExecution, Stage
 
 # fmt: off

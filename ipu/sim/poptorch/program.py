@@ -10,6 +10,7 @@ import torch
 
 from ipu.builder.dtypes import convert
 from ipu.builder.ir import IPU_NUMBER
+from ipu.sdk import MAX_IPUS
 from ipu.sim import popart
 from ipu.sim.poptorch import lowering, optim
 from ipu.sim.poptorch.enums import ConnectionType, OutputMode
@@ -17,8 +18,6 @@ from ipu.sim.poptorch.errors import require
 from ipu.sim.poptorch.options import Options
 from ipu.sim.poptorch.strategies import ShardedExecution
 from ipu.sim.poptorch.tracing import OUTSIDE, Trace, as_weight
-
-MAX_IPUS = 64
 
 
 def _device(options: Options, ipus: int) -> popart.DeviceInfo:
