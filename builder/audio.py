@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ipu.builder.dtypes import FLOAT32
 from ipu.builder.graph import name_scope, op
 from ipu.builder.ops.creation import zeros
 from ipu.builder.ops.elementwise import cast, log, maximum, sqrt
 from ipu.builder.ops.shapes import concat, pad, reshape, split
 from ipu.builder.tensor import Tensor, as_tensor
 from ipu.errors import ShapeError
+from ipu.ir.dtypes import FLOAT32
 
 
 @op

@@ -7,12 +7,12 @@ from typing import Any, ContextManager, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ipu.builder.dtypes import as_dtype
 from ipu.builder.inference import UnknownShape, infer
 from ipu.builder.ir import GRAPHCORE, IPU_NUMBER, OPSET, PIPELINE_STAGE, Info, Model, Node
 from ipu.builder.opsets import Opset
 from ipu.errors import ShapeError
 from ipu.files import PathLike, write_atomically
+from ipu.ir.dtypes import as_dtype
 
 RECOMPUTE = "__recompute_output_in_backward_pass"
 _CHECKPOINT = 1  # popart.RecomputeType.Checkpoint

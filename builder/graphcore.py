@@ -8,10 +8,10 @@ from typing import Any, Callable, Dict, Sequence
 import numpy as np
 
 from ipu.builder.builder import Builder
-from ipu.builder.dtypes import as_dtype, device_dtype
 from ipu.builder.graph import current_graph, op
 from ipu.builder.ops import elementwise, reductions
 from ipu.builder.tensor import Tensor, as_tensor
+from ipu.ir.dtypes import as_dtype, device_dtype
 
 TTensor = Tensor
 

@@ -6,16 +6,16 @@ use `dataclasses.replace`.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ipu.builder.dtypes import onnx_code
 from ipu.errors import CompileError
+from ipu.ir.dtypes import Info as Info
+from ipu.ir.dtypes import onnx_code
 
 OPSET = 11
 GRAPHCORE = "ai.graphcore"
@@ -23,29 +23,6 @@ GRAPHCORE = "ai.graphcore"
 IPU_NUMBER = "__ipu_number"
 PIPELINE_STAGE = "__pipeline_stage"
 MAX_MODEL_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
-
-
-class Info(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> Info:
-        return cls(array.shape, array.dtype)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
-
-    def to_onnx(self, name: str) -> onnx.ValueInfoProto:
-        return helper.make_tensor_value_info(name, onnx_code(self.dtype), self.shape)
 
 
 @dataclass(eq=False)

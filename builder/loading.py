@@ -10,11 +10,11 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from ipu.builder.dtypes import convert, from_onnx_code
 from ipu.builder.inference import infer
 from ipu.builder.ir import GRAPHCORE, OPSET, Info, Model, Node
 from ipu.builder.popart_ops import CONSTANT_INPUTS, FOLDED, is_custom
 from ipu.errors import DataError, ShapeError
+from ipu.ir.dtypes import convert, from_onnx_code
 
 
 def parse(source: onnx.ModelProto | bytes | str) -> onnx.ModelProto:

@@ -14,12 +14,12 @@ from typing import Any, Callable, Iterator, Sequence
 import numpy as np
 
 from ipu import builder as bF
-from ipu.builder.dtypes import DType
 from ipu.builder.graph import Graph, op
 from ipu.builder.ops import elementwise
 from ipu.builder.ops.shapes import Axes
 from ipu.builder.tensor import Shape, Tensor, as_tensor
 from ipu.errors import ShapeError
+from ipu.ir.dtypes import DType
 from ipu.nested import leaves, map_leaves
 
 __all__ = ["concat", "stack", "zeros"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple, Sequence
 
-from ipu.builder.dtypes import FLOAT32, INT32
 from ipu.builder.graph import op
 from ipu.builder.ops import reductions
 from ipu.builder.ops.elementwise import cast, detach, maximum, where
@@ -13,6 +12,7 @@ from ipu.builder.ops.indexing import one_hot
 from ipu.builder.ops.shapes import flatten, reshape, transpose
 from ipu.builder.tensor import Tensor, as_tensor
 from ipu.errors import ShapeError
+from ipu.ir.dtypes import FLOAT32, INT32
 
 _EXACT = 1 << 24  # float32 counts this far without rounding
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 import numpy as np
 import onnx
 
-from ipu.builder.dtypes import onnx_code
 from ipu.builder.ir import GRAPHCORE
 from ipu.builder.popart_ops import POPART_TYPES
+from ipu.ir.dtypes import onnx_code
 
 if TYPE_CHECKING:
     from ipu.builder.builder import Builder

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu.builder.dtypes import FLOAT32, INT32
 from ipu.builder.graph import op
 from ipu.builder.ops import elementwise as ew
 from ipu.builder.ops.indexing import embedding
@@ -26,6 +25,7 @@ from ipu.builder.ops.shapes import concat, split
 from ipu.builder.ops.spatial import Sizes, _per_axis
 from ipu.builder.tensor import Tensor, as_tensor
 from ipu.errors import ShapeError
+from ipu.ir.dtypes import FLOAT32, INT32
 
 _CHUNK_BYTES = 2**25
 _GATHER_COST = 40  # the multiply-adds of a matrix product that take as long as gathering one number

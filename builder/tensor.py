@@ -7,10 +7,10 @@ from typing import Any, Callable, Iterator, Sequence, Tuple
 
 import numpy as np
 
-from ipu.builder.dtypes import DType, convert
 from ipu.builder.graph import Graph, current_graph
 from ipu.builder.ir import Info
 from ipu.errors import ShapeError
+from ipu.ir.dtypes import DType, convert
 
 
 class Shape(Tuple[int, ...]):

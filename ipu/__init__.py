@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from ipu import sdk
+from ipu import moved, sdk
 from ipu.errors import Error
 from ipu.nested import NestedMap
 
@@ -16,6 +16,7 @@ __all__ = ["Bundle", "Error", "NestedMap", "Session", "compile", "load"]
 _HOMES = {"Session": "runtime", "Bundle": "compiler", "compile": "compiler", "load": "compiler"}
 _SUBPACKAGES = "builder compiler custom_ops data infeed instances metrics models runtime sim testing torch".split()
 
+moved.install()
 sdk.import_before_onnx()
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ipu.builder.dtypes import convert
 from ipu.builder.tensor import Tensor
 from ipu.errors import DataError, ShapeError
+from ipu.ir.dtypes import convert
 from ipu.runtime import Device, Session
 from ipu.runtime.feeds import by_name
 

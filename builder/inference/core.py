@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from ipu.builder.dtypes import FLOAT32, from_onnx_code
 from ipu.builder.ir import Info, Model, Node
 from ipu.builder.popart_ops import CONSTANT_INPUTS, FLOAT_ONLY, is_custom
 from ipu.errors import ShapeError
+from ipu.ir.dtypes import FLOAT32, from_onnx_code
 
 Rule = Callable[..., List[Info]]  # (node, model, *input infos)
 _RULES: dict[tuple[str, str], Rule] = {}

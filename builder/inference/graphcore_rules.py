@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ipu.builder.dtypes import INT32
 from ipu.builder.inference.core import (
     by_onnx,
     common_dtype,
@@ -16,6 +15,7 @@ from ipu.builder.inference.core import (
 )
 from ipu.builder.ir import GRAPHCORE, OPSET, Info, Model, Node
 from ipu.builder.popart_ops import POPART_TYPES
+from ipu.ir.dtypes import INT32
 
 
 @shape_rule("Reverse", GRAPHCORE)

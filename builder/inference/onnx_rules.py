@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ipu.builder.dtypes import BOOL, FLOAT16, FLOAT32, INT32, from_onnx_code
 from ipu.builder.inference.core import (
     broadcast_shapes,
     by_onnx,
@@ -20,6 +19,7 @@ from ipu.builder.inference.core import (
 )
 from ipu.builder.ir import GRAPHCORE, Info, Model, Node
 from ipu.builder.popart_ops import REDUCTIONS
+from ipu.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, from_onnx_code
 
 
 @shape_rule(

@@ -6,12 +6,12 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ipu.builder.dtypes import convert, device_dtype
 from ipu.builder.graph import current_graph, op
 from ipu.builder.ir import GRAPHCORE
 from ipu.builder.ops.shapes import broadcast_to
 from ipu.builder.tensor import Tensor, as_tensor, emit
 from ipu.errors import ShapeError
+from ipu.ir.dtypes import convert, device_dtype
 
 
 class Operation:

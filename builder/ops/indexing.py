@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ipu.builder.dtypes import INT32
 from ipu.builder.graph import op
 from ipu.builder.inference import broadcast_shapes, normalize_axis
 from ipu.builder.ir import GRAPHCORE
@@ -16,6 +15,7 @@ from ipu.builder.ops.elementwise import align, cast, where, widen
 from ipu.builder.ops.shapes import broadcast_to, flatten, flip, reshape, transpose, unsqueeze
 from ipu.builder.tensor import Tensor, as_tensor, emit, parameter
 from ipu.errors import ShapeError
+from ipu.ir.dtypes import INT32
 
 
 def wrap_indices(indices: Any, size: int) -> Tensor:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from typing import Iterator
 
-from ipu.builder.dtypes import FLOAT32
 from ipu.builder.ir import Model
 from ipu.compiler.chips import Chip
 from ipu.compiler.plan import Plan, PlanError, estimate, size
@@ -13,6 +12,7 @@ from ipu.compiler.search import fastest_split, smallest_split
 from ipu.compiler.stages import Split
 from ipu.compiler.training import Training
 from ipu.compiler.workload import RUNTIME_BYTES, Workload, running_order
+from ipu.ir.dtypes import FLOAT32
 
 _PARTS = {
     "weights": "Weights take",

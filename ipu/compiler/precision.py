@@ -8,7 +8,6 @@ from typing import AbstractSet, Sequence
 
 import numpy as np
 
-from ipu.builder.dtypes import FLOAT16, FLOAT32, onnx_code
 from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model, Node
 from ipu.compiler.placement import fresh_name
 from ipu.compiler.ranges import float32_nodes, float_inputs
@@ -16,6 +15,7 @@ from ipu.compiler.stages import stage_of
 from ipu.compiler.training import Training
 from ipu.compiler.workload import tied_variables
 from ipu.errors import CompileError
+from ipu.ir.dtypes import FLOAT16, FLOAT32, onnx_code
 
 
 def to_float16(models: Sequence[Model], keep: Sequence[str], training: Training | None) -> list[Model]:

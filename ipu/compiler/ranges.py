@@ -11,11 +11,11 @@ from typing import AbstractSet, Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu.builder.dtypes import BOOL, FLOAT16
 from ipu.builder.ir import Model, Node
 from ipu.builder.popart_ops import is_custom
 from ipu.compiler.costs import MATRIX_OPS, VIEWS, flops, names, operands
 from ipu.compiler.workload import static_nodes
+from ipu.ir.dtypes import BOOL, FLOAT16
 
 LARGEST, SMALLEST = float(np.finfo(FLOAT16).max), float(np.finfo(FLOAT16).tiny)
 ORDINARY = 256.0  # an activation; the product of two overflows

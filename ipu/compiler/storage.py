@@ -14,7 +14,6 @@ from google.protobuf.message import DecodeError
 
 import ipu
 from ipu import custom_ops
-from ipu.builder.dtypes import as_dtype
 from ipu.builder.ir import Info, Model
 from ipu.builder.loading import read_model
 from ipu.builder.popart_ops import is_custom
@@ -24,6 +23,7 @@ from ipu.compiler.chips import CHIPS
 from ipu.compiler.manifest import BundleError
 from ipu.compiler.plan import Plan
 from ipu.files import PathLike, atomic_path
+from ipu.ir.dtypes import as_dtype
 from ipu.nested import leaves, map_leaves
 
 Write = Callable[[str, bytes], str]  # adds a file to the bundle and returns its name

@@ -7,10 +7,10 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ipu.builder.dtypes import DType, device_dtype
 from ipu.builder.tensor import Shape, Tensor
 from ipu.errors import Error, ShapeError
 from ipu.infeed.partition import ShardingPolicy
+from ipu.ir.dtypes import DType, device_dtype
 
 
 class InfeedTypeError(Error, TypeError):

@@ -9,7 +9,6 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from ipu import builder as bF
-from ipu.builder.dtypes import convert
 from ipu.builder.graph import current_graph
 from ipu.builder.tensor import Tensor
 from ipu.errors import ShapeError
@@ -17,6 +16,7 @@ from ipu.infeed.assignment import DeviceAssignment
 from ipu.infeed.configuration import Configuration, InfeedAssertionError, as_input, stretched
 from ipu.infeed.partition import Region, region_shape, regions
 from ipu.infeed.transport import EnqueueOp, EnqueueOps, Lane, Source, Transport
+from ipu.ir.dtypes import convert
 
 _CORES_PER_HOST = 8  # what TensorFlow assumes when it has no device assignment
 

@@ -9,12 +9,12 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu.builder.dtypes import convert
 from ipu.builder.graph import HostOp
 from ipu.builder.tensor import Tensor
 from ipu.errors import Error, ShapeError
 from ipu.infeed.channel import Channel, InfeedClosed
 from ipu.infeed.partition import Region
+from ipu.ir.dtypes import convert
 
 
 class Lane(NamedTuple):

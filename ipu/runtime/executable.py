@@ -9,7 +9,6 @@ from typing import Any, Iterable, Mapping
 
 import numpy as np
 
-from ipu.builder.dtypes import BOOL, onnx_code
 from ipu.builder.graph import Graph
 from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model, Node
 from ipu.builder.ops.elementwise import where
@@ -18,6 +17,7 @@ from ipu.compiler import Bundle
 from ipu.compiler.placement import fresh_name
 from ipu.errors import CompileError
 from ipu.files import PathLike, atomic_path
+from ipu.ir.dtypes import BOOL, onnx_code
 from ipu.runtime.device import Device, ipus_to_acquire
 
 Arrays = Mapping[str, np.ndarray]

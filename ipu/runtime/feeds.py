@@ -6,10 +6,10 @@ from typing import Any, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from ipu.builder.dtypes import convert
 from ipu.builder.ir import Model
 from ipu.builder.tensor import Tensor
 from ipu.errors import DataError, ShapeError
+from ipu.ir.dtypes import convert
 from ipu.nested import leaves
 
 

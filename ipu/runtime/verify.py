@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from ipu.builder.dtypes import FLOAT16, convert
 from ipu.builder.graph import Graph
 from ipu.builder.ir import Model
 from ipu.compiler import compile
@@ -20,6 +19,7 @@ from ipu.compiler.importer.model import Lowered, lower
 from ipu.compiler.importer.reading import Source, all_nodes, name_of, read_model
 from ipu.compiler.importer.values import plain_dtype
 from ipu.errors import DataError, Error
+from ipu.ir.dtypes import FLOAT16, convert
 from ipu.runtime.device import Device
 from ipu.runtime.session import Session
 

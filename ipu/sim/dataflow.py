@@ -7,8 +7,8 @@ from typing import Any, Iterable, Mapping
 
 import numpy as np
 
-from ipu.builder.dtypes import as_dtype
 from ipu.builder.ir import Info
+from ipu.ir.dtypes import as_dtype
 from ipu.sim.errors import as_popart_exception, popart_exception, require
 
 

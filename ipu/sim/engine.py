@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from ipu.builder.dtypes import onnx_code
 from ipu.builder.ir import Model, Node, store
 from ipu.builder.popart_ops import is_custom
+from ipu.ir.dtypes import onnx_code
 from ipu.sim import graphcore_ops, spatial_ops  # noqa: F401  (they register their rules)
 from ipu.sim.collectives import AllReduce
 from ipu.sim.devices import HARDWARE_TILES

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ipu.builder.dtypes import FLOAT16, FLOAT32
 from ipu.builder.ir import GRAPHCORE, Node
+from ipu.ir.dtypes import FLOAT16, FLOAT32
 from ipu.sim.translate import ORT_DOMAIN, Translator, Value, carrier, floats, longs, rule
 
 

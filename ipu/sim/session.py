@@ -9,10 +9,10 @@ from typing import Any, Iterator, Mapping, Union
 
 import numpy as np
 
-from ipu.builder.dtypes import convert
 from ipu.builder.ir import Info, Model
 from ipu.builder.loading import parse, read_model, resolve
 from ipu.files import write_atomically
+from ipu.ir.dtypes import convert
 from ipu.sim import checks, pipelines
 from ipu.sim.builder import serialize
 from ipu.sim.dataflow import AnchorReturnTypeId, DataFlow, InputShapeInfo, TensorInfo

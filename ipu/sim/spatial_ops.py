@@ -6,9 +6,9 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ipu.builder.dtypes import FLOAT32
 from ipu.builder.inference import resize_scales, transposed_pads
 from ipu.builder.ir import Node
+from ipu.ir.dtypes import FLOAT32
 from ipu.sim.translate import Translator, floats, longs, rule
 
 _HALF, _CUBIC = np.float32(0.5), np.float32(-0.75)  # PopART does not read cubic_coeff_a

@@ -11,9 +11,9 @@ from typing import Any, Callable, Iterable, Sequence, TypeVar, Union
 
 import numpy as np
 
-from ipu.builder.dtypes import BOOL, FLOAT32, INT32, onnx_code
 from ipu.builder.ir import GRAPHCORE, Info, Model, Node
 from ipu.builder.popart_ops import REDUCTIONS
+from ipu.ir.dtypes import BOOL, FLOAT32, INT32, onnx_code
 from ipu.sim.options import SessionOptions
 
 ORT_OPSET = 17

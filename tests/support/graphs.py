@@ -4,7 +4,7 @@ import numpy as np
 
 import ipu
 from ipu import builder as bF
-from ipu.builder.dtypes import device_dtype
+from ipu.ir.dtypes import device_dtype
 from ipu.nested import leaves
 
 

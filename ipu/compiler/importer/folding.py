@@ -12,9 +12,9 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from ipu.builder.dtypes import onnx_code
 from ipu.builder.ir import Info, Node
 from ipu.compiler.importer.values import PLAIN_TYPES, Known, Value, check_size, fixed_shape, is_plain, type_of
+from ipu.ir.dtypes import onnx_code
 
 # A model may be newer than the installed ONNX Runtime, which has at least this opset. These ops, which shape
 # arithmetic is made of, have not changed their results since.

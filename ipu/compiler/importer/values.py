@@ -11,9 +11,9 @@ import onnx
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.builder.dtypes import convert, device_dtype, onnx_code
 from ipu.compiler.importer.problems import Refusal
 from ipu.errors import ShapeError
+from ipu.ir.dtypes import convert, device_dtype, onnx_code
 
 MAX_CONSTANT_BYTES = 2**30
 _SMALLEST_WEIGHT = 9  # elements; scalars and per-axis factors stay constants

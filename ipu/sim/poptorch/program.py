@@ -8,8 +8,8 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 import torch
 
-from ipu.builder.dtypes import convert
 from ipu.builder.ir import IPU_NUMBER
+from ipu.ir.dtypes import convert
 from ipu.sdk import MAX_IPUS
 from ipu.sim import popart
 from ipu.sim.poptorch import lowering, optim

@@ -9,13 +9,13 @@ import numpy as np
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.builder.dtypes import device_dtype, onnx_code
 from ipu.builder.ir import GRAPHCORE
 from ipu.builder.ops.elementwise import arithmetic, widen
 from ipu.builder.tensor import emit
 from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.registry import Context, Ints, choose, lowering
 from ipu.compiler.importer.values import Known, Value, plain_dtype, tensor_of
+from ipu.ir.dtypes import device_dtype, onnx_code
 
 # Ops that mean just what a bF op does. With more than two inputs, they are applied from the left.
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {

@@ -1,10 +1,12 @@
-"""Element types, under NumPy's names and PopART's."""
+"""A tensor's type: its shape, and its element type under NumPy's names and PopART's."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 from onnx import helper
 
 from ipu.errors import ShapeError
@@ -13,6 +15,29 @@ BOOL, INT32, FLOAT16, FLOAT32 = (np.dtype(name) for name in ("bool", "int32", "f
 _NARROWER = {np.dtype("int64"): INT32, np.dtype("uint64"): np.dtype("uint32"), np.dtype("float64"): FLOAT32}
 # In PopART's spelling FLOAT has 32 bits, where NumPy's "float" has 64.
 _ALIASES = {"float": "float32", "half": "float16"}
+
+
+class Info(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Info:
+        return cls(array.shape, array.dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    def to_onnx(self, name: str) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, onnx_code(self.dtype), self.shape)
 
 
 def as_dtype(dtype: Any) -> np.dtype:

@@ -1,0 +1,1 @@
+"""The form in which every model is built, compiled and simulated."""
