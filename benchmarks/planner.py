@@ -16,7 +16,7 @@ import onnx
 from ipu import builder as bF
 from ipu.cli.output import print_table
 from ipu.compiler import PlanError
-from ipu.compiler.chips import CHIPS
+from ipu.compiler.planning.chips import CHIPS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import shipped

@@ -1,6 +1,6 @@
 """bF: build PopART graphs from tensors. Use it as `from ipu import builder as bF`."""
 
-from ipu.builder import masked, optimizers
+from ipu.builder import masked, optimizers, records  # noqa: F401  (importing records fills their table)
 from ipu.builder.audio import log_mel
 from ipu.builder.autodiff import gradients
 from ipu.builder.builder import Builder
@@ -23,6 +23,7 @@ from ipu.builder.graphcore import (
 )
 from ipu.builder.masked import MaskedTensor
 from ipu.builder.metrics import mean_iou
+from ipu.builder.ops.control import cond, while_loop
 from ipu.builder.ops.creation import (
     arange,
     assign,
@@ -144,6 +145,7 @@ __all__ = [
     "Graph", "layer", "name_scope", "stage",
     "TTensor", "add", "add_input_tensor", "cast", "div", "get_builder", "get_valid_area_mask", "load_lib",
     "mappin_gc2npy", "mul", "reduceSum", "sub", "to_tensor",
+    "cond", "while_loop",
     "batched_nms", "nms", "mean_iou", "roi_align",
     "arange", "assign", "constant", "full", "group", "ones", "ones_like", "placeholder", "variable",
     "zeros", "zeros_like",

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Any, ContextManager, Iterable, Iterator, Mapping, Sequence
+import copy
+from collections import ChainMap
+from contextlib import contextmanager, suppress
+from typing import Any, ContextManager, Iterable, Iterator, Mapping, MutableMapping, Sequence
 
 import numpy as np
 
-from ipu.builder.inference import UnknownShape, infer
-from ipu.builder.ir import GRAPHCORE, IPU_NUMBER, OPSET, PIPELINE_STAGE, Info, Model, Node
 from ipu.builder.opsets import Opset
 from ipu.errors import ShapeError
 from ipu.files import PathLike, write_atomically
-from ipu.ir.dtypes import as_dtype
+from ipu.ir.dtypes import Info, as_dtype, fixed_sizes
+from ipu.ir.flat import Model
+from ipu.ir.graph import GRAPHCORE, IPU_NUMBER, OPSET, PIPELINE_STAGE, UNKNOWN, Graph, Module, Node, Twins, Value
+from ipu.ir.inference import UnknownShape, give_parameter_types, give_types, infer
+from ipu.ir.record import record_of
+from ipu.ir.serde import bind_by_name, to_onnx
+from ipu.ir.weights import Weight
 
 RECOMPUTE = "__recompute_output_in_backward_pass"
 _CHECKPOINT = 1  # popart.RecomputeType.Checkpoint
@@ -20,42 +26,89 @@ _SHARED_CONSTANT_BYTES = 256
 
 
 class Builder:
-    """Adds nodes to `model`, working out the shapes of each as it comes."""
+    """Adds nodes to `module`, working out the shapes of each as it comes."""
 
-    def __init__(self, model: Model | None = None, opset: int = OPSET) -> None:
-        self.model = Model(opset=opset) if model is None else model
-        self.aiGraphcore = self.aiGraphcoreOpset1 = Opset(self, GRAPHCORE, 1)
-        self._producers = {name: node for node in self.model.nodes for name in node.outputs}
-        self._uses = dict.fromkeys([*self.model.info, *self._producers], 0)
+    def __init__(self, model: Module | Model | None = None, opset: int = OPSET) -> None:
+        self.module = model.module if isinstance(model, Model) else model or Module(opset=opset)
+        self.graph = self._home = self.module.graph  # where nodes go, and where inputs and outputs do
+        existing = (*self.module.variables, *self.graph.values())
+        self._values: MutableMapping[str, Value] = {value.name: value for value in existing}
+        self._taken = dict.fromkeys(self._values, 0)
+        self._closed: set[Value] = set()  # of nested graphs that are finished
         self._small_constants: dict[tuple[Info, bytes], str] = {}
         self._scope = ""
         self._settings: dict[str, Any] = {}
+        self.aiGraphcore = self.aiGraphcoreOpset1 = Opset(self, GRAPHCORE, 1)
+
+    @property
+    def model(self) -> Model:
+        return Model(self.module)
 
     @property
     def aiOnnx(self) -> Opset:
-        return Opset(self, "", self.model.opset)
+        return Opset(self, "", self.module.opset)
 
     aiOnnxOpset11 = aiOnnx
 
     def unique_name(self, name: str) -> str:
         """Reserve an id made of the name scope and `name`, with a number added if that is taken."""
         base = candidate = self._scope + name
-        while candidate in self._uses:
-            self._uses[base] += 1
-            candidate = f"{base}/{self._uses[base]}"
-        self._uses[candidate] = 0
+        while candidate in self._taken:
+            self._taken[base] += 1
+            candidate = f"{base}/{self._taken[base]}"
+        self._taken[candidate] = 0
         return candidate
 
-    def add_constant(self, value: np.ndarray, name: str = "") -> str:
+    def _named(self, value: Value) -> Value:
+        value.name = self.unique_name(value.name)
+        self._values[value.name] = value
+        return value
+
+    def add_constant(self, value: np.ndarray | Weight, name: str = "") -> str:
         """Add an array that never changes. Small unnamed ones that are equal share an id."""
-        key = (Info.of(value), value.tobytes()) if not name and value.nbytes <= _SHARED_CONSTANT_BYTES else None
-        if key in self._small_constants:
-            return self._small_constants[key]
-        tensor = self.unique_name(name or "Constant")
-        self.model.constants[tensor], self.model.info[tensor] = value, Info.of(value)
+        key = None
+        if not name and isinstance(value, np.ndarray) and value.nbytes <= _SHARED_CONSTANT_BYTES:
+            key = (Info.of(value), value.tobytes())
+            if key in self._small_constants:
+                return self._small_constants[key]
+        constant = self._named(Value.holding(name or "Constant", value))
+        self._home.constants.append(constant)
         if key:
-            self._small_constants[key] = tensor
-        return tensor
+            self._small_constants[key] = constant.name
+        return constant.name
+
+    def emit(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        attrs: Mapping[str, Any],
+        outputs: int = 1,
+        domain: str = "",
+        name: str = "",
+        lenient: bool = False,
+        bodies: Mapping[str, Graph] | None = None,
+    ) -> list[Value]:
+        """Add a node and return its results. If `lenient`, their shapes may stay unknown, as in PopART."""
+        self.check_visible(inputs)
+        results = [Value(self.unique_name(f"{name or op}:{index}")) for index in range(outputs)]
+        node = Node(op, inputs, results, {**self._settings, **attrs}, domain, results[0].name.replace(":0", ""), bodies)
+        try:
+            _give_types(node) if lenient else give_types(node)
+        except ShapeError:
+            node.discard()
+            raise
+        self.graph.nodes.append(node)
+        self._values.update((value.name, value) for value in results)
+        return results
+
+    def adopt(self, node: Node) -> None:
+        """Add a copy of another graph's node, under new names and with the present settings."""
+        for each in node.walk():
+            each.attrs.update(self._settings)
+            for value in filter(None, (*each.outputs, *(x for body in each.bodies.values() for x in body.inputs))):
+                self._named(value)
+            each.name = each.outputs[0].name.replace(":0", "")
+        self.graph.nodes.append(node)
 
     def add_node(
         self,
@@ -67,31 +120,54 @@ class Builder:
         name: str = "",
         lenient: bool = False,
     ) -> list[str]:
-        """Add a node and return its outputs' ids. If `lenient`, their shapes may stay unknown, as in PopART."""
+        """`emit` for ids. An attribute that is a builder gives a nested graph."""
         for tensor in inputs:
-            if not isinstance(tensor, str) or (tensor and tensor not in self._uses):
-                raise ShapeError(f"{op}: {tensor!r} is not the id of a tensor in this graph")
-        ids = [self.unique_name(f"{name or op}:{index}") for index in range(outputs)]
-        node = Node(op, list(inputs), ids, {**self._settings, **attrs}, domain, ids[0].replace(":0", ""))
+            if not isinstance(tensor, str) or (tensor and tensor not in self._values):
+                raise ShapeError(f"{tensor!r} is not the id of a tensor in this graph", op=op)
+        values = [self._values[tensor] if tensor else Value("") for tensor in inputs]
+        nested = {key: value.graph for key, value in attrs.items() if isinstance(value, Builder)}
+        bodies = {key: graph.copy(Twins(lambda value: value)) for key, graph in nested.items()}
+        if op == "If":
+            bind_by_name(bodies.values(), self._values)
+        attrs = {key: value for key, value in attrs.items() if key not in bodies}
+        return [value.name for value in self.emit(op, values, attrs, outputs, domain, name, lenient, bodies)]
+
+    @contextmanager
+    def adding_to(self, graph: Graph) -> Iterator[None]:
+        outer, self.graph = self.graph, graph
         try:
-            infos = infer(node, self.model)
-        except UnknownShape:
-            if not lenient:
-                raise
-        else:
-            if len(infos) < outputs:
-                raise ShapeError(f"{op}: has {len(infos)} outputs, not {outputs}")
-            self.model.info.update(zip(ids, infos))
-        self.model.nodes.append(node)
-        self._producers.update(dict.fromkeys(ids, node))
-        return ids
+            yield
+        finally:
+            self.graph = outer
+
+    @contextmanager
+    def body(self, name: str, parameters: Sequence[Info]) -> Iterator[Graph]:
+        """Nodes that are added in the block go to a new nested graph, and cannot be read after it."""
+        label = self.unique_name(name)
+        own = label[len(self._scope) :]
+        graph = Graph(label, [self._named(Value(f"{own}/input", info)) for info in parameters])
+        try:
+            with self.adding_to(graph):
+                yield graph
+        finally:
+            self._closed.update(graph.inputs, *(node.outputs for node in graph.nodes))
+
+    def close(self, body: Graph) -> None:
+        """Make a nested graph ready for its node."""
+        body.own_outputs(self._settings)
+
+    def check_visible(self, values: Iterable[Value]) -> None:
+        for value in filter(self._closed.__contains__, values) if self._closed else ():
+            raise ShapeError(
+                f"{value.name!r} exists only inside the branch or loop that made it. Return it from there", got=[]
+            )
 
     def lacking(self, method: str) -> Exception:
         return AttributeError(f"This builder has no {method}")
 
     def producer(self, tensor: str) -> Node | None:
         """The node that computes `tensor`; None for an input, a variable or a constant."""
-        return self._producers.get(tensor)
+        return self._values[tensor].producer if tensor in self._values else None
 
     @contextmanager
     def settings(self, settings: Mapping[str, Any]) -> Iterator[None]:
@@ -102,13 +178,22 @@ class Builder:
         finally:
             self._settings = outer
 
+    def lookup(self, tensor: str) -> Value | None:
+        return self._values.get(tensor)
+
+    def typed(self, tensor: str | Value) -> Value:
+        """The value with this id, which must have a known shape."""
+        value = tensor if isinstance(tensor, Value) else self._values.get(tensor)
+        if value is None or value.info is UNKNOWN:
+            if value and value.producer:
+                infer(value.producer)  # raises with the reason
+            raise ShapeError(
+                f"{value.name if value else tensor!r} is not the id of a tensor with a known shape in this graph"
+            )
+        return value
+
     def info(self, tensor: str) -> Info:
-        if tensor not in self.model.info:
-            node = self.producer(tensor)
-            if node:
-                infer(node, self.model)  # raises with the reason
-            raise ShapeError(f"{tensor!r} is not the id of a tensor with a known shape in this graph")
-        return self.model.info[tensor]
+        return self.typed(tensor).info
 
     # From here on, the names and arguments are PopART's (python/popart/popart_core/popart.cpp).
 
@@ -119,22 +204,41 @@ class Builder:
         given = {**dict(zip(names, args)), **kwargs}
         if by_info:
             given.update(dataType=given["tensorInfo"].data_type(), shape=given["tensorInfo"].shape())
-        if not all(isinstance(dim, (int, np.integer)) and dim >= 0 for dim in given["shape"]):
-            raise ShapeError(f"an IPU needs every size fixed, and {list(given['shape'])} is not such a shape")
-        tensor = self.unique_name(given.get("debugContext") or "input")
-        self.model.info[tensor] = Info(tuple(map(int, given["shape"])), as_dtype(given["dataType"]))
-        self.model.inputs.append(tensor)
-        return tensor
+        info = Info(fixed_sizes(given["shape"]), as_dtype(given["dataType"]))
+        self._home.inputs.append(self._named(Value(given.get("debugContext") or "input", info)))
+        return self._home.inputs[-1].name
 
-    def addInitializedInputTensor(self, initVal: np.ndarray, debugContext: str = "") -> str:
-        tensor = self.unique_name(debugContext or "init_input")
-        self.model.variables[tensor], self.model.info[tensor] = initVal, Info.of(initVal)
-        return tensor
+    def addInitializedInputTensor(self, initVal: np.ndarray | Weight, debugContext: str = "") -> str:
+        self.module.variables.append(self._named(Value.holding(debugContext or "init_input", initVal, True)))
+        return self.module.variables[-1].name
 
     def addOutputTensor(self, outputName: str) -> None:
-        if outputName not in self._uses:
+        if outputName not in self._values:
             raise ShapeError(f"addOutputTensor: {outputName!r} is not the id of a tensor in this graph")
-        self.model.outputs.append(outputName)
+        self._home.outputs.append(self._values[outputName])
+
+    def createSubgraphBuilder(self) -> Builder:
+        """A builder for the graph of a `logical_if`, `loop`, `scan` or `call`. It can read this one's tensors."""
+        child = copy.copy(self)
+        child.graph = child._home = Graph(self.unique_name("BuilderGraph"))
+        child._values, child._small_constants = ChainMap({}, self._values), {}
+        child.aiGraphcore = child.aiGraphcoreOpset1 = Opset(child, GRAPHCORE, 1)
+        return child
+
+    def setGraphName(self, name: str) -> None:
+        self._home.name = name
+
+    def addUntypedInputTensor(self, debugContext: str = "") -> str:
+        if self._home is self.module.graph:
+            raise ShapeError("addUntypedInputTensor: only a subgraph's inputs may be untyped. Use addInputTensor.")
+        self._home.inputs.append(self._named(Value(debugContext or "input")))
+        return self._home.inputs[-1].name
+
+    def addInputTensorFromParentGraph(self, tensorId: str) -> None:
+        if tensorId not in self._values or self._home is self.module.graph:
+            raise ShapeError(f"addInputTensorFromParentGraph: no graph around this one has a tensor {tensorId!r}")
+        self._values[tensorId] = Value(tensorId, self._values[tensorId].info)
+        self._home.inputs.append(self._values[tensorId])
 
     def customOp(
         self,
@@ -173,9 +277,9 @@ class Builder:
 
     def addNodeAttribute(self, attributeName: str, attributeValue: Any, nodeOutputNames: Iterable[str]) -> None:
         for tensor in [nodeOutputNames] if isinstance(nodeOutputNames, str) else nodeOutputNames:
-            if tensor in self._producers:
-                self._producers[tensor].attrs[attributeName] = getattr(attributeValue, "value", attributeValue)
-            elif tensor not in self.model.constants:
+            if node := self.producer(tensor):
+                node.attrs[attributeName] = getattr(attributeValue, "value", attributeValue)
+            elif not (tensor in self._values and self._values[tensor].is_constant):
                 raise ShapeError(f"no node has the output {tensor!r}, so {attributeName} cannot be set")
 
     def _set(self, key: str, target: Any, value: Any) -> ContextManager[None] | None:
@@ -215,7 +319,7 @@ class Builder:
 
     def setPartialsType(self, nodeOutputName: str, partialsType: str) -> None:
         node = self.producer(nodeOutputName)
-        if node is None or node.op not in ("Conv", "MatMul"):
+        if node is None or not record_of(node).has_partials:
             raise ShapeError(f"setPartialsType: {nodeOutputName!r} is not the output of a Conv or a MatMul")
         self.addNodeAttribute("__partials_type", partialsType, nodeOutputName)
 
@@ -226,22 +330,34 @@ class Builder:
         return self.info(id).dtype.name
 
     def isInitializer(self, id: str) -> bool:
-        return id in self.model.variables
+        return id in self._values and self._values[id].is_variable
 
     def getInputTensorIds(self) -> list[str]:
-        return [*self.model.inputs, *self.model.variables]
+        return [value.name for value in (*self._home.inputs, *self.module.variables)]
 
     def getOutputTensorIds(self) -> list[str]:
-        return list(self.model.outputs)
+        return [value.name for value in self._home.outputs]
 
     def getValueTensorIds(self) -> list[str]:
-        return [*self.model.constants, *self._producers]
+        results = (value for node in self._home.nodes for value in node.outputs)
+        return [value.name for value in (*self._home.constants, *results)]
 
     def getTrainableTensorIds(self) -> list[str]:
-        return list(self.model.variables)
+        return [value.name for value in self.module.variables]
 
     def getModelProto(self) -> bytes:
-        return self.model.to_onnx().SerializeToString()
+        return to_onnx(self.module).SerializeToString()
 
     def saveModelProto(self, filename: PathLike) -> None:
         write_atomically(filename, self.getModelProto())
+
+
+def _give_types(node: Node) -> None:
+    """To the node's results and to those in its bodies, as far as they can be told."""
+    if node.bodies and all(value.info is not UNKNOWN for value in node.inputs if value):
+        with suppress(UnknownShape):
+            give_parameter_types(node)
+            for inner in (inner for body in node.bodies.values() for inner in body.nodes):
+                _give_types(inner)
+    with suppress(UnknownShape):
+        give_types(node)

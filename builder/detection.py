@@ -6,11 +6,11 @@ import math
 from typing import Any, NamedTuple
 
 from ipu.builder.graph import op
-from ipu.builder.ir import GRAPHCORE
 from ipu.builder.ops.elementwise import cast, detach, where
 from ipu.builder.tensor import Tensor, as_tensor, emit_many
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import FLOAT32, INT32
+from ipu.ir.graph import GRAPHCORE
 
 
 class Detections(NamedTuple):

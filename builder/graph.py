@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, TypeVar, cast
 
 import numpy as np
 
 from ipu.builder.builder import Builder
-from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model
 from ipu.errors import Error, ShapeError
+from ipu.ir.flat import Model
+from ipu.ir.graph import IPU_NUMBER, PIPELINE_STAGE, Module
 
 F = TypeVar("F", bound=Callable[..., Any])
 Stream = Callable[[str, Iterable[Any]], Iterator[Any]]  # `Session.stream` of the subgraph with this name
@@ -25,7 +25,7 @@ _inside_op: ContextVar[bool] = ContextVar("inside_op", default=False)
 class Graph:
     """A model under construction. Inside `with graph:`, this thread's bF calls add to it."""
 
-    def __init__(self, model: Model | None = None) -> None:
+    def __init__(self, model: Module | Model | None = None) -> None:
         self.builder = Builder(model)
         self.frozen: set[str] = set()  # variables that no optimizer may change
         self.infeeds: list[Any] = []  # the queues that fill some of the placeholders
@@ -34,8 +34,12 @@ class Graph:
         self.host_subgraphs: dict[str, HostSubgraph] = {}
 
     @property
+    def module(self) -> Module:
+        return self.builder.module
+
+    @property
     def model(self) -> Model:
-        return self.builder.model
+        return Model(self.module)
 
     def __enter__(self) -> Graph:
         _open_graphs.set((*_open_graphs.get(), self))
@@ -62,10 +66,7 @@ class Graph:
 
     def copy(self) -> Graph:
         """A graph with the same tensor names and weights, to which nodes can be added apart."""
-        model = self.model
-        nodes = [replace(node, attrs=dict(node.attrs)) for node in model.nodes]
-        tables = {key: getattr(model, key).copy() for key in ("inputs", "outputs", "variables", "constants", "info")}
-        twin = Graph(replace(model, nodes=nodes, **tables))
+        twin = Graph(self.module.copy())
         twin.frozen, twin.infeeds, twin.layers = set(self.frozen), list(self.infeeds), list(self.layers)
         twin.subgraphs, twin.host_subgraphs = dict(self.subgraphs), dict(self.host_subgraphs)
         return twin
@@ -115,6 +116,16 @@ def _graph_of(values: Any) -> Graph | None:
     return None
 
 
+@contextmanager
+def users_code() -> Iterator[None]:
+    """Inside an op, run a function of the user's, whose own calls of ops are named in errors."""
+    token = _inside_op.set(False)
+    try:
+        yield
+    finally:
+        _inside_op.reset(token)
+
+
 def op(function: F) -> F:
     """Make a public op: it builds in its tensors' graph, takes `debugContext=`, and opens errors with its name."""
 
@@ -130,13 +141,9 @@ def op(function: F) -> F:
             try:
                 return function(*args, **kwargs)
             except ShapeError as error:
-                name, message = function.__name__, str(error)
-                if message.lower().startswith(name.replace("_", "") + ": "):  # the ONNX op of the same name
-                    message = message.split(": ", 1)[1]
-                if "; got " not in message:
-                    given = [str(value.info) for value in (*args, *kwargs.values()) if hasattr(value, "info")]
-                    message += f"; got {', '.join(given)}" if given else ""
-                error.args = (message if message.startswith(name + ": ") else f"{name}: {message}",)
+                if not error.caller:
+                    given = [value.info for value in (*args, *kwargs.values()) if hasattr(value, "info")]
+                    error.name_caller(function.__name__, given)
                 raise
 
     return cast(F, call)

@@ -63,9 +63,9 @@ def _moves(name: str) -> Callable[..., MaskedTensor]:
 def attach_mask(tensor: Any, mask: Any) -> tuple[Tensor, Tensor]:
     tensor, mask = as_tensor(tensor), as_tensor(True if mask is None else mask)
     if mask.dtype != bool:
-        raise ShapeError(f"the mask must be bool, true where an element is present; got {mask.info}")
+        raise ShapeError("the mask must be bool, true where an element is present", got=[mask.info])
     if mask.ndim > tensor.ndim or any(m not in (1, t) for m, t in zip(mask.shape[::-1], tensor.shape[::-1])):
-        raise ShapeError(f"the mask must broadcast to the tensor's shape; got {tensor.info}, {mask.info}")
+        raise ShapeError("the mask must broadcast to the tensor's shape", got=[tensor.info, mask.info])
     return tensor, bF.broadcast_to(mask, tensor.shape)
 
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import enum
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+from typing import Any, Callable
 
 import numpy as np
 import onnx
 
-from ipu.builder.ir import GRAPHCORE
-from ipu.builder.popart_ops import POPART_TYPES
 from ipu.ir.dtypes import onnx_code
+from ipu.ir.graph import GRAPHCORE
+from ipu.ir.record import RECORDS, Method
 
-if TYPE_CHECKING:
-    from ipu.builder.builder import Builder
+# By their numbers in popart.DataType.
+POPART_TYPES = {0: "uint8", 1: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 8: "uint32", 10: "bool"}
+POPART_TYPES.update({11: "float32", 12: "float16"})
+_FLOATS = ("epsilon", "lambda", "momentum", "scale", "scale0", "scale1")
 
 
 class ReductionType(enum.Enum):
@@ -27,52 +29,14 @@ class ScatterReduction(enum.Enum):
     Sum, Max, Min, Mul, NoReduction = "sum", "max", "min", "mul", "none"
 
 
-class Signature(NamedTuple):
-    op: str
-    defaults: dict[str, Any]  # every argument before debugContext, in order; None leaves an attribute out
-    required: tuple[str, ...] = ()
-    outputs: int = 1
-    floats: tuple[str, ...] = ()
-
-
-_FLOATS = ("epsilon", "lambda", "momentum", "scale", "scale0", "scale1")
-
-
-def _graphcore(op: str, *required: str, outputs: int = 1, **optional: Any) -> Signature:
+def method(*required: str, outputs: int = 1, **optional: Any) -> Method:
+    """A method of `aiGraphcore` that takes the inputs, then these attributes."""
     names = ("args", *required)
-    return Signature(op, {**dict.fromkeys(names), **optional}, names, outputs, _FLOATS)
+    return Method({**dict.fromkeys(names), **optional}, names, outputs, _FLOATS)
 
 
-_UNARY = (
-    "Atan2 BitwiseAnd BitwiseNot BitwiseOr BitwiseXnor BitwiseXor CopyVarUpdate Detach Expm1 Fmod Gelu GeluErf Log1p "
-    "NearbyInt Nop Remainder Round Swish"
-)
-_SCATTER: dict[str, Any] = {"axis": -1, "reduction": ScatterReduction.Sum}
-_GRAPHCORE = {
-    **{op.lower(): _graphcore(op) for op in _UNARY.split()},
-    "batchnormalization": _graphcore("BatchNormalization", "num_outputs", epsilon=1e-5, momentum=0.9),
-    "depthtospace": _graphcore("DepthToSpace", "blocksize", "mode"),
-    "groupedscatterreduce": _graphcore(
-        "ScatterReduce", "axis_size", **_SCATTER, group_size=1, enable_index_broadcast=1
-    ),
-    "init": Signature("Init", dict.fromkeys(["shape", "data_type", "init_type", "batch_axis"]), ("shape", "data_type")),
-    "reshape": _graphcore("Reshape", "shape"),
-    "scaledadd": _graphcore("ScaledAdd", scale0=1.0, scale1=1.0),
-    "scatterreduce": _graphcore("ScatterReduce", "axis_size", **_SCATTER, enable_index_broadcast=1),
-    "slice": _graphcore("Slice", "ends", "starts", "axes"),
-    "dynamicadd": _graphcore("DynamicAdd", "axes", "sizes"),
-    "dynamicslice": _graphcore("DynamicSlice", "axes", "sizes", noOverlap=0),
-    "dynamicupdate": _graphcore("DynamicUpdate", "axes", "sizes", noOverlap=0),
-    "dynamiczero": _graphcore("DynamicZero", "axes", "sizes"),
-    "groupnormalization": _graphcore("GroupNormalization", "num_groups", outputs=3, epsilon=1e-5),
-    "identityloss": _graphcore("IdentityLoss", reduction=ReductionType.Mean),
-    "l1loss": _graphcore("L1", "lambda", reduction=ReductionType.Mean),
-    "nllloss": _graphcore("Nll", reduction=ReductionType.Mean, ignoreIndex=None, inputIsLogProbability=False),
-    "replicatedallreduce": _graphcore("ReplicatedAllReduce"),
-    "reverse": _graphcore("Reverse", "dimensions"),
-    "scale": _graphcore("Scale", "scale"),
-    "subsample": _graphcore("Subsample", "strides"),
-}
+def _graphcore_method(name: str) -> tuple[str, Method] | None:
+    return next(((record.name, record.methods[name]) for record in RECORDS.values() if name in record.methods), None)
 
 
 @lru_cache(maxsize=None)
@@ -82,7 +46,7 @@ def _onnx_names() -> dict[str, str]:
 
 
 @lru_cache(maxsize=None)
-def _onnx_signature(method: str, version: int) -> Signature | None:
+def _onnx_method(method: str, version: int) -> tuple[str, Method] | None:
     """PopART generates its methods from ONNX's schemas: required attributes first, then the rest by name."""
     try:
         schema = onnx.defs.get_schema(_onnx_names()[method], version)
@@ -95,10 +59,10 @@ def _onnx_signature(method: str, version: int) -> Signature | None:
         *(name for name, attribute in attributes.items() if attribute.required),
     ]
     floats = tuple(name for name, attribute in attributes.items() if "FLOAT" in str(attribute.type))
-    return Signature(schema.name, dict.fromkeys([*required, *attributes]), tuple(required), schema.min_output, floats)
+    return schema.name, Method(dict.fromkeys([*required, *attributes]), tuple(required), schema.min_output, floats)
 
 
-def _attribute(name: str, value: Any, signature: Signature) -> Any:
+def _attribute(name: str, value: Any, signature: Method) -> Any:
     if name == "to" and isinstance(value, str):
         return onnx_code(value)
     if name == "data_type" and isinstance(value, enum.Enum):
@@ -114,7 +78,7 @@ def _attribute(name: str, value: Any, signature: Signature) -> Any:
 
 
 class Opset:
-    def __init__(self, builder: Builder, domain: str, version: int) -> None:
+    def __init__(self, builder: Any, domain: str, version: int) -> None:
         self._builder, self._domain, self.version = builder, domain, version
 
     def constant(self, value: Any, is_value_sparse: Any = False, debugContext: str = "") -> str:
@@ -123,22 +87,25 @@ class Opset:
         return self._builder.add_constant(np.array(value), name or "Constant")
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        signature = _GRAPHCORE.get(method) if self._domain == GRAPHCORE else _onnx_signature(method, self.version)
-        if signature is None:
+        found = _graphcore_method(method) if self._domain == GRAPHCORE else _onnx_method(method, self.version)
+        if found is None:
             opset = "aiGraphcore" if self._domain else f"aiOnnxOpset{self.version}"
             raise self._builder.lacking(f"{opset}.{method}")
-        return lambda *args, **kwargs: self._call(method, signature, args, kwargs)
+        return lambda *args, **kwargs: self._call(method, *found, args, kwargs)
 
-    def _call(self, method: str, signature: Signature, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _call(self, method: str, op: str, signature: Method, args: tuple, kwargs: dict[str, Any]) -> Any:
         names = [*signature.defaults, "debugContext"]
-        given = {**signature.defaults, "debugContext": "", **dict(zip(names, args)), **kwargs}
+        label = kwargs.pop("name", "") or kwargs.pop("debugName", "")  # as logical_if and call spell it
+        given = {**signature.defaults, "debugContext": label, **dict(zip(names, args)), **kwargs}
         if len(args) > len(names) or len(given) > len(names) or any(given[k] is None for k in signature.required):
             raise TypeError(f"{method}() takes {', '.join(names)}, and needs {', '.join(signature.required)}")
         inputs, name = given.pop("args", ()), given.pop("debugContext")
         inputs = [inputs] if isinstance(inputs, str) else list(inputs)  # aiGraphcore.reshape takes one id
         count = given.pop("num_outputs", signature.outputs)
-        attrs = {k: _attribute(k, v, signature) for k, v in given.items() if v is not None}
+        attrs = {
+            k: v if hasattr(v, "module") else _attribute(k, v, signature) for k, v in given.items() if v is not None
+        }
         # An empty list is PopART's way to leave an attribute at its default.
         attrs = {k: v for k, v in attrs.items() if not (isinstance(v, list) and not v and k != "axes")}
-        outputs = self._builder.add_node(signature.op, inputs, attrs, count, self._domain, name, lenient=True)
+        outputs = self._builder.add_node(op, inputs, attrs, count, self._domain, name, lenient=True)
         return outputs if count > 1 or "num_outputs" in names else outputs[0]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any, Callable, Iterator, Sequence, Tuple
+from typing import Any, Callable, Iterator, Mapping, Sequence, Tuple
 
 import numpy as np
 
 from ipu.builder.graph import Graph, current_graph
-from ipu.builder.ir import Info
 from ipu.errors import ShapeError
-from ipu.ir.dtypes import DType, convert
+from ipu.ir import graph as ir
+from ipu.ir.dtypes import DType, Info, convert
 
 
 class Shape(Tuple[int, ...]):
@@ -45,10 +45,11 @@ class Tensor:
 
     __array_ufunc__ = None  # so that `array + tensor` comes here
 
-    def __init__(self, name: str, graph: Graph | None = None) -> None:
-        self.name = name
+    def __init__(self, name: str | ir.Value, graph: Graph | None = None) -> None:
         self.graph = graph or current_graph()
-        self.info: Info = self.graph.builder.info(name)
+        self.ir = self.graph.builder.typed(name)
+        self.name: str = self.ir.name
+        self.info: Info = self.ir.info
 
     @property
     def shape(self) -> Shape:
@@ -69,7 +70,7 @@ class Tensor:
     @property
     def value(self) -> np.ndarray | None:
         """The array of a constant; None for any other tensor."""
-        return self.graph.model.constants.get(self.name)
+        return self.ir.weight.read() if self.ir.is_constant else None
 
     @property
     def T(self) -> Tensor:
@@ -146,17 +147,26 @@ def parameter(value: Any, dtype: Any = np.int64) -> Tensor:
     return Tensor(graph.builder.add_constant(np.asarray(value, dtype)), graph)
 
 
-def emit_many(op: str, inputs: Sequence[Tensor | None], outputs: int, domain: str = "", **attrs: Any) -> list[Tensor]:
+def emit_many(
+    op: str,
+    inputs: Sequence[Tensor | None],
+    outputs: int,
+    domain: str = "",
+    bodies: Mapping[str, ir.Graph] | None = None,
+    **attrs: Any,
+) -> list[Tensor]:
     """Add one node to the current graph. An input or attribute that is None is left out."""
     graph = current_graph()
     for tensor in inputs:
         if tensor is not None and tensor.graph is not graph:
             raise ShapeError(f"{tensor!r} belongs to another graph")
-    names = ["" if tensor is None else tensor.name for tensor in inputs]
-    while names and not names[-1]:
-        names.pop()
+    values = [ir.Value("") if tensor is None else tensor.ir for tensor in inputs]
+    while values and not values[-1].name:
+        values.pop()
+    for body in (bodies or {}).values():
+        graph.builder.close(body)
     given = {key: value for key, value in attrs.items() if value is not None}
-    return [Tensor(name, graph) for name in graph.builder.add_node(op, names, given, outputs, domain)]
+    return [Tensor(value, graph) for value in graph.builder.emit(op, values, given, outputs, domain, bodies=bodies)]
 
 
 def emit(op: str, *inputs: Tensor | None, domain: str = "", **attrs: Any) -> Tensor:

@@ -6,6 +6,7 @@ import importlib
 import shlex
 import sys
 from types import ModuleType
+from typing import Sequence
 
 
 class Error(Exception):
@@ -13,7 +14,21 @@ class Error(Exception):
 
 
 class ShapeError(Error, ValueError):
-    """Shapes, dtypes or arguments that do not fit together."""
+    """Shapes, dtypes or arguments that do not fit together.
+
+    It reads "caller: op: problem; got ...", where `op` is PopART's and `caller` the function that the user called.
+    """
+
+    def __init__(self, problem: str = "", *, op: str = "", got: Sequence[object] | None = None) -> None:
+        self.problem, self.op, self.got = problem, op, got
+        self.name_caller("", None)
+
+    def name_caller(self, caller: str, given: Sequence[object] | None) -> None:
+        """`given` is shown unless the error says for itself what it got."""
+        self.caller, got = caller, given if self.got is None else self.got
+        same = caller.replace("_", "") == self.op.lower()
+        message = ": ".join(filter(None, [caller, "" if same else self.op, self.problem]))
+        self.args = (f"{message}; got {', '.join(map(str, got))}" if got else message,)
 
 
 class DataError(Error, ValueError):

@@ -8,9 +8,37 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+_GRADIENTS = {
+    "composite": "recurrent",
+    "spatial": "windows",
+    **dict.fromkeys(["elementwise", "indexing", "nn"], "common"),
+}
+_PLANNING = "chips plan planner report search stages workload".split()
+_POPART = (
+    "builder checks collectives dataflow devices optimizers options pipelines session stepio training updates".split()
+)
+_SIMULATION = "graphcore_ops randomness spatial_ops training_ops translate".split()
 # Each old module, to the modules that now hold its names.
 MOVED: dict[str, list[str]] = {
     "ipu.builder.dtypes": ["ipu.ir.dtypes"],
+    "ipu.builder.ir": ["ipu.ir.flat", "ipu.ir.graph", "ipu.ir.serde"],
+    "ipu.builder.loading": ["ipu.sim.popart.loading", "ipu.ir.serde"],
+    "ipu.builder.popart_ops": ["ipu.ir.record", "ipu.builder.opsets"],
+    **{f"ipu.builder.autodiff.{old}": [f"ipu.builder.records.{new}"] for old, new in _GRADIENTS.items()},
+    "ipu.builder.inference": ["ipu.ir.inference"],
+    "ipu.builder.inference.core": ["ipu.ir.inference", "ipu.builder.records.common"],
+    "ipu.builder.inference.graphcore_rules": ["ipu.builder.records.indexing"],
+    "ipu.builder.inference.onnx_rules": ["ipu.builder.records.common"],
+    **{f"ipu.compiler.{name}": [f"ipu.compiler.bundle.{name}"] for name in ("manifest", "storage")},
+    **{f"ipu.compiler.{name}": [f"ipu.compiler.planning.{name}"] for name in _PLANNING},
+    "ipu.compiler.costs": ["ipu.builder.records.costs", "ipu.ir.record"],
+    "ipu.compiler.ranges": ["ipu.builder.records.ranges", "ipu.ir.record"],
+    "ipu.compiler.placement": ["ipu.compiler.passes.distribute"],
+    "ipu.compiler.precision": ["ipu.compiler.passes.float16"],
+    "ipu.runtime.graph_training": ["ipu.runtime.training"],
+    "ipu.runtime.host": ["ipu.runtime.entries"],
+    **{f"ipu.sim.{name}": [f"ipu.sim.popart.{name}"] for name in _POPART},
+    **{f"ipu.sim.{name}": ["ipu.builder.records.simulation"] for name in _SIMULATION},
 }
 
 

@@ -11,6 +11,8 @@ from types import ModuleType
 from ipu.errors import DeviceError
 
 MAX_IPUS = 64  # that one process can hold
+TILES = 1472  # on one IPU
+TILE_BYTES = 638_976
 
 
 def enabled() -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ipu.builder.tensor import Tensor
+from ipu.compiler.passes.hoist_updates import without_assignments
 from ipu.errors import DataError, ShapeError
 from ipu.ir.dtypes import convert
 from ipu.runtime import Device, Session
@@ -32,16 +33,17 @@ def numeric_gradient(
     if not (isinstance(step, Integral) and step >= 1 and delta > 0):
         raise DataError(f"numeric_gradient: delta must be above 0 and step 1 or more, not {delta!r} and {step!r}")
     graph, given = x.graph.copy(), dict(by_name(feeds or {}))
-    if x.dtype.kind != "f" or x.name not in (*graph.model.inputs, *graph.model.variables):
+    module, value = graph.module, graph.builder.typed(x.name)
+    if not value.is_float or not (value.is_variable or value in module.graph.inputs):
         raise ShapeError(f"numeric_gradient: {x!r} is not a float placeholder or variable")
-    if x.name in graph.model.variables:  # the copy of the graph takes it as an input, so the original never changes
-        given[x.name] = graph.model.variables.pop(x.name)
-        graph.model.inputs.append(x.name)
+    if value.is_variable:  # the copy of the graph takes it as an input, so the original never changes
+        given[x.name], value.weight, value.is_variable = value.weight.read(), None, False
+        module.variables.remove(value)
+        module.graph.inputs.append(value)
     elif x.name not in given:
         raise DataError(f"numeric_gradient: feed {x.name!r} with the point at which to take the gradient")
-    for node in graph.model.nodes:  # or else each evaluation would move the next one's starting point
-        if node.op == "CopyVarUpdate":
-            node.op, node.domain, node.inputs = "Identity", "", node.inputs[1:]
+    for each in module.graph.graphs():  # or else each evaluation would move the next one's starting point
+        without_assignments(each)
     graph.subgraphs = {}
     point = convert(given[x.name], x.dtype, f"The feed {x.name!r}")
     gradient = np.zeros(point.shape)

@@ -4,12 +4,16 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from ipu.compiler import passes
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 # Test graphs are tiny, and tests run side by side.
 os.environ.setdefault("IPU_SIM_THREADS", "1")
+
+passes.VERIFY = True
 
 
 def pytest_addoption(parser):

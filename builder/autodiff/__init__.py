@@ -1,6 +1,5 @@
-"""The differentiator. Importing the rule modules fills its table."""
+"""The differentiator. Each op's rule is in its record."""
 
-from ipu.builder.autodiff import composite, elementwise, indexing, nn, spatial
 from ipu.builder.autodiff.walk import differentiate, gradients
 
-__all__ = ["composite", "differentiate", "elementwise", "gradients", "indexing", "nn", "spatial"]
+__all__ = ["differentiate", "gradients"]

@@ -5,50 +5,52 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from typing import Any, Callable, Container, Iterable, Sequence
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
-import numpy as np
-
-from ipu.builder.graph import Graph, name_scope, op
-from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model, Node
+from ipu.builder.graph import name_scope, op
 from ipu.builder.ops.creation import ones_like, zeros_like
+from ipu.builder.ops.elementwise import identity
 from ipu.builder.ops.shapes import reshape
 from ipu.builder.tensor import Tensor, as_tensor, emit
 from ipu.errors import CompileError, ShapeError
+from ipu.ir.graph import PIPELINE_STAGE, Graph, Node, Value
+from ipu.ir.record import Flow, Lacking, record_of
 from ipu.nested import leaves, map_leaves
 
-# (node, dy, y, *inputs) to the gradient of the first input, or to a sequence with one for each of the first few.
-# A gradient may keep the shape that its input was broadcast to.
-Rule = Callable[..., Any]
-RULES: dict[str, Rule] = {}
-_TAKES_ALL_OUTPUTS = {"GRU", "LSTM", "RNN", "Split"}  # for these, dy and y are lists
-_GRADIENTS_GIVEN = {
-    "BatchNormalization": 3,
-    "Clip": 1,
-    "Pad": 1,
-    "Resize": 1,
-    "RoiAlign": 1,
-}  # later float inputs get none
-_CONSTANT = {"Ceil", "Detach", "Floor", "NearbyInt", "RandomNormalLike", "RandomUniformLike", "Round", "Sign"}
-# Where PopART itself has no gradient (getGradOps in willow/src/op), and what to do instead.
-_DETACH = "Detach its inputs or its outputs"
-_NONE_IN_POPART = {
-    "CopyVarUpdate": "Compute the loss from the value that is assigned, or detach the result",
-    "Loop": "Unroll the loop",
-    "Nms": f"{_DETACH}, and gather what must be trained with its indices",
-    "nms": f"{_DETACH}, and gather what must be trained with its indices",
-    "PRelu": "Write it as where(x > 0, x, slope * x)",
-    "Scan": "Unroll the loop",
-    **dict.fromkeys(("Nop", "ReplicatedAllReduce", "ScaledAdd", "SequenceSlice", "Square"), _DETACH),
-}
+
+class Path(NamedTuple):
+    """What lies between some sources and a result: the nodes in running order, and the values that get a gradient."""
+
+    nodes: list[Node]
+    values: set[Value]
 
 
-def gradient(ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops.split(), rule))
-        return rule
+def backward_path(graph: Graph, results: Iterable[Value], sources: Iterable[Value], *, zeros: bool = False) -> Path:
+    """With `zeros` it passes ops such as Floor, as PopART does: a weight before one gets a gradient of zeros."""
+    stops = (Flow.STOPPED,) if zeros else (Flow.STOPPED, Flow.ZERO)
+    varying, passing = {value for value in sources if value.info.size}, []
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.reads) and record_of(node).gradient not in stops:
+            varying.update(value for value in node.outputs if value.is_float and value.info.size)
+            passing.append(node)
+    path = Path([], varying.intersection(results))
+    for node in reversed(passing):
+        if not path.values.isdisjoint(node.outputs):
+            path.nodes.append(node)
+            path.values.update(varying.intersection(node.reads[: record_of(node).gradient_inputs]))
+    path.nodes.reverse()
+    return path
 
-    return register
+
+def untrainable_loops(graph: Graph, results: Iterable[Value], sources: Iterable[Value]) -> Iterator[Node]:
+    """The nodes with bodies, at any depth, that a gradient must cross though PopART has none for them."""
+    path = backward_path(graph, results, sources)
+    for node in path.nodes:
+        control = record_of(node).control
+        if control and not control.trains:
+            yield node
+        for body in node.bodies.values():
+            yield from untrainable_loops(body, body.outputs, [*path.values, *(x for x in body.inputs if x.is_float)])
 
 
 def no_gradient(node: Node, what: str, advice: str) -> CompileError:
@@ -56,13 +58,9 @@ def no_gradient(node: Node, what: str, advice: str) -> CompileError:
 
 
 def no_rule(node: Node) -> CompileError:
-    return CompileError(f"{node} lies between the loss and a weight, and has no gradient rule here. {_DETACH}.")
-
-
-def fixed(tensor: Tensor) -> np.ndarray:
-    """The array of an input that PopART needs at compile time, which an imported model may hold as a variable."""
-    model = tensor.graph.model
-    return model.constants[tensor.name] if tensor.name in model.constants else model.variables[tensor.name]
+    return CompileError(
+        f"{node} lies between the loss and a weight, and has no gradient rule here. Detach its inputs or its outputs."
+    )
 
 
 def sum_to_shape(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -72,92 +70,72 @@ def sum_to_shape(x: Tensor, shape: Sequence[int]) -> Tensor:
     return reshape(emit("ReduceSum", x, axes=axes, keepdims=1) if axes else x, shape)
 
 
-def _varying(model: Model, sources: Iterable[str], stops: Container[str] = _CONSTANT) -> set[str]:
-    """The tensors that change smoothly with any of `sources`."""
-    found = set(sources)
-    for node in model.nodes:
-        if node.op not in stops and not found.isdisjoint(node.inputs):
-            found.update(name for name in node.outputs if name and model.info[name].dtype.kind == "f")
-    return found
-
-
-def connected(model: Model, y: str, sources: Sequence[str], stops: Container[str] = _CONSTANT) -> list[str]:
-    """Those of `sources` that a gradient reaches from `y`, passing none of the ops in `stops`."""
-    varying = _varying(model.prune([y]), sources, stops)
-    reached = {y} & varying
-    for node in reversed(model.nodes):
-        if not reached.isdisjoint(node.outputs):
-            reached.update(varying.intersection(node.inputs[: _GRADIENTS_GIVEN.get(node.op)]))
-    return [name for name in sources if name in reached and model.info[name].size]
-
-
-def place_of(node: Node) -> dict[str, int]:
-    return {key: node.attrs[key] for key in (IPU_NUMBER, PIPELINE_STAGE) if key in node.attrs}
-
-
 def _backward_place(node: Node, last_stage: int) -> dict[str, int]:
     """A gradient runs on its op's IPU, and N forward stages are followed by N - 1 in the other direction."""
-    place = place_of(node)
+    place = node.place
     if PIPELINE_STAGE in place:
         place[PIPELINE_STAGE] = 2 * last_stage - place[PIPELINE_STAGE]
     return place
 
 
-def _apply(node: Node, dys: list[Tensor | None]) -> Sequence[Tensor | None]:
-    if node.op in _NONE_IN_POPART:
-        raise no_gradient(node, node.op, _NONE_IN_POPART[node.op])
-    if node.op not in RULES:
-        raise no_rule(node)
-    inputs = [Tensor(name) if name else None for name in node.inputs]
-    if node.op in _TAKES_ALL_OUTPUTS:
-        found = RULES[node.op](node, dys, [Tensor(name) if name else None for name in node.outputs], *inputs)
+def _terms(node: Node, dys: list[Tensor | None], wanted: set[Value]) -> Iterable[tuple[Value, Tensor | None]]:
+    record = record_of(node)
+    rule: Any = record.gradient
+    if isinstance(rule, Lacking):
+        raise no_gradient(node, node.op, rule.reason) if rule.reason else no_rule(node)
+    if record.control:
+        values = [value for value in dict.fromkeys(node.reads) if value in wanted]
+        return zip(values, rule(node, dys, values))
+    inputs = [Tensor(value) if value else None for value in node.inputs]
+    if record.gradient_of_all:
+        found = rule(node, dys, [Tensor(value) if value else None for value in node.outputs], *inputs)
     elif any(dy is not None for dy in dys[1:]):
         raise no_gradient(node, "any output but the first", "Detach the others")
     else:
-        found = RULES[node.op](node, dys[0], Tensor(node.outputs[0]), *inputs)
-    return [found] if isinstance(found, Tensor) else found
+        found = rule(node, dys[0], Tensor(node.outputs[0]), *inputs)
+    return zip(node.inputs, [found] if isinstance(found, Tensor) else found)
 
 
-def differentiate(y: Tensor, sources: Iterable[str], seed: Tensor | None = None) -> dict[str, Tensor]:
-    """Add the gradients of sum(y * seed) to y's graph. Returns them for every tensor between `sources` and `y`."""
-    graph, sources = y.graph, list(sources)
-    path = graph.model.prune([y.name])
-    varying = _varying(path, sources)
+def differentiate(seeds: Sequence[tuple[Tensor, Tensor]], sources: Iterable[Value]) -> dict[Value, Tensor]:
+    """Add the gradients of the sum of y * dy over `seeds`. Returns them for every value between `sources` and a y."""
+    graph, sources = seeds[0][0].graph, list(sources)
+    path = backward_path(graph.builder.graph, [y.ir for y, _ in seeds], sources)
     last_stage = max((node.attrs.get(PIPELINE_STAGE, 0) for node in path.nodes), default=0)
-    terms: dict[str, list[Tensor]] = defaultdict(list)
-    totals: dict[str, Tensor] = {}
+    terms: dict[Value, list[Tensor]] = defaultdict(list)
+    totals: dict[Value, Tensor] = {}
+    for y, dy in seeds:
+        terms[y.ir].append(dy)
 
-    def total(name: str) -> Tensor | None:
-        if name == y.name:
-            totals[name] = ones_like(y) if seed is None else seed
-        elif name in terms:
-            totals[name] = functools.reduce(operator.add, terms.pop(name))
-        return totals.get(name)
+    def total(value: Value) -> Tensor | None:
+        if value in terms:
+            totals[value] = functools.reduce(operator.add, terms.pop(value))
+        return totals.get(value)
 
     with graph, name_scope("gradients"):
         for node in reversed(path.nodes):
-            if varying.isdisjoint(node.outputs):
-                continue
             with graph.builder.settings(_backward_place(node, last_stage)):
-                dys = [total(name) for name in node.outputs]
-                if not any(path.info[name].size for name in node.outputs if name):
-                    continue
-                if node.op in _CONSTANT or varying.isdisjoint(node.inputs) or all(dy is None for dy in dys):
-                    continue
-                for name, term in zip(node.inputs, _apply(node, dys)):
-                    if term is not None and name in varying and path.info[name].size:
-                        terms[name].append(sum_to_shape(term, path.info[name].shape))
-        for name in sources:
-            if name not in totals:
-                with graph.builder.settings(latest_place(graph, terms.get(name, [y]))):
-                    total(name)
+                dys = [total(value) for value in node.outputs]
+                for value, term in _terms(node, dys, path.values) if any(dy is not None for dy in dys) else ():
+                    if term is not None and value in path.values:
+                        terms[value].append(sum_to_shape(term, value.info.shape))
+        for value in filter(terms.__contains__, sources):
+            with graph.builder.settings(latest_place(terms[value])):
+                total(value)
     return totals
 
 
-def latest_place(graph: Graph, tensors: Iterable[Tensor]) -> dict[str, int]:
+def through(function: Callable[..., Any], dys: Sequence[Tensor | None], *inputs: Tensor | None) -> list[Tensor | None]:
+    """The gradients of `inputs`, given those of the list that `function` makes of them."""
+    own = [None if x is None else identity(x) for x in inputs]  # so that the walk stops at them
+    seeds = [(y, reshape(dy, y.shape)) for y, dy in zip(function(*own), dys) if dy is not None]
+    found = differentiate(seeds, [x.ir for x in own if x is not None])
+    return [None if x is None else found.get(x.ir) for x in own]
+
+
+def latest_place(tensors: Iterable[Tensor]) -> dict[str, int]:
     """The IPU and stage on which all of `tensors` are first to be had."""
-    nodes = filter(None, (graph.builder.producer(tensor.name) for tensor in tensors))
-    return max(map(place_of, nodes), key=lambda place: place.get(PIPELINE_STAGE, -1), default={})
+    places = (tensor.ir.producer.place for tensor in tensors if tensor.ir.producer)
+    return max(places, key=lambda place: place.get(PIPELINE_STAGE, -1), default={})
 
 
 @op
@@ -171,10 +149,11 @@ def gradients(y: Tensor, xs: Any, grad_y: Any = None) -> Any:
         if not isinstance(tensor, Tensor) or tensor.graph is not y.graph:
             raise ShapeError(f"{tensor!r} is not a tensor of the graph that is differentiated")
         if tensor.info.dtype.kind != "f":
-            raise ShapeError(f"only floats have gradients; got {tensor!r}")
-    seed = None if grad_y is None else as_tensor(grad_y, y.dtype)
-    if seed is not None and seed.info != y.info:
-        raise ShapeError(f"grad_y must have the shape and dtype of y; got {y.info} and {seed.info}")
-    found = differentiate(y, [x.name for x in wanted], seed)
-    with y.graph.builder.settings(latest_place(y.graph, [y])):
-        return map_leaves(lambda x: found[x.name] if x.name in found else zeros_like(x), xs)
+            raise ShapeError("only floats have gradients", got=[tensor])
+    with y.graph.builder.settings(latest_place([y])):
+        seed = ones_like(y) if grad_y is None else as_tensor(grad_y, y.dtype)
+    if seed.info != y.info:
+        raise ShapeError("grad_y must have the shape and dtype of y", got=[y.info, seed.info])
+    found = differentiate([(y, seed)], [x.ir for x in wanted])
+    with y.graph.builder.settings(latest_place([y])):
+        return map_leaves(lambda x: found[x.ir] if x.ir in found else zeros_like(x), xs)

@@ -7,11 +7,12 @@ from typing import Any, Sequence
 import numpy as np
 
 from ipu.builder.graph import current_graph, op
-from ipu.builder.ir import GRAPHCORE
 from ipu.builder.ops.shapes import broadcast_to
 from ipu.builder.tensor import Tensor, as_tensor, emit
 from ipu.errors import ShapeError
-from ipu.ir.dtypes import convert, device_dtype
+from ipu.ir.dtypes import Info, convert, device_dtype, fixed_sizes
+from ipu.ir.graph import GRAPHCORE
+from ipu.ir.weights import Absent, as_weight
 
 
 class Operation:
@@ -35,11 +36,25 @@ def placeholder(dtype: Any, shape: Sequence[int], name: str | None = None) -> Te
 
 
 @op
-def variable(value: Any, name: str | None = None, *, dtype: Any = None, trainable: bool = True) -> Tensor:
-    """A weight that starts as `value`. The array is not copied, so leave it unchanged."""
-    graph, array = current_graph(), convert(value, dtype)
-    tensor = _check_name(graph.builder.addInitializedInputTensor(array, name or ""), name)
-    if not trainable or array.dtype.kind != "f":
+def variable(
+    value: Any = None,
+    name: str | None = None,
+    *,
+    dtype: Any = None,
+    trainable: bool = True,
+    shape: Sequence[int] | None = None,
+) -> Tensor:
+    """A weight that starts as `value`: an array, which is not copied, or a weight that is read when it is needed.
+
+    With `shape` instead of a value it has no bytes, which is enough to check and plan a model.
+    """
+    if (value is None) == (shape is None):
+        raise ShapeError("needs either a value or a shape")
+    if shape is not None:
+        value = Absent(Info(fixed_sizes(shape), device_dtype(dtype or "float32")), name or "unnamed")
+    graph, weight = current_graph(), as_weight(value, dtype, f"the weight {name!r}" if name else "the value")
+    tensor = _check_name(graph.builder.addInitializedInputTensor(weight, name or ""), name)
+    if not trainable or weight.dtype.kind != "f":
         graph.frozen.add(tensor.name)
     return tensor
 
@@ -83,7 +98,7 @@ def arange(*bounds: float, dtype: Any = None) -> Tensor:
 @op
 def assign(variable: Tensor, value: Any) -> Tensor:
     """Overwrite a variable, which keeps the value for the next run. It happens only if the result is fetched."""
-    if variable.name not in variable.graph.model.variables:
+    if not variable.ir.is_variable:
         raise ShapeError(f"{variable.name!r} is not a variable")
     return emit("CopyVarUpdate", variable, as_tensor(value, variable.dtype), domain=GRAPHCORE)
 

@@ -11,10 +11,10 @@ from typing import Any, Callable
 import numpy as np
 
 from ipu.builder.graph import op
-from ipu.builder.ir import GRAPHCORE
 from ipu.builder.tensor import Tensor, as_tensor, emit
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import BOOL, FLOAT32, INT32, device_dtype, onnx_code
+from ipu.ir.graph import GRAPHCORE
 
 
 @op

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from ipu.builder.graph import op
-from ipu.builder.inference import broadcast_shapes, normalize_axis
-from ipu.builder.ir import GRAPHCORE
 from ipu.builder.ops.elementwise import align, cast, where, widen
 from ipu.builder.ops.shapes import broadcast_to, flatten, flip, reshape, transpose, unsqueeze
 from ipu.builder.tensor import Tensor, as_tensor, emit, parameter
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import INT32
+from ipu.ir.graph import GRAPHCORE
+from ipu.ir.inference import broadcast_shapes, normalize_axis
+from ipu.ir.record import record_of
 
 
 def wrap_indices(indices: Any, size: int) -> Tensor:
@@ -30,8 +31,8 @@ def wrap_indices(indices: Any, size: int) -> Tensor:
             raise ShapeError(f"index {outside.flat[0]} is out of range for an axis of size {size}")
         return as_tensor(indices.value.astype(np.int64) % max(size, 1), INT32)
     indices = cast(indices, INT32)
-    producer = indices.graph.builder.producer(indices.name)
-    if kind == "u" or (producer and producer.op in ("ArgMax", "ArgMin")):
+    producer = indices.ir.producer
+    if kind == "u" or (producer and record_of(producer).natural):
         return indices
     return where(indices < 0, indices + size, indices)
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ipu.builder.graph import op
-from ipu.builder.ir import GRAPHCORE
 from ipu.builder.ops.elementwise import align, cast, maximum, rsqrt, square, where
 from ipu.builder.ops.reductions import mean
 from ipu.builder.ops.shapes import reshape, swapaxes
 from ipu.builder.tensor import Tensor, as_tensor, emit, emit_many
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import FLOAT32
+from ipu.ir.graph import GRAPHCORE
 
 # Added to masked attention scores. It is finite so that float16 holds it and a fully masked row is no NaN.
 MASKED_SCORE = -30000.0

@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 from ipu.builder.graph import op
-from ipu.builder.inference import normalize_axis
 from ipu.builder.ops.elementwise import as_float, cast, detach, exp, isinf, log, square, where, widen
 from ipu.builder.ops.shapes import Axes, broadcast_to, flip, normalize_axes, pad, reshape, swapaxes
 from ipu.builder.tensor import Tensor, as_tensor, emit, emit_many, parameter
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import BOOL, FLOAT32
+from ipu.ir.inference import normalize_axis
 
 
 def _reduce(onnx_op: str, x: Tensor, axis: Axes, keepdims: bool, of_nothing: Any = None) -> Tensor:

@@ -8,11 +8,11 @@ from typing import Any, Sequence, Union
 import numpy as np
 
 from ipu.builder.graph import op
-from ipu.builder.inference import broadcast_shapes, normalize_axis, resolve_shape
-from ipu.builder.ir import GRAPHCORE
 from ipu.builder.ops.elementwise import align, cast, where, widen
 from ipu.builder.tensor import Tensor, as_tensor, emit, emit_many, parameter
 from ipu.errors import ShapeError
+from ipu.ir.graph import GRAPHCORE
+from ipu.ir.inference import broadcast_shapes, normalize_axis, resolve_shape
 
 Axes = Union[int, Sequence[int], None]
 

@@ -10,8 +10,8 @@ import click
 from ipu import custom_ops
 from ipu.cli import model_options, options
 from ipu.cli.output import json_option, print_json, print_table
-from ipu.compiler import report
 from ipu.compiler.check import Findings, check
+from ipu.compiler.planning import report
 
 
 def _counted(number: int, noun: str) -> str:

@@ -11,7 +11,7 @@ from ipu import sdk
 from ipu.cli.options import replicas_option
 from ipu.cli.output import json_option, note, print_json
 from ipu.cli.plan import compile_model, compile_options, print_plan
-from ipu.compiler.storage import model_file
+from ipu.compiler.bundle.storage import model_file
 from ipu.files import refuse_overwrite
 
 

@@ -11,7 +11,7 @@ import click
 from ipu import compiler, custom_ops
 from ipu.cli import model_options, options
 from ipu.cli.output import json_option, note, print_json, print_table
-from ipu.compiler import report
+from ipu.compiler.planning import report
 from ipu.files import refuse_overwrite
 
 

@@ -12,12 +12,12 @@ import click
 import numpy as np
 
 from ipu import compiler
-from ipu.builder.ir import Info
 from ipu.cli import model_options, options
 from ipu.cli.output import json_option, note, print_json, print_table, track
 from ipu.compiler.bundle import Subgraph
 from ipu.errors import DataError, ShapeError
 from ipu.files import atomic_path, check_writable, refuse_overwrite
+from ipu.ir.dtypes import Info
 from ipu.nested import leaves
 from ipu.runtime import Session
 
@@ -104,16 +104,16 @@ def _write(path: Path, arrays: Arrays) -> None:
 
 def _select(arrays: Arrays, subgraph: Subgraph, path: Path | None) -> dict[str, np.ndarray]:
     """The array for each of the model's inputs, found by its feed's dotted path or by the input's own name."""
-    model = subgraph.model
+    inputs = {value.name: value.info for value in subgraph.module.graph.inputs if not value.role}
     keys = {name: key for key, name in leaves(subgraph.feeds) if key}
     found = {}
-    for name in model.inputs:
+    for name in inputs:
         key = next((key for key in (keys.get(name), name) if key in arrays), None)
         if key is None:
             source = f"{path} has {', '.join(map(repr, arrays)) or 'no arrays'}" if path else "give it with --input"
-            raise DataError(f"The model needs {keys.get(name, name)!r} ({model.info[name]}); {source}.")
+            raise DataError(f"The model needs {keys.get(name, name)!r} ({inputs[name]}); {source}.")
         found[name] = arrays[key]
-    unused = arrays.keys() - {*keys, *keys.values(), *model.inputs}
+    unused = arrays.keys() - {*keys, *keys.values(), *inputs}
     if unused:
         note(f"Not inputs of the model, and left out: {', '.join(map(repr, sorted(unused)))}")
     return found
@@ -146,7 +146,7 @@ def command(
 ) -> None:
     """Run BUNDLE on an array for each of its inputs, with any number of rows."""
     loaded = compiler.load(bundle, trust_ops=trust_ops)
-    own_files = [path for path in bundle.iterdir() if path.suffix in (".onnx", ".json")]
+    own_files = [path for path in bundle.iterdir() if path.suffix in (".onnx", ".json", ".bin")]
     refuse_overwrite(output, [*own_files, *([source] if source else [])])
     check_writable(output)
     name = subgraph or loaded.main

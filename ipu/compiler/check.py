@@ -6,14 +6,15 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from ipu.builder.ir import MAX_MODEL_BYTES, Info
 from ipu.compiler.compilation import compile
 from ipu.compiler.importer.inputs import Shapes
 from ipu.compiler.importer.model import lower
 from ipu.compiler.importer.problems import Problem
-from ipu.compiler.importer.reading import Source, name_of, read_model
-from ipu.compiler.plan import Plan, size
+from ipu.compiler.importer.pytorch import export_torch, zeros_like_shapes
+from ipu.compiler.importer.reading import Source, read_model
+from ipu.compiler.planning.plan import Plan, PlanError
 from ipu.errors import CompileError
+from ipu.ir.dtypes import Info
 
 __all__ = ["Findings", "check"]
 
@@ -42,11 +43,12 @@ class Findings:
 
 
 def check(source: Source, shapes: Shapes | None = None, *, ipus: int | str = "auto", **options: Any) -> Findings:
-    """Import and plan an ONNX file or ModelProto, listing problems instead of raising. `options` go to `compile`.
+    """Import and plan an ONNX file, a ModelProto or a torch module, listing problems instead of raising.
 
-    A file that cannot be read as a model still raises.
+    `options` go to `compile`. A file that cannot be read as a model still raises.
     """
-    lowered = lower(read_model(source), shapes, name_of(source))
+    is_torch = hasattr(source, "state_dict")
+    lowered = lower(export_torch(source, zeros_like_shapes(shapes))) if is_torch else lower(read_model(source), shapes)
     outputs, inputs = ({name: x.info for name, x in group.items()} for group in lowered.graph.subgraphs["default"])
     found = Findings(inputs, outputs, lowered.problems, list(map(str, lowered.notes)), lowered.unchecked)
     if found.problems:
@@ -54,16 +56,9 @@ def check(source: Source, shapes: Shapes | None = None, *, ipus: int | str = "au
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            bundle = compile(lowered.graph, ipus=ipus, **options)
+            found.plan = compile(lowered.graph, ipus=ipus, **options).plan
         except CompileError as error:
-            reason, *advice = str(error).rsplit("\n", 1)
-            remedy = advice[0] if advice else "`ipu plan` shows more."
-            found.problems.append(Problem("Plan", reason.rstrip("."), remedy, ()))
-        else:
-            found.plan, model = bundle.plan, bundle.subgraph().model
-            total = sum(array.nbytes for array in (*model.variables.values(), *model.constants.values()))
-            if total > MAX_MODEL_BYTES:
-                reason = f"they take {size(total)}, and PopART's one file holds at most {size(MAX_MODEL_BYTES)}"
-                found.problems.append(Problem("Weights", reason, "Try --precision float16.", ()))
+            reason, advice = (error.reason, error.advice) if isinstance(error, PlanError) else (str(error), "")
+            found.problems.append(Problem("Plan", reason.rstrip("."), advice or "`ipu plan` shows more.", ()))
     found.warnings += [str(warning.message) for warning in caught]
     return found

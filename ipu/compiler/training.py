@@ -1,68 +1,46 @@
-"""What the backward pass adds to a forward graph's time and memory."""
+"""Compiling a graph for a session that trains it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import AbstractSet, Sequence
+from typing import Any
 
-from ipu.builder.ir import Model, Node
-from ipu.compiler.costs import MATRIX_OPS, VIEWS, names, operands
+from ipu.builder.autodiff.walk import backward_path
+from ipu.builder.graph import Graph
+from ipu.builder.optimizers import Accumulator
+from ipu.builder.tensor import Tensor
+from ipu.compiler.bundle import Subgraph
+from ipu.compiler.compilation import prepare
+from ipu.compiler.entries import find
+from ipu.compiler.planning.training import Training
+from ipu.errors import CompileError
+from ipu.ir.record import assignments
 
-# The gradients of these read the op's result; those of _KEEP_NOTHING read no tensor; all others read the inputs.
-_KEEP_RESULT = names("Exp LogSoftmax Relu Sigmoid Softmax Sqrt Tanh")
-_KEEP_NOTHING = VIEWS | names("Add AveragePool Cast GlobalAveragePool Neg Pad ReduceMean ReduceSum Scale Sub Sum Tile")
-_KEEP_INDICES = names("DynamicSlice Gather")
-
-
-@dataclass(frozen=True)
-class Training:
-    """How a forward graph will be trained.
-
-    Args:
-        loss: the name of the loss.
-        optimizer_states: float32 tensors that the optimizer keeps for each weight: 0 for plain SGD, 1 with
-            momentum, 2 for Adam, and 0 for state that is kept off the chip.
-        accumulate: whether gradients are summed over micro-batches, which keeps one for each weight.
-        recompute: whether the backward pass computes activations again instead of keeping them.
-        frozen: variables that get no gradient, beside those that the graph marks so.
-    """
-
-    loss: str
-    optimizer_states: int = 0
-    accumulate: bool = True
-    recompute: bool = False
-    frozen: AbstractSet[str] = frozenset()
-
-    def trains(self, name: str, model: Model) -> bool:
-        return name in model.variables and name not in self.frozen and model.info[name].dtype.kind == "f"
-
-    def state_bytes(self, name: str, model: Model) -> int:
-        info = model.info[name]
-        return self.trains(name, model) * (self.accumulate * info.nbytes + 4 * self.optimizer_states * info.size)
+SCALAR_SLOTS = ("counter", "lr_scale")
 
 
-def differentiated(nodes: Sequence[Node], model: Model, training: Training) -> set[Node]:
-    """The nodes on a path from a trained weight to the loss."""
-    varying = {name for name in model.variables if training.trains(name, model)}
-    for node in nodes:
-        if node.op != "Detach" and not varying.isdisjoint(node.inputs):
-            varying.update(name for name in node.outputs if name and model.info[name].dtype.kind == "f")
-    wanted, found = {training.loss} & varying, set()
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs):
-            found.add(node)
-            wanted.update(varying.intersection(node.inputs))
-    return found
-
-
-def kept_for_backward(node: Node) -> list[str]:
-    if node.op in _KEEP_NOTHING:
-        return []
-    if node.op in _KEEP_RESULT:
-        return node.outputs[:1]
-    return node.inputs[1:2] if node.op in _KEEP_INDICES else operands(node)
-
-
-def backward_cycles(node: Node, forward: float) -> float:
-    """A product has a gradient for each of its two operands, and each costs as much as the product."""
-    return forward * (2 if node.op in MATRIX_OPS else 1.5)
+def compile_training(
+    graph: Any, fetches: Any, name: str, loss: Any, optimizer: Accumulator, recompute: bool, **options: Any
+) -> Subgraph:
+    """Its fetches are a pair: those given, and the loss. `options` are for `prepare`."""
+    if not isinstance(graph, Graph):
+        raise CompileError("Training needs a Graph, since a Bundle is planned without a backward pass.")
+    if not isinstance(loss, Tensor) or loss.size != 1 or loss.dtype.kind != "f":
+        raise CompileError(f"The loss must be a float tensor with one element, not {loss!r}. Try bF.mean.")
+    if fetches is None and name != "default" and name not in graph.subgraphs:
+        raise CompileError(f"The graph has no subgraph {name!r}. It has: {', '.join(map(repr, graph.subgraphs))}.")
+    fetches, feeds = graph.subgraphs.get(name, ({}, None)) if fetches is None else (fetches, None)
+    whole, variables = graph.module.graph, {value.name: value for value in graph.module.variables}
+    for unknown in sorted({*graph.frozen, *getattr(optimizer.optimizer, "no_decay", ())} - variables.keys()):
+        raise CompileError(f"{unknown!r} is listed as frozen or in no_decay, but is not a variable of the graph.")
+    assigned = assignments(whole)
+    free = [x for x in variables.values() if x.is_float and x.name not in graph.frozen and x not in assigned]
+    trained = backward_path(whole, [find(graph, loss)], free).values.intersection(free)
+    states = sum(slot not in SCALAR_SLOTS for slot in optimizer.optimizer.slots)
+    frozen = {name for name, value in variables.items() if value not in trained}
+    training = Training(loss.name, states, optimizer.accum_steps > 1, recompute, frozen)
+    offered = {"default": ((fetches, loss), feeds)}
+    subgraph = prepare(graph, offered=offered, training=training, optimizer=optimizer, **options).subgraph()
+    subgraph.program  # noqa: B018  (what is wrong with the graph comes first)
+    if not trained:
+        raise CompileError(f"The loss {loss.name!r} depends on no variable that can be trained.")
+    return subgraph

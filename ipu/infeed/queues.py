@@ -154,7 +154,7 @@ class InfeedQueue(Configuration):
             return convert(x, what=f"{self._name}: an input")
         if x.value is not None:
             return x.value
-        if x.name not in x.graph.model.inputs:
+        if x.ir not in x.graph.module.graph.inputs:
             raise ShapeError(
                 f"{self._name}: {x.name!r} is computed on the device, and only placeholders and arrays can be "
                 "enqueued. Compute it with NumPy before feeding, or after the dequeue."

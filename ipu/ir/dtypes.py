@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 import onnx
@@ -38,6 +38,12 @@ class Info(NamedTuple):
 
     def to_onnx(self, name: str) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, onnx_code(self.dtype), self.shape)
+
+
+def fixed_sizes(shape: Sequence[int]) -> tuple[int, ...]:
+    if not all(isinstance(dim, (int, np.integer)) and dim >= 0 for dim in shape):
+        raise ShapeError(f"an IPU needs every size fixed, and {list(shape)} is not such a shape")
+    return tuple(map(int, shape))
 
 
 def as_dtype(dtype: Any) -> np.dtype:

@@ -92,6 +92,13 @@ class WeightsFile:
                 f"{offset + len(buffer):,}. Copy or download it again."
             )
 
+    def overwrite(self, content: bytes, offset: int) -> None:
+        """Write into the file, which other readers of it will notice."""
+        with open(self.location, "r+b") as file:
+            file.seek(offset)
+            file.write(content)
+        self._status = os.fstat(self._descriptor)
+
 
 def _allow_more_files(descriptor: int) -> None:
     """Exporters can write a file for each weight, which is more files than a process may hold open by default."""

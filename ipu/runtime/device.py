@@ -11,13 +11,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from ipu import custom_ops, sdk
-from ipu.builder.ir import Model
-from ipu.builder.popart_ops import is_custom
+from ipu.compiler.bundle import Subgraph
 from ipu.errors import DeviceError
 from ipu.files import cache_dir
+from ipu.ir.record import record_of
+from ipu.ir.serde import to_onnx
 
 KINDS = ("auto", "sim", "ipu", "ipu-model")
-TILES = 1472
 
 
 class Device:
@@ -51,7 +51,7 @@ class Device:
         manager = self.popart.DeviceManager()
         if self.kind == "ipu-model":
             # The default is 4 tiles (popart: willow/include/popart/defaulttilecount.hpp).
-            return manager.createIpuModelDevice({"numIPUs": total, "tilesPerIPU": TILES})
+            return manager.createIpuModelDevice({"numIPUs": total, "tilesPerIPU": sdk.TILES})
         if self.kind == "ipu" and os.environ.get("POPDIST_NUM_TOTAL_REPLICAS"):
             # poprun has set IPUs aside for each instance (examples at 69f35e67: nlp/bert/popart/utils/device.py).
             popdist = importlib.import_module("popdist")
@@ -69,16 +69,20 @@ class Device:
             )
         return found
 
-    def prepare(self, model: Model, options: Any) -> None:
+    def prepare(self, subgraph: Subgraph, options: Any) -> None:
         """Load the model's custom ops, and have PopART keep what it compiles."""
-        folders = {custom_ops.folder_of(node.domain, node.op) for node in model.nodes if is_custom(node)}
+        module = subgraph.module
+        folders = {custom_ops.folder_of(node.domain, node.op) for node in module.graph.walk() if record_of(node).custom}
         libraries = [custom_ops.build(folder, sdk=self.kind != "sim") for folder in folders]
         for library in libraries:
             library.load()
         if self.kind == "ipu":
             # PopART's own key leaves out custom ops, codelets and the values of weights and constants, though they
             # are compiled into the program (willow/src/ir.cpp). So they choose the folder.
-            key = hashlib.sha256(model.to_onnx().SerializeToString())
+            weights = dict.fromkeys((value.weight for value in module.weights()), ("", 0))
+            key = hashlib.sha256(to_onnx(module, weights).SerializeToString())
+            for chunk in (chunk for value in module.weights() for chunk in value.weight.chunks()):
+                key.update(chunk.view("uint8").data)
             key.update(" ".join(sorted(library.digest for library in libraries)).encode())
             root = os.environ.get("POPART_CACHE_DIR") or cache_dir() / "engines"
             options.enableEngineCaching, options.cachePath = True, os.path.join(root, key.hexdigest()[:16])

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
-from dataclasses import replace
 from typing import Any, Iterable, Mapping
 
 import numpy as np
 
-from ipu.builder.graph import Graph
-from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE, Model, Node
-from ipu.builder.ops.elementwise import where
-from ipu.builder.tensor import Tensor
 from ipu.compiler import Bundle
-from ipu.compiler.placement import fresh_name
-from ipu.errors import CompileError
+from ipu.compiler.bundle import Subgraph
+from ipu.compiler.passes.target import NOT_PADDING, TURN
+from ipu.errors import DataError
 from ipu.files import PathLike, atomic_path
-from ipu.ir.dtypes import BOOL, onnx_code
+from ipu.ir.dtypes import Info
+from ipu.ir.graph import IPU_NUMBER
+from ipu.ir.record import assignments
 from ipu.runtime.device import Device, ipus_to_acquire
 
 Arrays = Mapping[str, np.ndarray]
@@ -26,11 +23,10 @@ Arrays = Mapping[str, np.ndarray]
 class Step:
     """The input buffers of one PopART step, filled a micro-batch at a time in PopART's order: replicas fastest."""
 
-    def __init__(self, model: Model, size: int) -> None:
-        self.size, self.count = size, 0
-        self.buffers = {
-            name: np.empty((size, *model.info[name].shape), model.info[name].dtype) for name in model.inputs
-        }
+    def __init__(self, inputs: Mapping[str, Info], size: int, turn: int = 0) -> None:
+        """`turn` is the number of the entry point that it is for."""
+        self.size, self.count, self.turn = size, 0, turn
+        self.buffers = {name: np.empty((size, *shape), dtype) for name, (shape, dtype) in inputs.items()}
 
     def add(self, feeds: Arrays) -> None:
         for name, value in feeds.items():
@@ -49,156 +45,154 @@ class Step:
 class Executable:
     """Runs steps of `step_size` micro-batches, each of which comes back as one set of anchors."""
 
-    def __init__(self, model: Model, device: Device, replicas: int = 1, batches_per_step: int | None = None) -> None:
-        self.device, self.popart, self.replicas = device, device.popart, replicas
+    def __init__(
+        self, subgraph: Subgraph, device: Device, replicas: int = 1, batches_per_step: int | None = None
+    ) -> None:
+        self.subgraph, self.device, self.popart, self.replicas = subgraph, device, device.popart, replicas
+        module, self.execution, _ = subgraph.program
+        graph = module.graph
         self.ipus, self.stages = (
-            max((n.attrs.get(key, 0) for n in model.nodes), default=0) + 1 for key in (IPU_NUMBER, PIPELINE_STAGE)
+            max((n.attrs.get(IPU_NUMBER, 0) for n in graph.nodes), default=0) + 1,
+            max(subgraph.stages, 1),
         )
         self.total_ipus = ipus_to_acquire(self.ipus, replicas) * replicas
-        self.pipelined = len({node.attrs.get(IPU_NUMBER) for node in model.nodes}) > 1
         # PopART wants a micro-batch for each stage. With twice that, filling and draining take a third of a step.
-        self.batches = (
-            max(batches_per_step, self.stages) if batches_per_step else 2 * self.stages if self.pipelined else 1
-        )
+        depth = self.stages if self.execution.pipelined else 1
+        self.batches = max(batches_per_step, depth) if batches_per_step else 2 * depth if depth > 1 else 1
         self.step_size = self.batches * replicas
-        self._assigned = [
-            n.inputs[0] for n in model.nodes if n.op == "CopyVarUpdate" and n.inputs[0] in model.variables
-        ]
-        self._gates: list[str] = []
-        self.model = self._gate_updates(model) if self._assigned else model
+        self.inputs = {value.name: value.info for value in graph.inputs if not value.role}
+        self.outputs = {value.name: value.info for value in graph.outputs}
+        self.variables = {value.name: value.info for value in module.variables}
+        self._controls = {value.name: value.role for value in graph.inputs if value.role}
+        self._assigned = [value.name for value in assignments(graph)]
         self._session: Any = None
-        self._parked: Arrays = {}  # the variables, while another program has the IPUs
+        self._parked: Arrays | None = None  # the variables that change, while another program has the IPUs
+        self._idle: dict[str, np.ndarray] = {}  # zeros for the inputs of the entry points that do not run
 
     @property
     def session(self) -> Any:
         """The PopART session, ready for a call. PopART loads its program again by itself, but not its variables."""
-        if self._take_turn() and self._parked:
-            self._session.writeWeights(self.popart.PyWeightsIO(dict(self._parked)))
-            self._session.weightsFromHost()
-            self._parked = {}
+        if self.device.loaded.get(self.total_ipus) is not self:
+            self._take_turn()
         return self._session
 
-    def _take_turn(self) -> bool:
-        """Have the IPUs' last user keep its variables on the host. False if this was their last user."""
+    def _take_turn(self) -> None:
+        """Have the IPUs' last user keep its variables on the host, and bring this one's back."""
         last = self.device.loaded.get(self.total_ipus)
-        if last is not None and last is not self:
+        if last is not None:
             last._parked = last.read(last._lasting())
         self.device.loaded[self.total_ipus] = self
-        return last is not self
+        if self._parked is not None and not self.execution.constant_weights:
+            self._session.writeWeights(self.popart.PyWeightsIO(dict(self._parked)))
+            self._session.weightsFromHost()
+        self._parked = None
 
     def _lasting(self) -> Iterable[str]:
         """The tensors that change on the device and last from step to step."""
         return self._assigned
 
-    def _gate_updates(self, model: Model) -> Model:
-        """Padding must not change a variable, so each update gets an input that says whether it is real.
-
-        Only in training does PopART put an update after the variable's readers (willow/src/ir.cpp). So they read
-        a copy, which the update waits for.
-        """
-        assigned = Counter(self._assigned)
-        for name in (name for name, count in assigned.items() if count > 1):
-            raise CompileError(f"{name!r} is assigned more than once, in no fixed order. Assign its last value only.")
-        for name in assigned:
-            stages = sorted({node.attrs.get(PIPELINE_STAGE, 0) for node in model.nodes if name in node.inputs})
-            if len(stages) > 1:
-                raise CompileError(
-                    f"{name!r} is assigned, and used in stages {stages}, which work on different micro-batches at "
-                    "once. Use it in one stage."
-                )
-        graph = Graph(model).copy()
-        nodes, graph.model.nodes = graph.model.nodes, []
-        gates: dict[str, Tensor] = {}
-        copies: dict[str, str] = {}
-        for node in nodes:
-            with graph, graph.builder.settings(node.settings):
-                for name in (name for name in node.inputs if name in assigned and name not in copies):
-                    gates[name] = Tensor(graph.builder.addInputTensor(BOOL, (), "not_padding"))
-                    copies[name] = where(gates[name], Tensor(name), Tensor(name)).name
-                inputs = [copies.get(name, name) for name in node.inputs]
-                if node.op == "CopyVarUpdate" and node.inputs[0] in gates:
-                    gate = gates[node.outputs[0]] = gates[node.inputs[0]]  # the result may be updated again
-                    inputs = [node.inputs[0], where(gate, *map(Tensor, inputs[::-1])).name]
-            graph.model.nodes.append(replace(node, inputs=inputs))
-        self._gates = [gates[name].name for name in copies]
-        return graph.model
-
     def options(self) -> Any:
         popart, options = self.popart, self.popart.SessionOptions()
         options.enableStableNorm = True  # the default variance, E[x²] - E[x]², cancels in float16
-        options.enablePipelining = self.pipelined
-        # As a constant, a variable would be folded into its readers, and readWeights would pass over it.
-        options.constantWeights = not self._assigned
-        if any(IPU_NUMBER in node.attrs for node in self.model.nodes):
+        options.enablePipelining = self.execution.pipelined
+        options.constantWeights = self.execution.constant_weights
+        options.aliasZeroCopy = options.explicitRecomputation = self.execution.aliased  # the first needs the second
+        if any(IPU_NUMBER in node.attrs for node in self.subgraph.module.graph.nodes):
             options.virtualGraphMode = popart.VirtualGraphMode.Manual
         options.enableReplicatedGraphs = self.replicas > 1
         options.replicatedGraphCount = self.replicas
-        self.device.prepare(self.model, options)
+        self.device.prepare(self.subgraph, options)
         return options
 
     def create(self, device_info: Any) -> Any:
         """The PopART session, not yet compiled."""
-        flow = self.popart.DataFlow(
-            self.batches, dict.fromkeys(self.model.outputs, self.popart.AnchorReturnType("All"))
-        )
-        return self.popart.InferenceSession(
-            fnModel=serialize(self.model),
-            dataFlow=flow,
-            deviceInfo=device_info,
-            userOptions=self.options(),
-        )
+        return self.popart.InferenceSession(**self._arguments(device_info))
+
+    def _arguments(self, device_info: Any) -> dict[str, Any]:
+        flow = self.popart.DataFlow(self.batches, dict.fromkeys(self.outputs, self.popart.AnchorReturnType("All")))
+        model = self.subgraph.onnx.SerializeToString()
+        return {"fnModel": model, "dataFlow": flow, "deviceInfo": device_info, "userOptions": self.options()}
 
     def start(self) -> None:
+        """A program without outputs computes nothing, and needs no session."""
+        if not self.outputs:
+            return
         with self.device.lock:
+            before = self.subgraph.locations()
             self._session = self.create(self.device.acquire(self.ipus, self.replicas))
             self.session.prepareDevice()
+            after = self.subgraph.locations()  # which refuses a file that was written to
+            for path, _ in set(before.values()) - set(after.values()):
+                raise DataError(f"The weights file {path} was replaced while PopART read it. Make the session again.")
             self.session.weightsFromHost()
 
-    def new_step(self) -> Step:
-        return Step(self.model, self.step_size)
+    def new_step(self, inputs: Mapping[str, Info], turn: int) -> Step:
+        return Step(inputs, self.step_size, turn)
+
+    def _control(self, role: str, count: int, turn: int) -> np.ndarray:
+        """An input that the compiler added, for a step of `count` micro-batches and then padding."""
+        real = np.arange(self.step_size) < count
+        return {NOT_PADDING: real, TURN: np.where(real, np.int32(turn), np.int32(-1))}[role]
+
+    def _submit(self, buffers: Arrays, count: int, turn: int) -> dict[str, np.ndarray]:
+        if not self.outputs:
+            return {}
+        if self._controls:
+            for name in self.inputs.keys() - buffers.keys() - self._idle.keys():
+                self._idle[name] = np.zeros((self.step_size, *self.inputs[name].shape), self.inputs[name].dtype)
+            controls = {name: self._control(role, count, turn) for name, role in self._controls.items()}
+            buffers = {**self._idle, **buffers, **controls}
+        session = self.session
+        anchors = session.initAnchorArrays()
+        session.run(self.popart.PyStepIO(buffers, anchors))
+        return anchors
 
     def run(self, step: Step) -> list[dict[str, np.ndarray]]:
         """The anchors of each micro-batch that was added to `step`, and none of the padding's."""
         step.pad()
-        for gate in self._gates:
-            step.buffers[gate][:] = np.arange(step.size) < step.count
-        anchors = self.session.initAnchorArrays()
-        self.session.run(self.popart.PyStepIO(step.buffers, anchors))
-        rows = {name: array.reshape(step.size, *self.model.info[name].shape) for name, array in anchors.items()}
+        anchors = self._submit(step.buffers, step.count, step.turn)
+        rows = {name: array.reshape(step.size, *self.outputs[name].shape) for name, array in anchors.items()}
         return [{name: array[index, ...] for name, array in rows.items()} for index in range(step.count)]
+
+    def run_one(self, feeds: Arrays, turn: int) -> dict[str, np.ndarray]:
+        """The anchors of one micro-batch. If that is a whole step, its arrays are not copied."""
+        if self.step_size == 1 and all([array.flags.c_contiguous for array in feeds.values()]):
+            return self._submit(feeds, 1, turn)
+        step = self.new_step({name: self.inputs[name] for name in feeds}, turn)
+        step.add(feeds)
+        return self.run(step)[0]
 
     def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
         """The variables' values on the device, from the first replica."""
-        arrays = {name: np.empty(*self.model.info[name]) for name in names}
+        arrays = {name: np.empty(*self.variables[name]) for name in names}
         if arrays:
             self.session.weightsToHost()
             self.session.readWeights(self.popart.PyWeightsIO(arrays))
         return arrays
 
     def weights(self) -> dict[str, np.ndarray]:
-        return {**{name: array.copy() for name, array in self.model.variables.items()}, **self.read(self._assigned)}
+        """The present value of each of the source's variables that the entry points use."""
+        source = self.subgraph.source
+        used = {value for name in self.subgraph.signatures for value in source.entries[name].values()}
+        weights = {value.name: value.weight for value in source.variables if value in used}
+        found = self.read(name for name in self._lasting() if name in weights)
+        return {name: found[name] if name in found else np.array(weight.read()) for name, weight in weights.items()}
 
-
-def serialize(model: Model) -> bytes:
-    """The model for a PopART session, with each bool constant as bytes and a Cast, which PopART folds.
-
-    It would copy four bytes for each element of a bool Constant, past the end of the data
-    (willow/src/onnxpasses/nodepatterns/constfoldops.cpp).
-    """
-    constants, casts = dict(model.constants), []
-    for name, array in model.constants.items():
-        if array.dtype == BOOL:
-            stored = fresh_name(f"{name}/bytes", model.info)
-            constants[stored] = constants.pop(name).view(np.uint8)
-            casts.append(Node("Cast", [stored], [name], {"to": onnx_code(BOOL)}))
-    return replace(model, constants=constants, nodes=[*casts, *model.nodes]).to_onnx().SerializeToString()
+    def profile(self) -> dict[str, Any]:
+        measure = getattr(self._session and self.session, "customOpProfile", list)
+        return {"ipus": self.ipus, "stages": self.stages, "step_size": self.step_size, "custom_ops": measure()}
 
 
 def compile_offline(
-    bundle: Bundle, path: PathLike, *, subgraph: str = "default", replicas: int = 1, ipu_version: str = "ipu2"
+    bundle: Bundle,
+    path: PathLike,
+    *,
+    subgraph: str | list[str] = "default",
+    replicas: int = 1,
+    ipu_version: str = "ipu2",
 ) -> None:
     """Compile for real hardware without attaching to any, into the file `path` and the engine cache. Needs the SDK."""
-    executable = Executable(bundle.subgraph(subgraph).model, Device("ipu"), replicas)
+    executable = Executable(bundle.subgraph(subgraph), Device("ipu"), replicas)
     target = {"numIPUs": executable.total_ipus, "ipuVersion": ipu_version}
     offline = executable.popart.DeviceManager().createOfflineIPUDevice(target)
     with atomic_path(path) as partial:

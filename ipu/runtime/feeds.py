@@ -6,10 +6,9 @@ from typing import Any, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from ipu.builder.ir import Model
 from ipu.builder.tensor import Tensor
 from ipu.errors import DataError, ShapeError
-from ipu.ir.dtypes import convert
+from ipu.ir.dtypes import Info, convert
 from ipu.nested import leaves
 
 
@@ -28,12 +27,19 @@ def by_name(feeds: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 class Feeder:
     """Checks one micro-batch: every input present, of its exact shape, and with values that fit its dtype."""
 
-    def __init__(self, model: Model, paths: Any, unused: Iterable[str] = ()) -> None:
-        self.inputs = {name: model.info[name] for name in model.inputs}
+    def __init__(self, inputs: Mapping[str, Info], paths: Any, unused: Iterable[str] = ()) -> None:
+        self.inputs = inputs
         named = {path: name for path, name in leaves(paths) if name}
         self.known = {**{name: name for name in (*unused, *named.values(), *self.inputs)}, **named}
+        self._exact = {name: info for name, info in inputs.items() if self.known[name] == name}
 
     def __call__(self, feeds: Any) -> dict[str, np.ndarray]:
+        if type(feeds) is dict and len(feeds) == len(self.inputs):
+            for key, value in feeds.items():
+                if type(value) is not np.ndarray or (value.shape, value.dtype) != self._exact.get(key):
+                    break
+            else:
+                return feeds
         arrays = {}
         for key, value in by_name(feeds):
             if key not in self.known:

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from contextlib import closing
 from numbers import Integral
-from typing import Any, Generator, Iterable, Iterator, Mapping
+from typing import Any, Generator, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+import onnx
 
 from ipu.builder.graph import Graph, HostOp
 from ipu.builder.ops.creation import Operation
-from ipu.builder.optimizers import Accumulator, PopartOptimizer
+from ipu.builder.optimizers import Accumulator
 from ipu.builder.tensor import Tensor
-from ipu.compiler import Bundle, compile
+from ipu.compiler import Bundle, Plan
 from ipu.errors import Error
 from ipu.infeed import prefetch
 from ipu.nested import leaves, map_leaves
 from ipu.runtime.device import Device
+from ipu.runtime.entries import Entries, Entry, Request
 from ipu.runtime.executable import Executable, Step
-from ipu.runtime.feeds import Feeder, by_name
-from ipu.runtime.graph_training import GraphTrainer
-from ipu.runtime.host import HostRunner
-from ipu.runtime.training import PopartTrainer, Trainer, plan_training
+from ipu.runtime.feeds import by_name
+from ipu.runtime.training import Trainer
+
+_RUNNABLE = (Tensor, Operation, HostOp)
 
 
 class Session:
@@ -33,7 +35,7 @@ class Session:
         device: "auto", "sim", "ipu", "ipu-model", or a Device to share with other sessions.
         ipus: split each replica over this many IPUs, or "auto" for the fewest that fit.
         replicas: copies of the model that take micro-batches in turn.
-        subgraph: which of the source's named subgraphs to run.
+        subgraph: which of the source's named subgraphs to run. Several in a list share their variables.
         loss, optimizer: train the graph's variables to lower this scalar, with one of `bF.optimizers`.
         recompute: in training, compute activations again for the backward pass instead of keeping them.
         precision: "float16" converts the model as `ipu.compile` does. Weights that are trained stay float32.
@@ -49,7 +51,7 @@ class Session:
         device: str | Device = "auto",
         ipus: int | str | None = None,
         replicas: int = 1,
-        subgraph: str = "default",
+        subgraph: str | Sequence[str] = "default",
         loss: Tensor | None = None,
         optimizer: Any = None,
         recompute: bool = False,
@@ -64,62 +66,60 @@ class Session:
             raise Error("A training step is one update, so use bF.optimizers.Accumulator instead of batches_per_step.")
         replicas = _count("replicas", replicas)
         batches_per_step = None if batches_per_step is None else _count("batches_per_step", batches_per_step)
-        self._training = None if loss is None else (loss, Accumulator(optimizer, 1), recompute)
+        self._names = [subgraph] if isinstance(subgraph, str) else list(dict.fromkeys(subgraph))
+        if not self._names or (loss is not None and len(self._names) > 1):
+            raise Error(f"A session needs a subgraph, and one that trains takes only one; got {subgraph!r}.")
+        self._main = self._names[0] if len(self._names) == 1 else "default"
+        training = None if loss is None else (loss, Accumulator(optimizer, 1), recompute)
         self._device = device if isinstance(device, Device) else Device(device)
         self._owns_device = self._device is not device
         self._infeeds = list(source.infeeds) if isinstance(source, Graph) else []
-        self._source, self._ipus, self._name, self._batches = source, ipus, subgraph, batches_per_step
-        self._precision = precision
-        self._lock = self._device.lock
-        self._closed = False
-        self._executable: Executable | None = None
-        self._host: HostRunner | None = None
+        self._lock, self._closed = self._device.lock, False
         self.device = self._device.kind
         self.replicas = self._infeeds[0].replicas if self._infeeds and replicas == 1 else replicas
+        self._request = Request(source, self._names, ipus, precision, self.replicas, batches_per_step, training)
+        self._entries: Entries | None = None
         # As in TensorFlow, a graph with an infeed may wait for the first `run` to name its fetches.
-        self._bound = False
         if fetches is not None or not self._infeeds or source.subgraphs:
             self._bind(fetches)
 
-    def _bind(self, fetches: Any) -> None:
-        source = self._source
-        target: dict[str, Any] = {"ipus": self._ipus, "precision": self._precision}
-        if self._training:
-            loss, optimizer, recompute = self._training
-            task = plan_training(source, fetches, self._name, loss, optimizer, recompute, **target)
-            kind = PopartTrainer if isinstance(optimizer.optimizer, PopartOptimizer) else GraphTrainer
-            self._subgraph, self._executable = task.subgraph, kind(task, self._device, self.replicas)
-        else:
-            ready = isinstance(source, Bundle) and fetches is None and target == {"ipus": None, "precision": "float32"}
-            bundle = source if isinstance(source, Bundle) and ready else compile(source, fetches, **target)
-            if self._name in bundle.host_subgraphs:
-                options: Any = {"device": self._device, "replicas": self.replicas, "batches_per_step": self._batches}
-                function = bundle.host_subgraphs[self._name]
-                self._host = HostRunner(function, lambda name: Session(bundle, subgraph=name, **options))
-                self._bound = True
-                return
-            self._subgraph = bundle.subgraph(self._name)
-            if self._subgraph.model.outputs:
-                self._executable = Executable(self._subgraph.model, self._device, self.replicas, self._batches)
-        unused = source.model.inputs if isinstance(source, Graph) else ()
-        self._feeder = Feeder(self._subgraph.model, self._subgraph.feeds, unused)
-        if self._executable:
+    def _bind(self, fetches: Any = None) -> Entries:
+        self._check_open()
+        if self._entries is None:
             try:
-                self._executable.start()
+                self._entries = Entries(self._request, fetches, self._device)
             except BaseException:
-                self.close()
+                if self._owns_device:
+                    self._device.close()
                 raise
-        self._bound = True
+        return self._entries
 
-    def run(self, feeds: Any = None, feed_dict: Any = None) -> Any:
-        """Run one micro-batch and return the fetches.
+    def _name(self, subgraph: str | None) -> str:
+        name = self._main if subgraph is None else subgraph
+        if name not in self._names:
+            problem = "Name one with `subgraph=`" if subgraph is None else f"{name!r} is not one of them"
+            raise Error(f"This session runs the subgraphs {', '.join(map(repr, self._names))}. {problem}.")
+        return name
+
+    def run(self, feeds: Any = None, feed_dict: Any = None, *, subgraph: str | None = None) -> Any:
+        """Run one micro-batch and return the fetches, of `subgraph` if the session has several.
 
         With an infeed, the first argument is instead what to run, as in TensorFlow: an enqueue op, which
         takes `feed_dict`, or fetches, which wait for the queue and have a first axis of replicas if there
         are several. With both, the enqueue op runs first.
         """
+        name = self._name(subgraph)
+        arrays = type(feeds) is dict and type(next(iter(feeds.values()), None)) is np.ndarray
+        if not arrays or feed_dict or self._infeeds or self._entries is None or name in self._entries.hosts:
+            return self._run_anything(name, feeds, feed_dict)
+        executable, turn, feeder, fetches = self._entries.started[name]
+        with self._lock:
+            self._check_open()
+            return map_leaves(executable.run_one(feeder(feeds), turn).get, fetches)
+
+    def _run_anything(self, name: str, feeds: Any, feed_dict: Any) -> Any:
         wanted, fetches = [leaf for _, leaf in leaves(feeds, whole=HostOp)], None
-        if wanted and all(isinstance(leaf, (Tensor, Operation, HostOp)) for leaf in wanted):
+        if wanted and all(isinstance(leaf, _RUNNABLE) for leaf in wanted):
             fetches, feeds = feeds, None
         elif feeds is not None and feed_dict:
             raise Error("Session.run was given feeds twice. Put them all in its first argument.")
@@ -130,90 +130,76 @@ class Session:
         if host_ops and len(host_ops) == len(wanted):
             return None
         with self._lock:
-            self._check_open()
-            if not self._bound:
-                self._bind([leaf for leaf in wanted if not isinstance(leaf, HostOp)] if host_ops else fetches)
-            if self._host:
-                return self._host(given)
-        names = self._subgraph.fetches if fetches is None else map_leaves(self._anchor_of, fetches)
-        batches = self._dequeue(given)
-        results = [result for step in self._steps(batches) for result in self._run(step)]
+            entries = self._bind([leaf for leaf in wanted if not isinstance(leaf, HostOp)] if host_ops else fetches)
+            if name in entries.hosts:
+                return entries.hosts[name](given, lambda other, many: self._stream(entries.get(other), many))
+        entry = entries.get(name)
+        names = entry.fetches if fetches is None else map_leaves(lambda fetch: _anchor_of(fetch, entry), fetches)
+        results = [result for step in _steps(entry, self._dequeue(entry, given)) for result in self._run(entry, step)]
         if len(results) == 1:
-            return _select(names, results[0])
-        return _select(names, {name: np.stack([result[name] for result in results]) for name in results[0]})
+            return map_leaves(results[0].get, names)
+        return map_leaves(lambda name: name and np.stack([result[name] for result in results]), names)
 
-    def _anchor_of(self, fetch: Tensor | Operation | HostOp) -> str | None:
-        if not isinstance(fetch, Tensor):
-            return None
-        for name in (fetch.name, f"{fetch.name}/fetched"):  # an input or a weight is fetched through an Identity
-            if name in self._subgraph.model.outputs:
-                return name
-        raise Error(f"{fetch!r} is not among the fetches that this session was compiled for. Pass it to Session.")
-
-    def _dequeue(self, given: dict[str, Any]) -> list[dict[str, Any]]:
+    def _dequeue(self, entry: Entry, given: dict[str, Any]) -> list[dict[str, Any]]:
         """The feeds of each replica: `given`, and the next item of every infeed that it leaves needed."""
-        needed = self._feeder.inputs.keys() - given.keys()
+        needed = entry.feeder.inputs.keys() - given.keys()
         items = [infeed.dequeue() for infeed in self._infeeds if not needed.isdisjoint(infeed.inputs)]
         if len({len(shards) for shards in items}) > 1:
             raise Error("The graph's infeeds address different numbers of replicas")
         return [{k: v for part in (*parts, given) for k, v in part.items()} for parts in zip(*items)] or [given]
 
-    def stream(self, feeds: Iterable[Any]) -> Iterator[Any]:
+    def stream(self, feeds: Iterable[Any], *, subgraph: str | None = None) -> Iterator[Any]:
         """Yield the fetches for each of `feeds`, in order. A thread prepares the next step while the device works."""
-        self._check_open()
-        if not self._bound:
-            self._bind(None)
-        if self._host:
-            yield from map(self.run, feeds)
-            return
+        entries, name = self._bind(), self._name(subgraph)
+        if name in entries.hosts:
+            yield from (self.run(each, subgraph=name) for each in feeds)
+        else:
+            yield from self._stream(entries.get(name), feeds)
+
+    def _stream(self, entry: Entry, feeds: Iterable[Any]) -> Iterator[Any]:
         # Training reads no feed ahead, so that a checkpoint can say how many it has used.
-        with closing(self._steps(feeds)) if self._training else prefetch(self._steps(feeds), depth=1) as steps:
+        ahead = self._request.training is None
+        with prefetch(_steps(entry, feeds), depth=1) if ahead else closing(_steps(entry, feeds)) as steps:
             for step in steps:
-                for result in self._run(step):
-                    yield _select(self._subgraph.fetches, result)
+                for result in self._run(entry, step):
+                    yield map_leaves(result.get, entry.fetches)
 
-    def _steps(self, feeds: Iterable[Any]) -> Generator[Step, None, None]:
-        """Copy feeds into steps. If one fails, those before it still run, and the error follows their results."""
-        executable, step = self._executable, None
-        try:
-            for batch in feeds:
-                arrays = self._feeder(batch)
-                step = step or (executable.new_step() if executable else Step(self._subgraph.model, 1))
-                step.add(arrays)
-                if step.count == step.size:
-                    full, step = step, None
-                    yield full
-        except Exception:
-            if step:
-                yield step
-            raise
-        if step:
-            yield step
-
-    def _run(self, step: Step) -> list[dict[str, np.ndarray]]:
+    def _run(self, entry: Entry, step: Step) -> list[dict[str, np.ndarray]]:
         with self._lock:
             self._check_open()
-            return self._executable.run(step) if self._executable else [{}]
+            return entry.executable.run(step)
+
+    @property
+    def _executables(self) -> list[Executable]:
+        return list(self._entries.executables) if self._entries else []
+
+    @property
+    def onnx(self) -> onnx.ModelProto:
+        """The model that PopART got."""
+        return self._bind().only.subgraph.onnx
+
+    @property
+    def plan(self) -> Plan:
+        """The stages of that model, with their estimated time and memory."""
+        return self._bind().only.subgraph.plan
 
     @property
     def step_size(self) -> int:
         """How many micro-batches the device takes at once. Streaming fewer leaves part of a step to padding."""
-        return self._executable.step_size if self._executable else 1
+        return self._executables[0].step_size if self._entries and not self._entries.hosts else 1
 
     def weights(self) -> dict[str, np.ndarray]:
         """The present value of each variable that the fetches use, by name."""
         with self._lock:
             self._check_open()
-            if self._host:
-                return self._host.weights()
-            found = self._executable.weights() if self._executable else {}
-        return {name: value for name, value in found.items() if name not in self._subgraph.weight_copies}
+            return {name: value for executable in self._executables for name, value in executable.weights().items()}
 
     def _trainer(self) -> Trainer:
         self._check_open()
-        if not isinstance(self._executable, Trainer):
-            raise Error("This session does not train, or has not yet run. Give Session a `loss` and an `optimizer`.")
-        return self._executable
+        for executable in self._executables:
+            if isinstance(executable, Trainer):
+                return executable
+        raise Error("This session does not train, or has not yet run. Give Session a `loss` and an `optimizer`.")
 
     @property
     def step(self) -> int:
@@ -249,12 +235,12 @@ class Session:
         """How the session runs. On the simulator, `custom_ops` has the figures of each such op's last run."""
         with self._lock:
             self._check_open()
-            if self._host:
-                return {"device": self.device, "replicas": self.replicas, "subgraphs": self._host.profiles()}
-            executable = self._executable
-            measure = getattr(executable and executable.session, "customOpProfile", list)
-            layout = {key: getattr(executable, key, 1) for key in ("ipus", "stages", "step_size")}
-            return {"device": self.device, "replicas": self.replicas, **layout, "custom_ops": measure()}
+            common = {"device": self.device, "replicas": self.replicas}
+            started = self._entries.started if self._entries else {}
+            profiles = {name: {**common, **entry.executable.profile()} for name, entry in started.items()}
+            if self._entries and self._entries.hosts:
+                return {**common, "subgraphs": profiles}
+            return next(iter(profiles.values()), {**common, "ipus": 1, "stages": 1, "step_size": 1, "custom_ops": []})
 
     def _check_open(self) -> None:
         if self._closed:
@@ -265,9 +251,7 @@ class Session:
         for infeed in self._infeeds:
             infeed.close()
         with self._lock:
-            self._closed, self._executable = True, None
-            if self._host:
-                self._host.close()
+            self._closed, self._entries = True, None
             if self._owns_device:
                 self._device.close()
 
@@ -284,5 +268,30 @@ def _count(name: str, value: Any) -> int:
     return int(value)
 
 
-def _select(names: Any, anchors: dict[str, np.ndarray]) -> Any:
-    return map_leaves(lambda name: None if name is None else anchors[name], names)
+def _anchor_of(fetch: Tensor | Operation | HostOp, entry: Entry) -> str | None:
+    if not isinstance(fetch, Tensor):
+        return None
+    anchors = entry.executable.subgraph.output_names(entry.turn)
+    for name in (fetch.name, f"{fetch.name}/fetched"):  # an input or a weight is fetched through an Identity
+        if name in anchors:
+            return anchors[name]
+    raise Error(f"{fetch!r} is not among the fetches that this session was compiled for. Pass it to Session.")
+
+
+def _steps(entry: Entry, feeds: Iterable[Any]) -> Generator[Step, None, None]:
+    """Copy feeds into steps. If one fails, those before it still run, and the error follows their results."""
+    step = None
+    try:
+        for batch in feeds:
+            arrays = entry.feeder(batch)
+            step = step or entry.executable.new_step(entry.feeder.inputs, entry.turn)
+            step.add(arrays)
+            if step.count == step.size:
+                full, step = step, None
+                yield full
+    except Exception:
+        if step:
+            yield step
+        raise
+    if step:
+        yield step

@@ -12,14 +12,15 @@ import onnx
 import onnxruntime
 
 from ipu.builder.graph import Graph
-from ipu.builder.ir import Model
 from ipu.compiler import compile
 from ipu.compiler.importer.inputs import Shapes, fed_inputs
 from ipu.compiler.importer.model import Lowered, lower
-from ipu.compiler.importer.reading import Source, all_nodes, name_of, read_model
+from ipu.compiler.importer.reading import Original, Source, all_nodes, read_model
 from ipu.compiler.importer.values import plain_dtype
 from ipu.errors import DataError, Error
+from ipu.ir import graph as ir
 from ipu.ir.dtypes import FLOAT16, convert
+from ipu.ir.record import record_of
 from ipu.runtime.device import Device
 from ipu.runtime.session import Session
 
@@ -77,26 +78,26 @@ def verify(
     tensor's largest value: by default 1e-3, or 2e-2 if anything is computed in float16.
     """
     original, given = read_model(source), {name: np.asarray(value) for name, value in (feeds or {}).items()}
-    lowered = lower(original, {**{name: x.shape for name, x in given.items()}, **(shapes or {})}, name_of(source))
+    lowered = lower(original, {**{name: x.shape for name, x in given.items()}, **(shapes or {})})
     bundle = compile(lowered.require(), **options)
-    model, fetches = bundle.subgraph().model, bundle.subgraph().fetches
-    if any(node.op.startswith("Random") for node in model.nodes):
+    model = bundle.subgraph().source
+    if any(record_of(node).random for node in model.graph.walk()):
         raise Error(f"{lowered.source} draws random numbers, so two runs of it cannot be compared.")
-    halved = any(info.dtype == FLOAT16 for info in model.info.values())
+    halved = any(value.info.dtype == FLOAT16 for value in model.graph.values())
     limit = TOLERANCES["float16" if halved else "float32"] if tolerance is None else tolerance
-    inputs = _complete(original, lowered, given, np.random.default_rng(seed))
+    inputs = _complete(original.proto, lowered, given, np.random.default_rng(seed))
     reference, run_original = _reference(original, lowered, inputs)
 
-    def compare(names: Mapping[str, str]) -> Iterator[Comparison]:
-        expected, actual = run_original(list(names)), _run(model, names, inputs, chosen)
-        return (_compare(name, lowered, expected[name], actual[name]) for name in names)
+    def compare(expected: Arrays, actual: Arrays) -> Iterator[Comparison]:
+        return (_compare(name, lowered, expected[name], actual[name]) for name in expected)
 
     def traced() -> Iterator[Comparison]:
-        for names in _portions(lowered, model):
-            yield from compare(names)
+        for names in _portions(lowered):
+            yield from compare(run_original(list(names)), _run(model, names, inputs, chosen))
 
     with Device(device) as chosen:
-        outputs = list(compare(fetches))
+        with Session(bundle, device=chosen) as session:
+            outputs = list(compare(run_original(list(bundle.subgraph().fetches)), session.run(inputs)))
         failed = next((output for output in outputs if output.error > limit), None)
         # An overflow may leave the outputs right here, but not on an IPU, which can be set to saturate or give NaN.
         suspects = traced() if failed or halved else iter(())
@@ -120,23 +121,24 @@ def _complete(original: onnx.ModelProto, lowered: Lowered, given: Arrays, rng: n
             array = rng.standard_normal(shape, np.float32)
         else:
             default = np.iinfo(dtype).max + 1 if dtype.itemsize == 1 and dtype.kind != "b" else 2
-            array = rng.integers(0, min(_table_sizes(lowered.graph.model, name), default=default), shape)
+            array = rng.integers(0, min(_table_sizes(placeholders[name].ir), default=default), shape)
         inputs[name] = np.asarray(array).astype(dtype)
     return inputs
 
 
-def _table_sizes(model: Model, name: str) -> Iterator[int]:
+def _table_sizes(indices: ir.Value) -> Iterator[int]:
     """The lengths of the tables in which an integer input picks rows, such as a vocabulary."""
-    derived = {name}
-    for node in model.nodes:
-        if node.op == "Gather" and node.inputs[1] in derived:
-            yield model.info[node.inputs[0]].shape[node.attrs.get("axis", 0)]
-        elif node.op in ("Cast", "Reshape", "Slice", "Transpose", "Where") and not derived.isdisjoint(node.inputs):
-            derived.update(node.outputs)
+    derived = [indices]
+    for value in derived:
+        for node in value.uses:
+            if node.op == "Gather" and node.inputs[1] is value:
+                yield node.inputs[0].info.shape[node.attrs.get("axis", 0)]
+            elif record_of(node).exact or record_of(node).result_type:
+                derived += (x for x in node.outputs if x.info.dtype.kind in "iu" and x not in derived)
 
 
-def _portions(lowered: Lowered, model: Model) -> Iterator[dict[str, str]]:
-    """The original's tensors in running order, each to its name in `model`, as many at a time as memory allows."""
+def _portions(lowered: Lowered) -> Iterator[dict[str, str]]:
+    """The original's tensors in running order, each to its name in the import, as many at a time as memory allows."""
     portion, total = {}, 0
     for name, (tensor, _) in lowered.tensors.items():
         portion[name] = tensor.name
@@ -148,30 +150,29 @@ def _portions(lowered: Lowered, model: Model) -> Iterator[dict[str, str]]:
         yield portion
 
 
-def _run(model: Model, names: Mapping[str, str], inputs: Arrays, device: str | Device) -> Arrays:
+def _run(model: ir.Module, names: Mapping[str, str], inputs: Arrays, device: str | Device) -> Arrays:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # of large streams, which only the trace has
-        session = Session(Graph(model), dict(names), device=device)
+        session = Session(Graph(model.copy()), dict(names), device=device)
     with session:
-        return session.run({name: inputs[name] for name in model.inputs})
+        return session.run({value.name: inputs[value.name] for value in model.graph.inputs})
 
 
-def _reference(
-    original: onnx.ModelProto, lowered: Lowered, inputs: Arrays
-) -> tuple[str, Callable[[Sequence[str]], Arrays]]:
+def _reference(original: Original, lowered: Lowered, inputs: Arrays) -> tuple[str, Callable[[Sequence[str]], Arrays]]:
     """What stands for the original, and a function from tensors' names to their values in it."""
-    standard = {"", "ai.onnx", *(function.domain for function in original.functions)}
-    if all(node.domain in standard for node in all_nodes(original)):
+    standard = {"", "ai.onnx", *(function.domain for function in original.proto.functions)}
+    if all(node.domain in standard for node in all_nodes(original.proto)):
         return "ONNX Runtime", functools.partial(_run_in_onnxruntime, original, inputs)
     tensors = {**{name: pair[0] for name, pair in lowered.tensors.items()}, **lowered.graph.subgraphs["default"][0]}
 
     def run(names: Sequence[str]) -> Arrays:
-        return _run(lowered.graph.model, {name: tensors[name].name for name in names}, inputs, "sim")
+        return _run(lowered.graph.module, {name: tensors[name].name for name in names}, inputs, "sim")
 
     return "the simulator's run of the unconverted model, since ONNX Runtime lacks its custom ops", run
 
 
-def _run_in_onnxruntime(original: onnx.ModelProto, inputs: Arrays, names: Sequence[str]) -> Arrays:
+def _run_in_onnxruntime(source: Original, inputs: Arrays, names: Sequence[str]) -> Arrays:
+    original, weights = source.proto, {name: weight.read() for name, weight in source.weights.items()}
     # Serialised messages merge when they are joined, which adds outputs without changing the caller's model.
     more = onnx.ModelProto(ir_version=min(original.ir_version, 10))
     present = {value.name for value in original.graph.output}
@@ -179,6 +180,9 @@ def _run_in_onnxruntime(original: onnx.ModelProto, inputs: Arrays, names: Sequen
     settings = onnxruntime.SessionOptions()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings.log_severity_level = 4
+    values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in weights.values()]
+    if values:
+        settings.add_external_initializers(list(weights), values)
     try:
         content = original.SerializeToString() + more.SerializeToString()
         session = onnxruntime.InferenceSession(content, settings, ["CPUExecutionProvider"])

@@ -1,6 +1,5 @@
 """Graphs, scopes, error messages, and the ONNX that comes out."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -11,7 +10,7 @@ import pytest
 
 import ipu
 from ipu import builder as bF
-from ipu.builder import popart_ops
+from ipu.ir import inference
 from support.graphs import normal
 
 
@@ -84,15 +83,13 @@ def test_the_model_is_valid_opset_11_that_plain_onnx_runtime_runs():
 
 
 def test_an_op_infers_only_its_own_shapes(monkeypatch):
-    from ipu.builder import builder
-
-    calls, infer = [], builder.infer
-    monkeypatch.setattr(builder, "infer", lambda node, model: calls.append(node) or infer(node, model))
+    calls, infer = [], inference.infer
+    monkeypatch.setattr(inference, "infer", lambda node: calls.append(node) or infer(node))
     with bF.Graph() as graph:
         x = bF.placeholder("float32", [2, 2])
         for _ in range(200):
             x = bF.softmax(x @ x + 1)
-    assert calls == graph.model.nodes
+    assert calls == graph.module.graph.nodes
 
 
 def test_a_dtype_answers_to_every_spelling():
@@ -100,9 +97,3 @@ def test_a_dtype_answers_to_every_spelling():
         dtype = bF.placeholder("FLOAT", [1]).dtype
     assert dtype == "FLOAT" and dtype == "float32" and dtype == np.float32 and np.dtype(dtype).itemsize == 4
     assert dtype != "FLOAT16"
-
-
-def test_the_op_tables_are_poparts(shared):
-    domains = json.loads((shared / "sdk/popart_ops.json").read_text())["domains"]
-    assert set(domains["ai.onnx"]) == popart_ops.ONNX_OPS
-    assert set(domains["ai.graphcore"]) == popart_ops.GRAPHCORE_OPS

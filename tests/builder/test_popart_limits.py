@@ -7,8 +7,6 @@ import pytest
 import ipu
 from ipu import builder as bF
 from ipu.builder.tensor import emit
-from ipu.runtime import Device
-from ipu.runtime.executable import Executable, serialize
 from ipu.sim import popart
 from support.graphs import assert_matches, evaluate, normal
 
@@ -79,8 +77,9 @@ def test_no_repeats_need_no_tile():
 
 def test_popart_is_given_no_bool_constant():
     mask = np.tri(4, dtype=bool)
-    model, _ = nodes_of("Where", lambda x: bF.where(mask.T, x, 0))
-    nodes = onnx.load_model_from_string(serialize(model)).graph.node
+    with bF.Graph() as graph:
+        y = bF.where(mask.T, bF.placeholder("float32", [4, 4]), 0)
+    nodes = ipu.Session(graph, y, device="sim").onnx.graph.node
     types = {node.attribute[0].t.data_type for node in nodes if node.op_type == "Constant"}
     assert types == {onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT}
     assert_matches(lambda x: bF.where(mask.T, x, 0), lambda x: np.where(mask.T, x, 0), normal(4, 4))
@@ -90,9 +89,9 @@ def test_an_update_waits_for_the_only_other_reader_of_its_variable():
     with bF.Graph() as graph:
         old = bF.variable([1, 2], "v", dtype="uint8")
         fetches = bF.assign(old, [5, 5]) - old, old
-    executable = Executable(ipu.compile(graph, fetches).subgraph().model, Device("sim"))
-    *copies, update = (node for node in executable.model.nodes if "v" in node.inputs)
-    assert update.op == "CopyVarUpdate" and set(copies) <= set(executable.model.prune(update.inputs[1:]).nodes)
+    program = ipu.compile(graph, fetches).subgraph().module
+    *copies, update = (node for node in program.graph.nodes if program.variables[0] in node.inputs)
+    assert update.op == "CopyVarUpdate" and copies and set(copies) <= set(program.graph.needed(update.inputs[1:]))
     session = ipu.Session(graph, fetches, device="sim")
     np.testing.assert_equal([session.run(), session.run()], [([4, 3], [1, 2]), ([0, 0], [5, 5])])
 

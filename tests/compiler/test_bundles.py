@@ -24,6 +24,13 @@ def folder(tmp_path):
     return shutil.copytree(VERSION_1, tmp_path / "bundle")
 
 
+@pytest.fixture(params=[1, 2], ids=["version 1", "version 2"])
+def either(request, folder):
+    if request.param == 2:
+        ipu.load(folder).save(folder)
+    return folder
+
+
 def edit(folder, change, sign=True):
     """Change the manifest's fields in place and, with `sign`, make its checksum right again."""
     path = folder / "manifest.json"
@@ -34,8 +41,8 @@ def edit(folder, change, sign=True):
 
 
 @pytest.mark.parametrize("ipus", [None, 1])
-def test_a_version_1_bundle_runs(ipus):
-    bundle = ipu.load(VERSION_1)
+def test_a_version_1_bundle_runs_and_so_does_its_copy(either, ipus):
+    bundle = ipu.load(either)
     assert list(bundle.subgraphs) == ["default", "detect", "count", "empty"] and len(bundle.plan.stages) == 2
     # relu([3, 2, 1] @ w) is [2, 2, 7], and that times w is [-5, 2, 11].
     result = run(bundle, {"features": {"x": [[3, 2, 1]]}}, ipus=ipus)
@@ -59,7 +66,10 @@ def test_what_is_loaded_is_what_was_saved(tmp_path, options):
     bundle.save(tmp_path / "a")
     loaded = ipu.load(tmp_path / "a")
     loaded.save(tmp_path / "b")
-    assert (tmp_path / "a/model.onnx").read_bytes() == bundle.onnx.SerializeToString()
+    assert loaded.onnx == bundle.onnx
+    stored = onnx.load(tmp_path / "a/model.onnx").graph  # ONNX's own reader finds the weights
+    assert stored.node == bundle.onnx.graph.node
+    assert [x.raw_data for x in stored.initializer] == [x.raw_data for x in bundle.onnx.graph.initializer]
     assert (tmp_path / "a/manifest.json").read_bytes() == (tmp_path / "b/manifest.json").read_bytes()
     assert loaded.plan == bundle.plan
     assert ipu.compile(loaded, layers_per_ipu=[2, 2]).onnx == ipu.compile(bundle, layers_per_ipu=[2, 2]).onnx
@@ -71,7 +81,7 @@ def test_subgraphs_store_a_weight_once(tmp_path, precision):
     graph, y, _ = mlp(width=128)
     graph.add_subgraph("../a name/that is no path", y)
     ipu.compile(graph, y, precision=precision).save(tmp_path)
-    assert (tmp_path / "model-1.onnx").stat().st_size < (tmp_path / "model.onnx").stat().st_size / 20
+    assert (tmp_path / "weights.bin").stat().st_size == 4 * 128 * 128 * np.dtype(precision).itemsize
     first, second = (run(ipu.load(tmp_path), {"x": normal(2, 128)}, subgraph=s) for s in ("default", *graph.subgraphs))
     assert np.array_equal(first, second)
 
@@ -87,7 +97,8 @@ def test_any_nesting_survives_the_manifest(tree):
 
 @pytest.mark.parametrize("name", ["manifest.json", "model.onnx", "model-1.tensors.json"])
 @pytest.mark.parametrize("harm", ["missing", "cut", "flipped", "empty", "folder"])
-def test_damage_is_refused_with_the_name_of_the_file(folder, name, harm):
+def test_damage_is_refused_with_the_name_of_the_file(either, name, harm):
+    folder = either
     content = bytearray((folder / name).read_bytes())
     (folder / name).unlink()
     if harm == "flipped":
@@ -107,14 +118,15 @@ def test_a_manifest_saved_by_an_editor_still_loads(folder):
 
 
 def test_a_newer_bundle_is_refused_as_newer(folder):
-    edit(folder, lambda fields: fields.update(version=2, files=None), sign=False)
-    with pytest.raises(ipu.Error, match="version 2, which is newer.*Upgrade"):
+    edit(folder, lambda fields: fields.update(version=3, files=None), sign=False)
+    with pytest.raises(ipu.Error, match="version 3, which is newer.*Upgrade"):
         ipu.load(folder)
 
 
 @pytest.mark.parametrize("value", [None, 7, "text", [], {"a": 1}])
 @pytest.mark.parametrize("key", ["subgraphs", "files", "custom_ops", "chip", "model", "tensors", "plan", "copies"])
-def test_a_field_of_the_wrong_type_is_never_a_traceback(folder, key, value):
+def test_a_field_of_the_wrong_type_is_never_a_traceback(either, key, value):
+    folder = either
     edit(folder, lambda fields: (fields if key in fields else fields["subgraphs"][0]).update({key: value}))
     if (key, value) == ("custom_ops", []):
         assert ipu.load(folder).plan.fits
@@ -161,9 +173,12 @@ def test_saving_replaces_a_bundle_and_nothing_else(folder, tmp_path):
         "manifest.json",
         "model.onnx",
         "model.tensors.json",
+        "model.source.onnx",
+        "model.source.tensors.json",
+        "weights.bin",
         "notes.txt",
     }
-    for name in ("model.onnx", "manifest.json"):
+    for name in ("model.onnx", "manifest.json", "weights.bin"):
         mine = tmp_path / f"has {name}" / name
         mine.parent.mkdir()
         mine.write_text("{}")

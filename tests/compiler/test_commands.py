@@ -11,9 +11,9 @@ from PIL import Image
 
 import ipu
 from ipu import builder as bF
-from ipu.builder.ir import Info
 from ipu.cli import main
 from ipu.cli.run import Batches
+from ipu.ir.dtypes import Info
 from support.graphs import normal
 
 WEIGHT = normal(8, 8)

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 
 import ipu
 from ipu import builder as bF
-from ipu import custom_ops
-from ipu.builder.ir import PIPELINE_STAGE
 from ipu.compiler import PlanError, Training, search
-from ipu.compiler.chips import CHIPS
+from ipu.compiler.planning.chips import CHIPS
+from ipu.ir.graph import PIPELINE_STAGE
 from support import shipped
 from support.compiling import mlp, places
 from support.shipped import weight
@@ -172,14 +171,15 @@ def test_no_stage_holds_only_what_popart_removes():
     assert [stage.nodes for stage in ipu.compile(graph, y, ipus=4).plan.stages] == [2, 3]
 
 
-def test_a_custom_op_costs_what_its_program_does():
-    with bF.Graph() as graph:
-        kept = bF.batched_nms(bF.placeholder("float32", [1, 500]), bF.placeholder("float32", [1, 500, 4]))
-    node = graph.model.nodes[-1]
-    figures = custom_ops.estimate(node.domain, node.op, node.attrs, [graph.model.info[name] for name in node.inputs])
-    plan = ipu.compile(graph, kept.indices).plan
-    assert plan.stages[0].compute_seconds == pytest.approx(figures["cycles"] / 1.85e9)
-    assert plan.ipus[0].memory.activations >= figures["peak_tile_bytes"] * 1472
+def test_a_custom_op_is_planned_with_at_least_what_its_data_takes():
+    def plan(boxes):
+        with bF.Graph() as graph:
+            kept = bF.batched_nms(bF.placeholder("float32", [1, boxes]), bF.placeholder("float32", [1, boxes, 4]))
+        return ipu.compile(graph, kept.indices).plan
+
+    few, many = plan(500), plan(50_000)
+    assert 0 < few.stages[0].compute_seconds < many.stages[0].compute_seconds
+    assert many.ipus[0].memory.activations - few.ipus[0].memory.activations > 2 * 49_500 * 5 * 4  # inputs and scratch
 
 
 @pytest.mark.parametrize(

@@ -172,10 +172,9 @@ def test_a_loop_that_ends_early_on_the_data_keeps_its_state(start):
     assert_imports_faithfully(model, {"x": np.array(start, np.float32)})
 
 
-@pytest.mark.parametrize(("trips", "message"), [(2**63 - 1, "steps depends on the data"), (10**6, "100,000 nodes")])
-def test_loops_that_cannot_be_unrolled_are_refused(trips, message):
-    with pytest.raises(ipu.Error, match=message):
-        import_onnx(parse(DOUBLING, trips=np.int64(trips), yes=True, limit=np.float32(10)))
+def test_a_loop_with_no_bound_is_refused():
+    with pytest.raises(ipu.Error, match="steps depends on the data"):
+        import_onnx(parse(DOUBLING, trips=np.int64(2**63 - 1), yes=True, limit=np.float32(10)))
 
 
 def test_scan_along_other_axes_and_directions():

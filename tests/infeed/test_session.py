@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import ipu
 from ipu import builder as bF
 from ipu import infeed
-from ipu.builder.ir import IPU_NUMBER
+from ipu.ir.graph import IPU_NUMBER
 from support.pod import ROOT
 
 

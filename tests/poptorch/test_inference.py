@@ -8,8 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import ipu
-from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE
+from ipu.ir.graph import IPU_NUMBER, PIPELINE_STAGE
 from ipu.sim import popart, poptorch
+from ipu.sim.popart.loading import read_model
 
 
 class Calls(nn.Module):
@@ -39,7 +40,7 @@ def sessions(monkeypatch):
 
 
 def places(session, op):
-    nodes = ipu.builder.loading.load_model(session["fnModel"]).nodes
+    nodes = read_model(session["fnModel"]).graph.nodes
     return [(node.attrs[PIPELINE_STAGE], node.attrs[IPU_NUMBER]) for node in nodes if node.op == op]
 
 

@@ -32,7 +32,7 @@ def test_stages_run_apart_with_only_their_boundaries_crossing():
     made = session(b, [y], batches=3, ipus=4, enableReplicatedGraphs=True, replicatedGraphCount=2, **PIPELINE)
     x = np.arange(12, dtype=np.float32).reshape(3, 2, 2)
     np.testing.assert_array_equal(run(made, {"x": x})[y], x + 4)
-    edges = [(step.inputs, step.outputs) for step in made._engine.steps]
+    edges = [tuple([x.name for x in side] for side in (s.run.inputs, s.run.outputs)) for s in made._engine.steps]
     assert edges == [(["x"], ["Add:0/1"]), (["Add:0/1"], ["Add:0/2"]), (["Add:0/2"], [y])]
 
 

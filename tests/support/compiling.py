@@ -4,7 +4,7 @@ import numpy as np
 
 import ipu
 from ipu import builder as bF
-from ipu.builder.ir import IPU_NUMBER, PIPELINE_STAGE
+from ipu.ir.graph import IPU_NUMBER, PIPELINE_STAGE
 from support.graphs import normal
 
 

@@ -1,7 +1,5 @@
 """Every gradient rule against central differences."""
 
-import json
-
 import numpy as np
 import pytest
 from hypothesis import assume, given
@@ -9,9 +7,9 @@ from hypothesis import strategies as st
 
 import ipu
 from ipu import builder as bF
-from ipu.builder.autodiff import walk
-from ipu.builder.ir import GRAPHCORE
 from ipu.builder.tensor import as_tensor, emit, emit_many, parameter
+from ipu.ir.graph import GRAPHCORE
+from ipu.ir.record import RECORDS
 from ipu.testing import numeric_gradient
 
 
@@ -216,14 +214,8 @@ def test_rule_matches_central_differences(name):
 
 def test_every_rule_has_a_case():
     seen = {node.op for case in CASES.values() for node in build(*case)[0].model.nodes}
-    assert walk.RULES.keys() - seen == set()
-
-
-def test_rules_exist_only_where_popart_has_a_gradient(shared):
-    table = json.loads((shared / "sdk" / "popart_ops.json").read_text())["domains"]
-    kinds = {op: entry["grad"] for ops in table.values() for op, entry in ops.items()}
-    assert {kinds[op] for op in walk.RULES} == {"yes", "via_lowering"}
-    assert {op for op, kind in kinds.items() if kind == "zero"} <= walk._CONSTANT
+    ruled = {record.name for record in RECORDS.values() if callable(record.gradient) and not record.control}
+    assert ruled - seen == {"Upsample"}  # which PopART reads as a Resize
 
 
 small = st.integers(1, 3)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 from typing import Any, Callable, Sequence
 
@@ -12,9 +11,10 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from ipu.builder.ir import Info, Node
+from ipu.compiler.importer.reading import SourceNode
 from ipu.compiler.importer.values import PLAIN_TYPES, Known, Value, check_size, fixed_shape, is_plain, type_of
-from ipu.ir.dtypes import onnx_code
+from ipu.ir.dtypes import Info, onnx_code
+from ipu.ir.weights import Weight
 
 # A model may be newer than the installed ONNX Runtime, which has at least this opset. These ops, which shape
 # arithmetic is made of, have not changed their results since.
@@ -29,29 +29,25 @@ _SHAPE_DATA = 64  # elements; larger inputs never decide a shape
 _NEVER = re.compile("Bernoulli|Multinomial|Random.*|If|Loop|Scan|Dropout|Identity|NonMaxSuppression|Shape|Size")
 
 # Results that share their input's memory, given the result's Info. They keep weights from being copied.
-_VIEWS: dict[str, Callable[[Node, np.ndarray, Info], np.ndarray]] = {
+_VIEWS: dict[str, Callable[[SourceNode, Any, Info], Any]] = {
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda node, x, y: x.reshape(y.shape)),
     "Transpose": lambda node, x, y: x.transpose(node.attrs.get("perm")),
+}
+_REPEATS: dict[str, Callable[[SourceNode, Any, Info], Any]] = {
     "Expand": lambda node, x, y: np.broadcast_to(x, y.shape),
     "ConstantOfShape": lambda node, x, y: np.broadcast_to(node.attrs.get("value", np.float32(0)).reshape(()), y.shape),
 }
 
 
-def _numbered(node: Node) -> onnx.NodeProto:
-    inputs = [name and f"x{index}" for index, name in enumerate(node.inputs)]
-    outputs = [f"y{index}" for index in range(len(node.outputs))]
-    return Node(node.op, inputs, outputs, node.own_attrs).to_onnx()
-
-
-def infer_outputs(node: Node, inputs: Sequence[Value], opset: int) -> list[Info | None]:
+def infer_outputs(node: SourceNode, inputs: Sequence[Value], opset: int) -> list[Info | None]:
     """What ONNX's own inference says of each output; None where it cannot tell, or the node is not valid."""
-    proto = _numbered(node)
+    proto = node.numbered()
     try:
         types = {name: type_of(value) for name, value in zip(proto.input, inputs)}
         data = {
             name: numpy_helper.from_array(value.array)
             for name, value in zip(proto.input, inputs)
-            if isinstance(value, Known) and value.array.size <= _SHAPE_DATA
+            if isinstance(value, Known) and value.size <= _SHAPE_DATA and has_values(value)
         }
         schema, imports = onnx.defs.get_schema(node.op, opset, node.domain), [helper.make_opsetid("", opset)]
         found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
@@ -65,10 +61,19 @@ def info_of(type_proto: onnx.TypeProto) -> Info | None:
     return None if shape is None or dtype is None else Info(shape, dtype)
 
 
-def fold(node: Node, inputs: Sequence[Value], opset: int) -> list[np.ndarray] | None:
-    """The outputs of a standard node, or None if it must be lowered instead."""
-    arrays = {f"x{index}": value.array for index, value in enumerate(inputs) if isinstance(value, Known)}
+def has_values(value: Known) -> bool:
+    return getattr(value.contents, "present", True)
+
+
+def fold(node: SourceNode, inputs: Sequence[Value], opset: int, may_read: bool) -> list[Any] | None:
+    """The outputs of a standard node, or None if it must be lowered instead.
+
+    A view of a weight in a file stays there. Any other use of one is folded only if it `may_read` it.
+    """
+    arrays: dict[str, Any] = {f"x{i}": value.contents for i, value in enumerate(inputs) if isinstance(value, Known)}
     if len(arrays) < sum(map(bool, node.inputs)) or not arrays or _NEVER.fullmatch(node.op):
+        return None
+    if node.op == "Cast" and isinstance(arrays["x0"], Weight):  # its rule reads nothing
         return None
     if not all(map(is_plain, arrays.values())):
         return None
@@ -83,9 +88,13 @@ def fold(node: Node, inputs: Sequence[Value], opset: int) -> list[np.ndarray] | 
     if None in infos and node.op not in ("Compress", "NonZero", "Unique", "Split", "Slice", "Squeeze"):
         return None
     if first is not None and node.op in _VIEWS:
-        fits = node.op in ("Expand", "ConstantOfShape") or math.prod(first.shape) == arrays["x0"].size
-        return [_VIEWS[node.op](node, arrays["x0"], first)] if fits else None
-    session = _session(_numbered(node).SerializeToString(), tuple((k, v.dtype) for k, v in arrays.items()), opset)
+        return [_VIEWS[node.op](node, arrays["x0"], first)] if first.size == arrays["x0"].size else None
+    if not may_read and any(isinstance(x, Weight) for x in arrays.values()):
+        return None
+    arrays = {name: np.asarray(x) for name, x in arrays.items()}
+    if first is not None and node.op in _REPEATS:
+        return [_REPEATS[node.op](node, arrays["x0"], first)]
+    session = _session(node.numbered().SerializeToString(), tuple((k, v.dtype) for k, v in arrays.items()), opset)
     if node.op in ("Div", "Mod") and arrays["x1"].dtype.kind != "f" and not arrays["x1"].all():
         raise ZeroDivisionError("it divides an integer by zero")  # which would end the process
     try:

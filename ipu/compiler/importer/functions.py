@@ -6,12 +6,13 @@ from typing import Any, Sequence
 
 import onnx
 
-from ipu.builder.ir import Node
 from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.reading import SourceNode
 from ipu.compiler.importer.values import Value, type_of
+from ipu.ir.serde import node_proto
 
 
-def schema_with_body(node: Node, opset: int) -> onnx.defs.OpSchema | None:
+def schema_with_body(node: SourceNode, opset: int) -> onnx.defs.OpSchema | None:
     try:
         schema = onnx.defs.get_schema(node.op, opset, node.domain)
     except onnx.defs.SchemaError:
@@ -19,7 +20,7 @@ def schema_with_body(node: Node, opset: int) -> onnx.defs.OpSchema | None:
     return schema if schema.has_function or schema.has_context_dependent_function else None  # type: ignore[attr-defined]
 
 
-def body_of(schema: Any, node: Node, inputs: Sequence[Value], opset: int) -> onnx.FunctionProto:
+def body_of(schema: Any, node: SourceNode, inputs: Sequence[Value], opset: int) -> onnx.FunctionProto:
     """The schema's body for this node, with the defaults of its attributes."""
     if opset > onnx.defs.onnx_opset_version():
         raise Refusal(
@@ -29,7 +30,7 @@ def body_of(schema: Any, node: Node, inputs: Sequence[Value], opset: int) -> onn
     if schema.has_context_dependent_function:
         content = schema.get_context_dependent_function_with_opset_version(
             min(schema.context_dependent_function_opset_versions),
-            node.to_onnx(settings=False).SerializeToString(),
+            node_proto(node.op, node.inputs, node.outputs, node.attrs, node.domain).SerializeToString(),
             [type_of(value).SerializeToString() for value in inputs],
         )
     else:

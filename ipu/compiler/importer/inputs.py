@@ -7,10 +7,10 @@ from typing import Mapping, Sequence
 import numpy as np
 import onnx
 
-from ipu.builder.ir import Info
 from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.values import plain_dtype
 from ipu.errors import ShapeError
+from ipu.ir.dtypes import Info
 
 Shapes = Mapping[str, Sequence[int]]
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import inspect
 import io
 import warnings
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
 
 from ipu import builder as bF
-from ipu.builder.ir import Info
 from ipu.compiler.importer.model import lower
+from ipu.compiler.importer.reading import Original
 from ipu.errors import CompileError, ShapeError, import_extra
+from ipu.ir.dtypes import Info
 
 _TORCHSCRIPT_OPSET = 17  # the newest that torch 2.0.1 writes in full
 
@@ -25,10 +26,15 @@ def import_torch(module: Any, example_inputs: Any) -> bF.Graph:
     `forward`'s parameters. Outputs are "output" for one tensor, "output_0", "output_1"... for a tuple, and the
     keys of a dict; a key that is also an input's name gets "output_" before it.
     """
-    return lower(export_torch(module, example_inputs), None, type(module).__name__).require()
+    return lower(export_torch(module, example_inputs)).require()
 
 
-def export_torch(module: Any, example_inputs: Any) -> onnx.ModelProto:
+def zeros_like_shapes(shapes: Mapping[str, Sequence[int]] | None) -> dict[str, np.ndarray] | None:
+    """Example inputs for a module that takes float32."""
+    return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()} if shapes else None
+
+
+def export_torch(module: Any, example_inputs: Any) -> Original:
     torch = import_extra("torch", "torch")
     if example_inputs is None:
         raise CompileError(f"A torch module needs example inputs: ipu.compile({type(module).__name__}(...), (x, ...)).")
@@ -62,7 +68,8 @@ def export_torch(module: Any, example_inputs: Any) -> onnx.ModelProto:
         failure = "could not be exported to ONNX by torch"
         with torch.enable_grad():  # without it, torch's transformer layers take a fused path that has no export
             scripted = isinstance(module, torch.jit.ScriptModule)  # torch 2.0 exports one only inside another
-            return _export(torch, torch.jit.trace(flat, tensors) if scripted else flat, tensors, list(inputs), outputs)
+            proto = _export(torch, torch.jit.trace(flat, tensors) if scripted else flat, tensors, list(inputs), outputs)
+        return Original(proto, type(module).__name__)
     except Exception as error:  # the module is the user's code, and may raise anything
         raise CompileError(f"{type(module).__name__} {failure}: {error}") from error
     finally:

@@ -1,23 +1,32 @@
-"""Reading an ONNX file with its external weights, and putting its nodes in running order."""
+"""Reading an ONNX file and finding its external weights, and putting its nodes in running order."""
 
 from __future__ import annotations
 
+import functools
 import heapq
 import os
 from pathlib import Path
-from typing import Iterable, Iterator, Sequence, Union
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, Union
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from ipu.errors import DataError
 from ipu.files import PathLike
+from ipu.ir import serde
+from ipu.ir.weight_files import WeightsFile
+from ipu.ir.weights import Weight
 
 Source = Union[PathLike, onnx.ModelProto]
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = max(29, onnx.defs.onnx_opset_version())
 _MAX_FILE_BYTES = 2**31  # protobuf's limit
+_LAZY_BYTES = 4096  # smaller external data is read at once
+_LAZY_TYPES = {
+    getattr(onnx.TensorProto, name)
+    for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8", "INT16", "INT32", "INT64")
+}
 # What people pass by mistake, by the bytes it starts with.
 _OTHER_FILES = {
     b"version https://git-lfs": "It is a Git LFS pointer: run `git lfs pull`.",
@@ -25,13 +34,40 @@ _OTHER_FILES = {
 }
 
 
-def name_of(source: Source) -> str:
-    return "The model" if isinstance(source, onnx.ModelProto) else os.fspath(source)
+class Original(NamedTuple):
+    """A model as it came. `weights` stand for those initializers of its graph whose bytes it does not hold."""
+
+    proto: onnx.ModelProto
+    name: str
+    weights: Mapping[str, Weight] = {}
 
 
-def read_model(source: Source) -> onnx.ModelProto:
-    """The model with all its weights in memory. A ModelProto is returned itself, unchanged."""
-    name = name_of(source)
+class SourceNode(NamedTuple):
+    """A node of the original. An input of "" is left out."""
+
+    op: str
+    domain: str
+    name: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attrs: dict[str, Any]
+    settings: dict[str, Any]  # the attributes that tell PopART where and how to run it
+
+    @classmethod
+    def of(cls, proto: onnx.NodeProto, name: str) -> SourceNode:
+        attrs, domain = serde.attributes(proto), "" if proto.domain == "ai.onnx" else proto.domain
+        settings = {key: attrs.pop(key) for key in list(attrs) if key.startswith("__")}
+        return cls(proto.op_type, domain, name, list(proto.input), list(proto.output), attrs, settings)
+
+    def numbered(self) -> onnx.NodeProto:
+        """The node with inputs x0, x1... and outputs y0, y1..."""
+        inputs = [name and f"x{index}" for index, name in enumerate(self.inputs)]
+        return serde.node_proto(self.op, inputs, [f"y{index}" for index in range(len(self.outputs))], self.attrs)
+
+
+def read_model(source: Source) -> Original:
+    """Large external weights are left in their files, which stay open. A ModelProto is not changed."""
+    name = "The model" if isinstance(source, onnx.ModelProto) else os.fspath(source)
     model = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
     if not model.graph.output or not model.opset_import:
         raise DataError(f"{name} is not a whole ONNX model: it has no outputs or no opset. It may be cut short.")
@@ -43,12 +79,22 @@ def read_model(source: Source) -> onnx.ModelProto:
             f"{name} uses opset {opset}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported. "
             "Export it again with one of those, or use onnx.version_converter."
         )
-    for tensor in _tensors(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            if isinstance(source, onnx.ModelProto):
-                raise DataError(f"The weight {tensor.name!r} is in an external file. Pass the model's path instead.")
-            _load_external(tensor, Path(source))
-    return model
+    opener, weights = functools.partial(_open_beside, source, functools.lru_cache(maxsize=None)(WeightsFile)), {}
+    for index, tensor in enumerate(_tensors(model)):
+        if serde.is_external(tensor):
+            stored = serde.external_range(tensor, opener, name)
+            if index < len(model.graph.initializer) and tensor.data_type in _LAZY_TYPES and stored.size > _LAZY_BYTES:
+                weights[tensor.name] = serde.read_tensor(tensor, opener)
+            else:
+                embed(tensor, stored)
+    return Original(model, name, weights)
+
+
+def embed(tensor: onnx.TensorProto, weight: Weight) -> None:
+    """Give a tensor of external data these bytes as its own."""
+    tensor.raw_data = weight.read().tobytes()
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
 
 
 def _unchanged(node: onnx.NodeProto, opset: int) -> bool:
@@ -60,7 +106,7 @@ def _unchanged(node: onnx.NodeProto, opset: int) -> bool:
 
 
 def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int = NEWEST_OPSET) -> int:
-    return next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default)
+    return serde.opset_of(imports, default)
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -104,26 +150,20 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
 
 
-def _load_external(tensor: onnx.TensorProto, model: Path) -> None:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, offset, length = entries.get("location", ""), entries.get("offset", "0"), entries.get("length", "0")
-    where = f"{model} keeps the weight {tensor.name!r} in {location!r}"
-    if "\0" in location or not offset.isdecimal() or not length.isdecimal():
-        raise DataError(f"{where}, at an offset {offset!r} and a length {length!r} that cannot be read.")
-    path = Path(os.path.realpath(model.parent / location))
+def _open_beside(source: Source, open_file: Any, tensor: onnx.TensorProto, location: str) -> WeightsFile:
+    if isinstance(source, onnx.ModelProto):
+        raise DataError(f"The weight {tensor.name!r} is in an external file. Pass the model's path instead.")
+    model = Path(source)
+    where, path = (
+        f"{model} keeps the weight {tensor.name!r} in {location!r}",
+        Path(os.path.realpath(model.parent / location)),
+    )
     # Hugging Face's cache links the model and its weights into one other folder, which counts as the model's.
     if not {model.parent.resolve(), model.resolve().parent} & set(path.parents):
         raise DataError(f"{where}, which is outside the model's folder. Save the model with its weights beside it.")
     if not path.is_file():
         raise DataError(f"{where}, which is missing. Copy that file beside the model.")
-    size, end = path.stat().st_size, int(offset) + int(length)
-    if size < end:
-        raise DataError(f"{where}, which is cut short: it has {size:,} bytes and needs {end:,}.")
-    with path.open("rb") as file:
-        file.seek(int(offset))
-        tensor.raw_data = file.read(int(length) if "length" in entries else -1)
-    tensor.ClearField("external_data")
-    tensor.ClearField("data_location")
+    return open_file(path)
 
 
 def reads(node: onnx.NodeProto) -> set[str]:

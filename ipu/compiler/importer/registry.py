@@ -4,42 +4,24 @@ A rule's signature says what it takes. Inputs arrive in order and attributes by 
 where an attribute became an input in a later opset. An input annotated `Tensor` enters the graph, one annotated
 `Value` arrives as it is, and any other must be known at import. An attribute that the rule does not name is
 refused. A rule returns a tensor, an array or a Value, or a tuple of them for several outputs.
+
+The annotations are read as objects, so rules use the spellings that Python 3.8 can evaluate.
 """
 
 from __future__ import annotations
 
 import inspect
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, List, Sequence, TypeVar
+from typing import Any, Callable, List, Sequence, TypeVar, Union, get_args, get_origin
 
-from ipu.builder.ir import Node
+from ipu.builder import Tensor
 from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.scope import Context as Context
 from ipu.compiler.importer.values import Value, array_of, tensor_of
-
-if TYPE_CHECKING:
-    from ipu.compiler.importer.walk import Scope
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ints = List[int]
 Floats = List[float]
-
-
-@dataclass
-class Context:
-    """Given to a rule with a parameter `context`."""
-
-    node: Node
-    label: str  # the node's name, under those of the nodes that enclose it
-    scope: Scope
-
-    @property
-    def outputs(self) -> int:
-        return len(self.node.outputs)
-
-    @property
-    def opset(self) -> int:
-        return self.scope.opset
 
 
 class Rule:
@@ -50,7 +32,7 @@ class Rule:
         self.hands_on = any(p.kind == p.VAR_KEYWORD for p in self.parameters.values())  # to another rule
 
     def bind(self, context: Context, inputs: Sequence[Value]) -> tuple[list[Any], dict[str, Any]]:
-        attrs = context.node.own_attrs
+        attrs = context.node.attrs
         for name in attrs:
             if name not in self.parameters and not self.hands_on:
                 raise Refusal(f"its attribute `{name}` is not supported", "Export the model with an older opset.")
@@ -64,19 +46,20 @@ class Rule:
 
 
 def _argument(parameter: inspect.Parameter, value: Value) -> Any:
-    kind = parameter.annotation.split(" | ")[0]
-    if kind == "Value":
+    kind = parameter.annotation
+    if kind == Value:
         return value
     if value is None:
         if parameter.default is parameter.empty:
             raise ValueError(f"its input `{parameter.name}` is left out")
         return parameter.default
-    if kind == "Tensor":
+    kind = get_args(kind)[0] if get_origin(kind) is Union else kind  # Optional
+    if kind is Tensor:
         return tensor_of(value)
     array = array_of(value, parameter.name)
-    if kind in ("Ints", "Floats"):
+    if kind in (Ints, Floats):
         return array.ravel().tolist()
-    return array.item() if kind in ("int", "float", "bool") else array
+    return array.item() if kind in (int, float, bool) else array
 
 
 _RULES: dict[str, dict[float, Rule]] = {}  # by op, and by the last opset that each rule serves

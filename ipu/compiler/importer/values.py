@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, List, Sequence, Union
 
 import numpy as np
@@ -13,7 +13,9 @@ from ipu import builder as bF
 from ipu.builder import Tensor
 from ipu.compiler.importer.problems import Refusal
 from ipu.errors import ShapeError
-from ipu.ir.dtypes import convert, device_dtype, onnx_code
+from ipu.ir.dtypes import onnx_code
+from ipu.ir.graph import Graph
+from ipu.ir.weights import Weight, as_weight
 
 MAX_CONSTANT_BYTES = 2**30
 _SMALLEST_WEIGHT = 9  # elements; scalars and per-axis factors stay constants
@@ -32,7 +34,7 @@ def plain_dtype(code: int) -> np.dtype:
     return PLAIN_TYPES[code]
 
 
-def is_plain(array: np.ndarray) -> bool:
+def is_plain(array: np.ndarray | Weight) -> bool:
     # Older onnx gives bfloat16 and its like as integers with a field's name.
     return array.dtype in PLAIN_TYPES.values() and array.dtype.names is None
 
@@ -52,42 +54,57 @@ def check_size(shape: Sequence[int], itemsize: int = 8) -> None:
 class Known:
     """An array known at import, in the model's own dtype. It enters the graph only if a tensor is needed."""
 
-    array: np.ndarray
+    contents: np.ndarray | Weight
     name: str = ""
     is_weight: bool = False  # stored in the model, or computed from something that is
-    _tensor: Tensor | None = None
+    _stored: Tensor | None = None
+    _tensors: dict[Graph, Tensor] = field(default_factory=dict)  # in each graph, since a branch cannot read another's
 
     @classmethod
-    def stored(cls, array: np.ndarray, name: str) -> Known:
-        return cls(array, name, array.dtype.kind not in "biu" and array.size >= _SMALLEST_WEIGHT)
+    def stored(cls, contents: np.ndarray | Weight, name: str) -> Known:
+        return cls(contents, name, contents.dtype.kind not in "biu" and contents.size >= _SMALLEST_WEIGHT)
+
+    @property
+    def array(self) -> np.ndarray:
+        return self.contents.read() if isinstance(self.contents, Weight) else self.contents
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.array.shape
+        return self.contents.shape
+
+    @property
+    def size(self) -> int:
+        return self.contents.size
 
     @property
     def dtype(self) -> np.dtype:
-        return self.array.dtype
+        return self.contents.dtype
 
     def tensor(self) -> Tensor:
-        if self._tensor is None:
-            self._tensor = bF.broadcast_to(self._compact(), self.shape)
-        return self._tensor
+        graph = bF.get_builder().graph
+        if graph not in self._tensors:
+            self._stored = self._compact() if self._stored is None else self._stored
+            self._tensors[graph] = bF.broadcast_to(self._stored, self.shape)
+        return self._tensors[graph]
 
     def _compact(self) -> Tensor:
         """The array without the repeats that broadcasting gave it, since those cost an IPU nothing."""
-        if not is_plain(self.array):
+        contents = self.contents
+        if not is_plain(contents):
             raise Refusal(f"an IPU has no type {(self.dtype.names or [self.dtype.name])[0]}", _RETYPE)
-        repeats = [slice(None if stride or not self.array.size else 1) for stride in self.array.strides]
+        if isinstance(contents, np.ndarray):
+            contents = contents[(*(slice(None if stride or not self.size else 1) for stride in contents.strides), ...)]
         try:
-            array = convert(self.array[(*repeats, ...)], device_dtype(self.dtype), f"the constant {self.name!r}")
+            weight = as_weight(contents, what=f"the constant {self.name!r}")
+            for _ in weight.chunks() if weight.dtype != self.dtype and weight.present and not weight.in_memory else ():
+                pass  # narrowing refuses what does not fit as it is read
         except ShapeError as error:
             raise Refusal(str(error), "An IPU has no 64-bit types. Use a value that fits 32 bits.") from None
         builder = bF.get_builder()
-        if array.size < _SMALLEST_WEIGHT:
-            return Tensor(builder.add_constant(array))
-        add = builder.addInitializedInputTensor if self.is_weight and array.dtype.kind == "f" else builder.add_constant
-        return Tensor(add(array, self.name))
+        if weight.size < _SMALLEST_WEIGHT and weight.present:
+            return Tensor(builder.add_constant(weight.read()))
+        is_variable = (self.is_weight or not weight.present) and weight.dtype.kind == "f"
+        return Tensor((builder.addInitializedInputTensor if is_variable else builder.add_constant)(weight, self.name))
 
 
 class Missing:

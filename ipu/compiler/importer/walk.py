@@ -4,140 +4,60 @@ from __future__ import annotations
 
 import ast
 from collections import ChainMap, Counter
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from ipu import builder as bF
-from ipu.builder.inference import UnknownShape
-from ipu.builder.ir import GRAPHCORE, Info, Node
 from ipu.builder.tensor import emit_many
 from ipu.compiler.importer import rules
-from ipu.compiler.importer.folding import fold, infer_outputs, info_of
+from ipu.compiler.importer.folding import fold, has_values, infer_outputs, info_of
 from ipu.compiler.importer.functions import body_of, schema_with_body
-from ipu.compiler.importer.problems import Problem, Refusal
-from ipu.compiler.importer.reading import opset_of, reads, running_order, subgraphs
-from ipu.compiler.importer.registry import Context, rule_for
+from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.reading import SourceNode, opset_of, reads, running_order, subgraphs
+from ipu.compiler.importer.registry import rule_for
+from ipu.compiler.importer.scope import Context, Incomplete, Ledger, Scope, TooLarge
 from ipu.compiler.importer.values import Known, Missing, Value, settle, tensor_of
-from ipu.errors import CompileError, DataError
+from ipu.ir.dtypes import Info
+from ipu.ir.graph import GRAPHCORE
+from ipu.ir.inference import UnknownShape
+from ipu.ir.weights import Weight
 
-MAX_NODES = 100_000  # read or written, after loops are unrolled and functions expanded
 MAX_DEPTH = 64
 MAX_FOLDED_BYTES = 2**32  # by which folding may grow the model's constants in all
-# What a node that breaks ONNX's rules may raise in a rule.
-_INVALID = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError)
-
-
-class TooLarge(CompileError):
-    """Ends the walk, since going on to find more problems would take too long."""
-
-
-@dataclass
-class Scope:
-    """The names visible in one graph, subgraph or function."""
-
-    walk: Walk
-    opset: int
-    values: ChainMap[str, Value] = field(default_factory=ChainMap)
-    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of the enclosing function's call
-    prefix: str = ""
-    depth: int = 0
-
-    def load(self, graph: onnx.GraphProto) -> None:
-        if graph.sparse_initializer:
-            raise DataError("it has sparse weights, which must be saved as dense ones")
-        for tensor in graph.initializer:
-            try:
-                self.values[tensor.name] = Known.stored(numpy_helper.to_array(tensor), tensor.name)
-            except _INVALID as error:
-                raise DataError(f"the weight {tensor.name!r} is damaged ({error})") from None
-
-    def get(self, name: str) -> Value:
-        if name and name not in self.values:
-            raise DataError(f"the tensor {name!r} is used, but no node, input or weight gives it")
-        return self.values[name] if name else None
-
-    def run_subgraph(self, graph: onnx.GraphProto, inputs: Sequence[Value], label: str) -> list[Value]:
-        """Lower a branch or a loop's body in place. Raises Incomplete if a node in it was refused."""
-        inner = replace(self, values=self.values.new_child(), prefix=f"{label}/", depth=self.depth + 1)
-        inner.load(graph)
-        inner.values.update(zip((value.name for value in graph.input), inputs))
-        results = self.walk.run(graph.node, [value.name for value in graph.output], inner)
-        if any(isinstance(value, Missing) for value in results):
-            raise Incomplete
-        return results
-
-
-class Incomplete(Exception):
-    """A node cannot be lowered because of a problem that has been noted already."""
+MAX_READ_BYTES = 2**28  # of weights in files, that folding may bring into memory in all
 
 
 class Walk:
     """Lowers into the current graph, and notes what it cannot."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.problems: list[Problem] = []
-        self.notes: list[Problem] = []  # differences from ONNX that the user should know of
-        self.tensors: dict[str, tuple[bF.Tensor, Node]] = {}  # by the main graph's names, with the source node
-        self.unchecked = 0  # nodes whose inputs a problem left unknown
+    def __init__(self, model: onnx.ModelProto, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.tensors: dict[str, tuple[bF.Tensor, SourceNode]] = {}  # by the main graph's names, with the source node
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._declared = {value.name: value.type for value in (*model.graph.value_info, *model.graph.output)}
         self._uses = Counter(name for node in model.graph.node for name in reads(node))
-        self._nodes = self._folded_bytes = 0
+        self._read_bytes = self._folded_bytes = 0
 
     def run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope) -> list[Value]:
         if scope.depth > MAX_DEPTH:
             raise TooLarge(f"its functions and subgraphs nest more than {MAX_DEPTH} deep, or call themselves")
-        self.spend(1, scope.prefix)
+        self.ledger.spend(1, scope.prefix)
         for proto in running_order(nodes, outputs):
             self._visit(proto, scope)
         return [scope.get(name) for name in outputs]
 
-    @property
-    def _size(self) -> np.ndarray:
-        return np.array([self._nodes, len(bF.get_builder().model.nodes)])
-
-    def spend(self, nodes: int, label: str, ahead: Any = 0) -> None:
-        """Count nodes read against the limit, with room for `ahead` more."""
-        self._nodes += nodes
-        if (self._size + ahead).max() > MAX_NODES:
-            raise TooLarge(f"it unrolls to more than {MAX_NODES:,} nodes at {label!r}. Use shorter loops or sequences")
-
-    def steps(self, count: int, label: str) -> Iterator[int]:
-        """`range(count)` for unrolling. It refuses as soon as one step shows that the rest would be too many."""
-        for step in range(count):
-            before = self._size
-            yield step
-            self.spend(0, label, (self._size - before) * float(count - 1 - step) if step else 0)
-
-    @contextmanager
-    def noting(self, subject: str, place: str) -> Iterator[None]:
-        """Turn a refusal in the block into a problem."""
-        try:
-            yield
-        except Incomplete:
-            pass
-        except Refusal as refusal:
-            self.problems.append(Problem(subject, refusal.reason, refusal.remedy, (place,)))
-        except DataError:
-            raise
-        except _INVALID as error:
-            remedy = "Check the input shapes, and that ONNX Runtime runs the model with them."
-            self.problems.append(Problem(subject, str(error).rstrip("."), remedy, (place,)))
-
     def _visit(self, proto: onnx.NodeProto, scope: Scope) -> None:
         label = scope.prefix + _label(proto)
-        self.spend(1, label)
+        self.ledger.spend(1, label)
         inputs = [scope.get(name) for name in proto.input]
         scope.values.update(dict.fromkeys(proto.output, Missing()))
         node = None
-        with self.noting(".".join(filter(None, (proto.domain, proto.op_type))), label):
+        with self.ledger.noting(".".join(filter(None, (proto.domain, proto.op_type))), label):
             proto = _with_attributes(proto, scope.attributes)
-            node = replace(Node.from_onnx(proto), name=label)
+            node = SourceNode.of(proto, label)
             with bF.get_builder().settings(node.settings):
                 results = self._lower(Context(node, label, scope), proto, inputs)
             if any(node.outputs[len(results) :]):
@@ -150,7 +70,7 @@ class Walk:
         if node is not None and any(isinstance(value, bF.Tensor) for value in inputs):
             self._stand_in(node, inputs, scope)
 
-    def _stand_in(self, node: Node, inputs: Sequence[Value], scope: Scope) -> None:
+    def _stand_in(self, node: SourceNode, inputs: Sequence[Value], scope: Scope) -> None:
         """Give a refused node's outputs their shapes if those can be told, so that later nodes are checked too."""
         for name, inferred in zip(node.outputs, infer_outputs(node, inputs, scope.opset)):
             info: Info | None = inferred or info_of(self._declared.get(name, onnx.TypeProto()))
@@ -162,11 +82,11 @@ class Walk:
         function = self._functions.get((proto.domain, proto.op_type, proto.overload))
         if function is not None:
             return self._call(function, context, proto, inputs)
-        rule = None if node.domain else rule_for(node.op, context.opset)
+        rule = rule_for(f"{node.domain}.{node.op}".lstrip("."), context.opset)
         schema = None if rule else schema_with_body(node, context.opset)
         supported = rule or schema or _is_custom(node)
         if any(isinstance(value, Missing) for value in inputs):
-            self.unchecked += 1
+            self.ledger.unchecked += 1
             raise Incomplete if supported else rules.refusal(node)
         folded = None if node.domain else self._fold(context, inputs)
         if folded is not None:
@@ -188,11 +108,16 @@ class Walk:
         is_weight = any(value.is_weight for value in known)
         if node.op == "Transpose" and is_weight and self._uses[node.inputs[0]] > 1:
             return None  # a tied weight, which folding would store twice
-        arrays = fold(node, inputs, context.opset)
+        unread = sum(value.contents.nbytes for value in known if isinstance(value.contents, Weight))
+        may_read = self._read_bytes + unread <= MAX_READ_BYTES and all(map(has_values, known))
+        arrays = fold(node, inputs, context.opset, may_read)
         if arrays is None:
             return None
+        if isinstance(arrays[0], Weight):
+            return [Known(arrays[0], node.outputs[0], is_weight)]
+        self._read_bytes += unread
         copied = sum(array.nbytes for array in arrays if 0 not in array.strides)
-        self._folded_bytes += max(copied - sum(value.array.nbytes for value in known if value.is_weight), 0)
+        self._folded_bytes += max(copied - sum(value.contents.nbytes for value in known if value.is_weight), 0)
         if self._folded_bytes > MAX_FOLDED_BYTES:
             raise TooLarge(f"its constants fold to more than {MAX_FOLDED_BYTES // 2**20:,} MiB by {context.label!r}")
         return [Known(np.asarray(array), name, is_weight) for name, array in zip(node.outputs, arrays)]
@@ -203,7 +128,9 @@ class Walk:
         values = {**dict.fromkeys(function.input), **dict(zip(function.input, inputs))}
         attributes = {item.name: item for item in (*function.attribute_proto, *call.attribute)}
         opset = opset_of(function.opset_import, context.opset)
-        scope = Scope(self, opset, ChainMap(values), attributes, f"{context.label}/", context.scope.depth + 1)
+        scope = Scope(
+            self.ledger, self.run, opset, ChainMap(values), attributes, f"{context.label}/", context.scope.depth + 1
+        )
         return self.run(
             function.node, [inner if outer else "" for inner, outer in zip(function.output, call.output)], scope
         )
@@ -234,7 +161,7 @@ def _with_attributes(proto: onnx.NodeProto, given: Mapping[str, onnx.AttributePr
     return bound
 
 
-def _is_custom(node: Node) -> bool:
+def _is_custom(node: SourceNode) -> bool:
     from ipu import custom_ops
 
     return node.domain == GRAPHCORE or (bool(node.domain) and custom_ops.folder_of(node.domain, node.op) is not None)
@@ -244,6 +171,6 @@ def _pass_through(context: Context, inputs: Iterable[Value]) -> list[bF.Tensor]:
     node, tensors = context.node, [None if value is None else tensor_of(value) for value in inputs]
     with bF.name_scope(context.label):
         try:
-            return emit_many(node.op, tensors, context.outputs, node.domain, **node.own_attrs)
+            return emit_many(node.op, tensors, context.outputs, node.domain, **node.attrs)
         except UnknownShape:
             raise rules.refusal(node) from None

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from dataclasses import replace
 from typing import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ipu.builder.ir import GRAPHCORE, IPU_NUMBER, PIPELINE_STAGE, Model, Node
 from ipu.compiler.importer.model import lower
+from ipu.compiler.importer.reading import Original
+from ipu.compiler.passes.freeze import detach
+from ipu.compiler.planning.stages import spread
+from ipu.ir.graph import GRAPHCORE, IPU_NUMBER, PIPELINE_STAGE, Graph, Module, Node, Value
+from ipu.ir.record import assignment
+from ipu.ir.weights import InMemory
 from ipu.sim.poptorch.errors import require
 from ipu.sim.poptorch.tracing import OUTSIDE, SCOPE, Trace
 
@@ -21,36 +24,36 @@ _BLOCK, _DROPOUT = "__block", "__dropout"  # the importer hands such attributes 
 
 def to_popart(
     proto: onnx.ModelProto, trace: Trace, weights: Mapping[str, np.ndarray], trained: Collection[str], name: str
-) -> tuple[Model, dict[str, str]]:
+) -> tuple[Module, dict[str, str]]:
     """The model, and its tensor for each input and weight that it uses. Its outputs are those of the module."""
     _annotate(proto.graph)
-    graph = lower(proto, None, name).require()
-    fetches, feeds = graph.subgraphs["default"]
-    model, ids = graph.model, {key: tensor.name for key, tensor in feeds.items()}
-    results = [fetches[output.name].name for output in proto.graph.output]
+    imported = lower(Original(proto, name)).require()
+    (fetches, feeds), module = imported.subgraphs["default"], imported.module
+    graph, values = module.graph, {key: tensor.ir for key, tensor in feeds.items()}
+    results = [fetches[output.name].ir for output in proto.graph.output]
     count = len(results) - len(trace.assigned)
-    model.nodes = [_as_dropout(node) if _DROPOUT in node.attrs else node for node in model.nodes]
-    model.constants.update(model.variables)  # tensors that are neither parameters nor buffers
-    model.variables = {ids[key]: array for key, array in weights.items() if key in ids}
-    model.inputs = [tensor for tensor in model.inputs if tensor not in model.variables]
+    for node in (node for node in graph.walk() if _DROPOUT in node.attrs):
+        node.op, node.domain, node.attrs["ratio"] = "Dropout", "", node.attrs.pop(_DROPOUT)
+    for value in module.variables:  # tensors that are neither parameters nor buffers
+        value.is_variable = False
+    module.variables = [values[key] for key in weights if key in values]
+    for key in weights.keys() & values.keys():
+        values[key].weight, values[key].is_variable = InMemory(weights[key]), True
+    graph.inputs = [value for value in graph.inputs if not value.is_variable]
     if trace.training:
-        _detach(model, [ids[key] for key in weights if key in ids and key not in trained])
-
-    def add(op: str, domain: str, inputs: list[str], output: str) -> str:
-        model.nodes.append(Node(op, inputs, [output], {}, domain))
-        model.info[output] = model.info[inputs[0]]
-        return output
-
+        detach(graph, {values[key] for key in weights if key in values and key not in trained})
     # Each output gets a tensor of its own, even one that is a constant, an input or another output.
-    outputs = [add("Identity", "", [tensor], f"output/{index}") for index, tensor in enumerate(results[:count])]
+    graph.outputs = [Value(f"output/{index}", value.info) for index, value in enumerate(results[:count])]
+    graph.nodes += (Node("Identity", [value], [output]) for value, output in zip(results, graph.outputs))
     stores = [
-        add("CopyVarUpdate", GRAPHCORE, [ids[key], value], f"{key}/assigned")
-        for key, value in zip(trace.assigned, results[count:])
-        if key in ids
+        assignment(values[key], value, {}) for key, value in zip(trace.assigned, results[count:]) if key in values
     ]
-    model = model.prune(outputs, stores)
-    _place(model, trace.places)
-    return model, {key: tensor for key, tensor in ids.items() if tensor in model.info}
+    graph.nodes += stores
+    graph.effects = [node.outputs[0] for node in stores]
+    module.prune()
+    _place(graph, trace.places)
+    used = {*graph.inputs, *module.variables}
+    return module, {key: value.name for key, value in values.items() if value in used}
 
 
 def _annotate(graph: onnx.GraphProto) -> None:
@@ -68,52 +71,28 @@ def _annotate(graph: onnx.GraphProto) -> None:
             del node.input[1:], node.output[1:]
 
 
-def _as_dropout(node: Node) -> Node:
-    attrs = {"ratio" if key == _DROPOUT else key: value for key, value in node.attrs.items()}
-    return replace(node, op="Dropout", domain="", attrs=attrs)
-
-
-def _detach(model: Model, frozen: Sequence[str]) -> None:
-    renamed = {name: f"{name}/frozen" for name in frozen}
-    model.info.update({new: model.info[old] for old, new in renamed.items()})
-    model.nodes = [
-        *(Node("Detach", [old], [new], {}, GRAPHCORE) for old, new in renamed.items()),
-        *(replace(node, inputs=[renamed.get(name, name) for name in node.inputs]) for node in model.nodes),
-    ]
-
-
-def _place(model: Model, places: Sequence[tuple[int, int]]) -> None:
-    """A node of no block goes with the latest node that it reads, or else the earliest that reads it."""
-    homes: dict[Node, tuple[int, int]] = {}
-    made_in: dict[str, tuple[int, int]] = {}
-    for node in model.nodes:
-        sources = (made_in[name] for name in node.inputs if name in made_in)
-        home = places[node.attrs.pop(_BLOCK)] if _BLOCK in node.attrs else max(sources, default=None)
+def _place(graph: Graph, places: Sequence[tuple[int, int]]) -> None:
+    given = {node: places[node.attrs[_BLOCK]] for node in graph.nodes if _BLOCK in node.attrs}
+    for node, home in given.items():
         require(home != OUTSIDE, f"No active Block for {node}: once a `with Block()` has ended, each op needs another")
-        if home:
-            homes[node] = home
-            made_in.update(dict.fromkeys(filter(None, node.outputs), home))
-    readers: dict[str, list[tuple[int, int]]] = defaultdict(list)
-    first = min(homes.values(), default=(0, 0))
-    for node in reversed(model.nodes):
-        homes.setdefault(node, min((home for name in node.outputs for home in readers[name]), default=first))
-        for name in filter(None, node.inputs):
-            readers[name].append(homes[node])
+    homes = spread(graph.nodes, given, min(given.values(), default=(0, 0)))
     stages = sorted({stage for stage, _ in homes.values()})
     for node, (stage, ipu) in homes.items():
-        node.attrs.update({PIPELINE_STAGE: stages.index(stage), IPU_NUMBER: ipu})
+        for each in node.walk():
+            each.attrs.pop(_BLOCK, None)
+            each.attrs.update({PIPELINE_STAGE: stages.index(stage), IPU_NUMBER: ipu})
 
 
-def final_loss(model: Model) -> str:
+def final_loss(graph: Graph) -> str:
     """The one loss that no other loss is computed from."""
     losses = []
-    feeding: set[str] = set()
-    for node in reversed(model.nodes):
+    feeding: set[Value] = set()
+    for node in reversed(graph.nodes):
         feeds_a_loss = not feeding.isdisjoint(node.outputs)
         if node.op == "IdentityLoss" and not feeds_a_loss:
-            losses.append(node.outputs[0])
+            losses.append(node.outputs[0].name)
         if node.op == "IdentityLoss" or feeds_a_loss:
-            feeding.update(filter(None, node.inputs))
+            feeding.update(node.reads)
     require(losses, "Couldn't find a loss in the graph. Return one of torch's losses, or poptorch.identity_loss(...).")
     require(len(losses) == 1, "Multiple independent losses found. Wrap their sum in poptorch.identity_loss.")
     return losses[0]

@@ -9,7 +9,7 @@ from typing import Any, Callable, ContextManager, Mapping, Sequence
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ipu.builder.ir import GRAPHCORE
+from ipu.ir.graph import GRAPHCORE
 from ipu.sim.poptorch.enums import MatMulSerializationMode
 from ipu.sim.poptorch.errors import BadValue, FailedAssertion, require
 from ipu.sim.poptorch.tracing import OUTSIDE, active, mark, reduced

@@ -8,9 +8,10 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 import torch
 
-from ipu.builder.ir import IPU_NUMBER
 from ipu.ir.dtypes import convert
-from ipu.sdk import MAX_IPUS
+from ipu.ir.graph import IPU_NUMBER
+from ipu.ir.serde import to_onnx
+from ipu.sdk import MAX_IPUS, TILES
 from ipu.sim import popart
 from ipu.sim.poptorch import lowering, optim
 from ipu.sim.poptorch.enums import ConnectionType, OutputMode
@@ -23,7 +24,7 @@ from ipu.sim.poptorch.tracing import OUTSIDE, Trace, as_weight
 def _device(options: Options, ipus: int) -> popart.DeviceInfo:
     manager = popart.DeviceManager()
     if options.use_model:
-        return manager.createIpuModelDevice({"numIPUs": ipus, "tilesPerIPU": 1472})
+        return manager.createIpuModelDevice({"numIPUs": ipus, "tilesPerIPU": TILES})
     rounded = 1 << (ipus - 1).bit_length()
     if options.connection_type == ConnectionType.Never:
         return manager.createOfflineIPUDevice({"numIPUs": rounded})
@@ -85,7 +86,7 @@ class Program:
         proto = trace.record(module, arguments, state)
         weights = {name: _array(name, tensor) for name, tensor in state.items()}
         model, self._ids = lowering.to_popart(proto, trace, weights, trained, type(module).__name__)
-        self.result, self._outputs = trace.result, model.outputs
+        self.result, self._outputs = trace.result, [value.name for value in model.graph.outputs]
         self._trained = {id(state[name]): self._ids[name] for name in trained if name in self._ids}
         self.changing = [name for name in (*trained, *trace.assigned) if name in self._ids]
         require(
@@ -97,12 +98,12 @@ class Program:
         pipelined = not isinstance(options._execution_strategy, ShardedExecution)
         if pipelined:
             _check_depth(options, trace)
-        ipus = len({node.attrs[IPU_NUMBER] for node in model.nodes})
+        ipus = len({node.attrs[IPU_NUMBER] for node in model.graph.nodes})
         period = [options.output_return_period] if options.output_mode == OutputMode.EveryN else []
         anchors = popart.AnchorReturnType(options.output_mode.name, *period)
         common: dict[str, Any] = {
-            "fnModel": model.to_onnx().SerializeToString(),
-            "dataFlow": popart.DataFlow(options.device_iterations, model.outputs, anchors),
+            "fnModel": to_onnx(model).SerializeToString(),
+            "dataFlow": popart.DataFlow(options.device_iterations, self._outputs, anchors),
             "deviceInfo": _device(options, ipus * options.replication_factor),
             "userOptions": _session_options(options, ipus, pipelined),
         }
@@ -110,7 +111,7 @@ class Program:
         if optimizer is None:
             self._session = popart.InferenceSession(**common)
         else:
-            loss, converted = lowering.final_loss(model), optimizer.for_weights(self._trained)
+            loss, converted = lowering.final_loss(model.graph), optimizer.for_weights(self._trained)
             self._session = popart.TrainingSession(loss=loss, optimizer=converted, **common)
         self._session.prepareDevice()
         if options.random_seed is not None:
@@ -145,7 +146,7 @@ class Program:
 
     def _write(self, arrays: Mapping[str, np.ndarray]) -> None:
         """All variables go to the device together, so the others are fetched first."""
-        others = self._read([name for name in self._session._host_weights if name not in arrays])
+        others = self._read([name for name in self._session._variables if name not in arrays])
         self._session.writeWeights(popart.PyWeightsIO({**{k: v.numpy() for k, v in others.items()}, **arrays}))
         self._session.weightsFromHost()
 

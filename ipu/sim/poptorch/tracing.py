@@ -16,8 +16,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from ipu.builder.ir import GRAPHCORE
 from ipu.compiler.importer.pytorch import mend_exporter
+from ipu.ir.graph import GRAPHCORE
 from ipu.sim.errors import NotSimulated
 from ipu.sim.poptorch.errors import Error, require
 from ipu.sim.poptorch.strategies import PipelinedExecution

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ipu.builder.ir import Node
 from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.reading import SourceNode
 from ipu.compiler.importer.rules import (  # noqa: F401
     attention,
     control,
@@ -27,7 +27,7 @@ _DATA_DEPENDENT = {
 }
 
 
-def refusal(node: Node) -> Refusal:
+def refusal(node: SourceNode) -> Refusal:
     """Why a node with no rule is refused."""
     if node.domain == "com.microsoft":
         return Refusal("it is ONNX Runtime's own op", "Use the model as it was before ONNX Runtime optimised it.")

@@ -1,9 +1,8 @@
 """Attention and rotary embeddings. They have rules of their own because a pod's onnx predates both."""
 
-from __future__ import annotations
-
 import functools
 import math
+from typing import List, Optional, Tuple, Union
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from ipu.compiler.importer.registry import choose, lowering
 from ipu.compiler.importer.values import plain_dtype
 
 
-def _split_heads(x: Tensor, heads: int | None) -> Tensor:
+def _split_heads(x: Tensor, heads: Optional[int]) -> Tensor:
     """[B, S, H * D] to [B, H, S, D]."""
     if x.ndim == 4:
         return x
@@ -29,7 +28,7 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
     return bF.broadcast_to(x[:, :, None], [batch, groups, heads // groups, *rest]).reshape([batch, heads, *rest])
 
 
-def _bias(scores: Tensor, mask: Tensor | None, visible: list[Tensor]) -> Tensor | None:
+def _bias(scores: Tensor, mask: Optional[Tensor], visible: List[Tensor]) -> Optional[Tensor]:
     """What is added to the scores: the float mask, with -inf wherever a query may not look."""
     bias = None
     if mask is not None:
@@ -49,24 +48,24 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None = None,
-    past_key: Tensor | None = None,
-    past_value: Tensor | None = None,
-    lengths: Tensor | None = None,
+    mask: Optional[Tensor] = None,
+    past_key: Optional[Tensor] = None,
+    past_value: Optional[Tensor] = None,
+    lengths: Optional[Tensor] = None,
     *,
     is_causal: int = 0,
-    q_num_heads: int | None = None,
-    kv_num_heads: int | None = None,
-    scale: float | None = None,
+    q_num_heads: Optional[int] = None,
+    kv_num_heads: Optional[int] = None,
+    scale: Optional[float] = None,
     softcap: float = 0.0,
-    softmax_precision: int | None = None,
+    softmax_precision: Optional[int] = None,
     qk_matmul_output_mode: int = 0,
     left_window_size: int = -1,
     right_window_size: int = -1,
-) -> tuple[Tensor, ...]:
+) -> Tuple[Tensor, ...]:
     q, k, v = _split_heads(query, q_num_heads), _split_heads(key, kv_num_heads), _split_heads(value, kv_num_heads)
     _, heads, count, depth = q.shape
-    offset: Tensor | int = 0  # the position of the first query among the keys
+    offset: Union[Tensor, int] = 0  # the position of the first query among the keys
     if past_key is not None and past_value is not None:
         k, v, offset = bF.concat([past_key, k], 2), bF.concat([past_value, v], 2), past_key.shape[2]
     keys, visible = bF.arange(k.shape[2]), []
@@ -100,7 +99,7 @@ def rotary_embedding(
     x: Tensor,
     cos: Tensor,
     sin: Tensor,
-    positions: Tensor | None = None,
+    positions: Optional[Tensor] = None,
     *,
     interleaved: int = 0,
     num_heads: int = 0,

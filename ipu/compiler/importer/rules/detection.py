@@ -1,6 +1,6 @@
 """RoiAlign and NonMaxSuppression."""
 
-from __future__ import annotations
+from typing import Optional, Union
 
 import numpy as np
 
@@ -19,13 +19,13 @@ def roi_align(
     batch_indices: Tensor,
     *,
     context: Context,
-    coordinate_transformation_mode: str | None = None,
+    coordinate_transformation_mode: Optional[str] = None,
     mode: str = "avg",
     output_height: int = 1,
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-) -> Tensor | np.ndarray:
+) -> Union[Tensor, np.ndarray]:
     """PopART's own op never shifts by half a pixel, and has other defaults."""
     choose("mode", mode, {"avg": None})
     shift = coordinate_transformation_mode or ("half_pixel" if context.opset >= 16 else "output_half_pixel")
@@ -46,11 +46,11 @@ def non_max_suppression(
     scores: Tensor,
     max_output_boxes_per_class: int = 0,
     iou_threshold: float = 0.0,
-    score_threshold: float | None = None,
+    score_threshold: Optional[float] = None,
     *,
     context: Context,
     center_point_box: int = 0,
-) -> Tensor | np.ndarray:
+) -> Union[Tensor, np.ndarray]:
     """ONNX's rows of (batch, class, box) in ONNX's order, then rows of -1 up to the most there could be."""
     batch, classes, count = scores.shape
     most = min(max_output_boxes_per_class, count)
@@ -69,7 +69,7 @@ def non_max_suppression(
     total = batch * classes * most
     reason = f"its result is padded with rows of -1 to the fixed shape [{total}, 3]"
     remedy = "Drop those rows, and whatever the model gathers with them, on the host."
-    context.scope.walk.notes.append(Problem("NonMaxSuppression", reason, remedy, (context.label,)))
+    context.scope.ledger.notes.append(Problem("NonMaxSuppression", reason, remedy, (context.label,)))
 
     owners = np.stack(np.unravel_index(np.arange(total) // most, (batch, classes)), 1)
     rows = bF.concat([owners, kept.indices.reshape([total, 1])], 1)

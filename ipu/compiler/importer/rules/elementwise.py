@@ -1,31 +1,29 @@
 """Arithmetic, logic, activations, casts and random numbers."""
 
-from __future__ import annotations
-
 import functools
-from typing import Any, Callable
+from typing import Any, Callable, Dict, Optional, Tuple, Union
 
 import numpy as np
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.builder.ir import GRAPHCORE
 from ipu.builder.ops.elementwise import arithmetic, widen
 from ipu.builder.tensor import emit
 from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.registry import Context, Ints, choose, lowering
 from ipu.compiler.importer.values import Known, Value, plain_dtype, tensor_of
 from ipu.ir.dtypes import device_dtype, onnx_code
+from ipu.ir.graph import GRAPHCORE
 
 # Ops that mean just what a bF op does. With more than two inputs, they are applied from the left.
-_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+_UNARY: Dict[str, Callable[[Tensor], Tensor]] = {
     **{op: getattr(bF, op.lower()) for op in ("Acos", "Asin", "Atan", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh")},
     **{op: getattr(bF, op.lower()) for op in ("Ceil", "Floor", "Round", "Erf", "Exp", "Expm1", "Log", "Log1p")},
     **{op: getattr(bF, op.lower()) for op in ("IsNaN", "Reciprocal", "Relu", "Sigmoid", "Softplus", "Sqrt")},
     "Not": bF.logical_not,
     "Mish": lambda x: x * bF.tanh(bF.softplus(x)),
 }
-_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_BINARY: Dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     **{"Add": bF.add, "Sum": bF.add, "Sub": bF.sub, "Mul": bF.mul, "Max": bF.maximum, "Min": bF.minimum},
     **{"And": bF.logical_and, "Or": bF.logical_or, "Xor": bF.logical_xor},
     **{"Less": bF.less, "LessOrEqual": bF.less_equal, "Greater": bF.greater, "GreaterOrEqual": bF.greater_equal},
@@ -123,7 +121,7 @@ def bit_shift(x: Tensor, by: Tensor, *, direction: str) -> Tensor:
 
 
 @lowering("IsInf")
-def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Value | np.ndarray:
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Union[Value, np.ndarray]:
     if detect_negative and detect_positive:
         return bF.isinf(x)
     if detect_negative or detect_positive:
@@ -132,7 +130,7 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 
 @lowering("Clip")
-def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
+def clip(x: Tensor, min: Optional[Tensor] = None, max: Optional[Tensor] = None) -> Tensor:
     # Before opset 11 the bounds are attributes, and so arrive as numbers.
     low, high = (bound.value if isinstance(bound, Tensor) else bound for bound in (min, max))
     if x.dtype.kind == "f" and low is not None and high is not None and low <= high:
@@ -197,7 +195,7 @@ def identity(x: Value) -> Value:
 
 
 @lowering("Dropout")
-def dropout(x: Value, ratio: Value = None, training_mode: bool = False, *, seed: int = 0) -> tuple[Any, ...]:
+def dropout(x: Value, ratio: Value = None, training_mode: bool = False, *, seed: int = 0) -> Tuple[Any, ...]:
     if training_mode and not (isinstance(ratio, Known) and not ratio.array):
         raise Refusal("it is in training mode", "Call model.eval() before exporting.")
     return x, np.broadcast_to(True, x.shape)  # type: ignore[union-attr]
@@ -207,7 +205,7 @@ def dropout(x: Value, ratio: Value = None, training_mode: bool = False, *, seed:
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     dtype = plain_dtype(to)
     if isinstance(x, Known) and x.dtype.kind in "biufV" and x.dtype.names is None:  # such as bfloat16 weights
-        return Known(x.array.astype(dtype), x.name, x.is_weight)
+        return Known(x.contents.astype(dtype), x.name, x.is_weight)
     x = tensor_of(x)
     return x != 0 if dtype.kind == "b" and x.dtype.kind == "f" else bF.cast(x, dtype)
 
@@ -222,13 +220,13 @@ def random(
     like: Value = None,
     *,
     context: Context,
-    shape: Ints | None = None,
-    dtype: int | None = None,
-    seed: float | None = None,
-    mean: float | None = None,
-    scale: float | None = None,
-    low: float | None = None,
-    high: float | None = None,
+    shape: Optional[Ints] = None,
+    dtype: Optional[int] = None,
+    seed: Optional[float] = None,
+    mean: Optional[float] = None,
+    scale: Optional[float] = None,
+    low: Optional[float] = None,
+    high: Optional[float] = None,
 ) -> Tensor:
     if seed is not None:
         raise Refusal("it has a seed of its own, and PopART seeds a whole session", "Remove the attribute.")

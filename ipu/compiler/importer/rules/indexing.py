@@ -1,15 +1,12 @@
 """Gathers and scatters. PopART reads indices as unsigned, so negative ones are wrapped first."""
 
-from __future__ import annotations
-
 import math
+from typing import Optional, Tuple
 
 import numpy as np
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.builder.inference import normalize_axis
-from ipu.builder.ir import GRAPHCORE
 from ipu.builder.ops.elementwise import widen
 from ipu.builder.ops.indexing import wrap_indices
 from ipu.builder.tensor import emit
@@ -17,6 +14,8 @@ from ipu.compiler.importer.registry import Context, choose, lowering
 from ipu.compiler.importer.rules.elementwise import where
 from ipu.compiler.importer.rules.shapes import along, on_axis
 from ipu.compiler.importer.values import check_size
+from ipu.ir.graph import GRAPHCORE
+from ipu.ir.inference import normalize_axis
 
 
 @lowering("Gather")
@@ -45,7 +44,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return emit("Gather", bF.flatten(x, 0, depth - 1), rows, axis=0)
 
 
-def _row_numbers(indices: Tensor, sizes: tuple[int, ...]) -> Tensor:
+def _row_numbers(indices: Tensor, sizes: Tuple[int, ...]) -> Tensor:
     """From coordinates [..., k] to positions in the first k axes, flattened."""
     if len(sizes) != indices.shape[-1]:
         raise ValueError(f"its indices have {indices.shape[-1]} coordinates, for {len(sizes)} axes")
@@ -98,7 +97,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
 
 @lowering("TensorScatter")
 def tensor_scatter(
-    cache: Tensor, update: Tensor, write_indices: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+    cache: Tensor, update: Tensor, write_indices: Optional[Tensor] = None, *, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
     axis = normalize_axis(axis, cache.ndim)
     starts = bF.zeros([1], "int32") if write_indices is None else write_indices
@@ -120,7 +119,7 @@ def one_hot(indices: Tensor, depth: int, values: Tensor, *, context: Context, ax
 
 
 @lowering("Compress")
-def compress(x: Tensor, condition: np.ndarray, *, axis: int | None = None) -> Tensor:
+def compress(x: Tensor, condition: np.ndarray, *, axis: Optional[int] = None) -> Tensor:
     return bF.gather(bF.reshape(x, [-1]) if axis is None else x, np.flatnonzero(condition), axis or 0)
 
 

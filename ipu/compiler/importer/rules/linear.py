@@ -1,17 +1,16 @@
 """Matrix products, Einsum and Fourier transforms."""
 
-from __future__ import annotations
-
 import math
 import re
+from typing import List, Optional, Set, Tuple
 
 import numpy as np
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.builder.inference import normalize_axis
 from ipu.compiler.importer.registry import Context, lowering
 from ipu.compiler.importer.values import check_size
+from ipu.ir.inference import normalize_axis
 
 
 @lowering("MatMul")
@@ -28,7 +27,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def gemm(
     a: Tensor,
     b: Tensor,
-    c: Tensor | None = None,
+    c: Optional[Tensor] = None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
@@ -47,7 +46,7 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * (int(factor) if x.dtype.kind != "f" and factor.is_integer() else factor)
 
 
-def _letters(term: str, rank: int) -> list[str]:
+def _letters(term: str, rank: int) -> List[str]:
     """A term's axes. Those of an ellipsis are numbered from the right, as broadcasting lines them up."""
     if not re.fullmatch(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*", term):
         raise ValueError(f"{term!r} is not a term of an Einsum equation")
@@ -56,14 +55,14 @@ def _letters(term: str, rank: int) -> list[str]:
     return [*before, *map(str, range(hidden, 0, -1)), *after]
 
 
-def _arrange(x: Tensor, axes: list[str], *groups: list[str]) -> Tensor:
+def _arrange(x: Tensor, axes: List[str], *groups: List[str]) -> Tensor:
     """One axis for each group of letters."""
     sizes = dict(zip(axes, x.shape))
     x = bF.transpose(x, [axes.index(letter) for group in groups for letter in group])
     return bF.reshape(x, [math.prod(sizes[letter] for letter in group) for group in groups])
 
 
-def _simplify(x: Tensor, axes: list[str], needed: set[str]) -> tuple[Tensor, list[str]]:
+def _simplify(x: Tensor, axes: List[str], needed: Set[str]) -> Tuple[Tensor, List[str]]:
     """Take diagonals, sum the axes that nothing later needs, and drop those of size 1, which broadcast."""
     for letter in dict.fromkeys(axes):
         places = [place for place, other in enumerate(axes) if other == letter]
@@ -119,8 +118,8 @@ def _fourier(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
 @lowering("DFT")
 def dft(
     x: Tensor,
-    dft_length: int | None = None,
-    axis: int | None = None,
+    dft_length: Optional[int] = None,
+    axis: Optional[int] = None,
     *,
     context: Context,
     inverse: int = 0,
@@ -133,7 +132,12 @@ def dft(
 
 @lowering("STFT")
 def stft(
-    signal: Tensor, frame_step: int, window: Tensor | None = None, frame_length: int | None = None, *, onesided: int = 1
+    signal: Tensor,
+    frame_step: int,
+    window: Optional[Tensor] = None,
+    frame_length: Optional[int] = None,
+    *,
+    onesided: int = 1,
 ) -> Tensor:
     signal = signal[..., None] if signal.ndim == 2 else signal  # as torch exports it
     length = frame_length or (signal.shape[1] if window is None else len(window))

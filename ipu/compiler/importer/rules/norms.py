@@ -1,14 +1,13 @@
 """Normalisations. Those that PopLibs has in one call go to it."""
 
-from __future__ import annotations
-
 import math
+from typing import Optional, Tuple
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.builder.inference import normalize_axis
 from ipu.builder.tensor import emit
 from ipu.compiler.importer.registry import Context, choose, lowering
+from ipu.ir.inference import normalize_axis
 
 
 @lowering("BatchNormalization")
@@ -23,9 +22,9 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> tuple[Tensor, ...]:
+) -> Tuple[Tensor, ...]:
     y = x if spatial and x.ndim > 1 else bF.reshape(x, [len(x), -1])
-    running: tuple[Tensor, ...] = ()
+    running: Tuple[Tensor, ...] = ()
     if training_mode:
         others = [0, *range(2, y.ndim)]
         stored, (mean, variance) = (mean, variance), (f(bF.cast(y, mean.dtype), others) for f in (bF.mean, bF.var))
@@ -52,13 +51,13 @@ def group_normalization(
 def layer_normalization(
     x: Tensor,
     scale: Tensor,
-    bias: Tensor | None = None,
+    bias: Optional[Tensor] = None,
     *,
     context: Context,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> tuple[Tensor, ...]:
+) -> Tuple[Tensor, ...]:
     axis = normalize_axis(axis, x.ndim)
     rows, tail = bF.flatten(x, axis), x.shape[axis:]
     if all(v is None or (v.size == math.prod(tail) and v.shape[-len(tail) :] == tail) for v in (scale, bias)):

@@ -1,20 +1,18 @@
 """Quantised ops. An IPU has no integer matrix units, so these give the same numbers but no speed."""
 
-from __future__ import annotations
-
 import functools
 import math
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 import numpy as np
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.builder.inference import normalize_axis
 from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.registry import lowering
 from ipu.compiler.importer.rules.windows import conv
 from ipu.compiler.importer.values import plain_dtype
+from ipu.ir.inference import normalize_axis
 
 # float32 sums this many products of two 9-bit differences without rounding.
 _EXACT_TERMS = 2**24 // 255**2
@@ -30,7 +28,7 @@ def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor
     return bF.reshape(values, [-1] + [1] * (x.ndim - axis - 1))
 
 
-def _saturate(y: Tensor, zero: Tensor | None, dtype: Any) -> Tensor:
+def _saturate(y: Tensor, zero: Optional[Tensor], dtype: Any) -> Tensor:
     y = bF.cast(bF.round(y))
     limits = np.iinfo(np.dtype(str(dtype)))
     return bF.cast(bF.clip(y if zero is None else y + bF.cast(zero), float(limits.min), float(limits.max)), dtype)
@@ -40,7 +38,7 @@ def _saturate(y: Tensor, zero: Tensor | None, dtype: Any) -> Tensor:
 def quantize(
     x: Tensor,
     scale: Tensor,
-    zero: Tensor | None = None,
+    zero: Optional[Tensor] = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -54,7 +52,7 @@ def quantize(
     return _saturate(y, None if zero is None else _spread(zero, x, axis, block_size), dtype)
 
 
-def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
+def _centred(x: Tensor, zero: Optional[Tensor], axis: int, block_size: int = 0) -> Tensor:
     if zero is None:
         return bF.cast(x)
     return bF.cast(x) - bF.cast(zero if zero.ndim > 1 and not block_size else _spread(zero, x, axis, block_size))
@@ -62,7 +60,13 @@ def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> 
 
 @lowering("DequantizeLinear")
 def dequantize(
-    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    x: Tensor,
+    scale: Tensor,
+    zero: Optional[Tensor] = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Tensor:
     y = _centred(x, zero, axis, block_size) * bF.cast(_spread(scale, x, axis, block_size))
     return bF.cast(y, plain_dtype(output_dtype) if output_dtype else scale.dtype)
@@ -75,7 +79,7 @@ def _exact_sum(part: Callable[[slice], Tensor], length: int, step: int) -> Tenso
 
 
 @lowering("MatMulInteger")
-def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+def matmul_integer(a: Tensor, b: Tensor, a_zero: Optional[Tensor] = None, b_zero: Optional[Tensor] = None) -> Tensor:
     a, b = _centred(a, a_zero, -2), _centred(b, b_zero, -1)
     return _exact_sum(lambda k: a[..., k] @ (b[k] if b.ndim == 1 else b[..., k, :]), a.shape[-1], _EXACT_TERMS)
 
@@ -91,7 +95,13 @@ def qlinear_matmul(
 
 @lowering("ConvInteger")
 def conv_integer(
-    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, *, group: int = 1, **window: Any
+    x: Tensor,
+    w: Tensor,
+    x_zero: Optional[Tensor] = None,
+    w_zero: Optional[Tensor] = None,
+    *,
+    group: int = 1,
+    **window: Any,
 ) -> Tensor:
     step = _EXACT_TERMS // math.prod(w.shape[2:])
     if not step:
@@ -110,7 +120,7 @@ def qlinear_conv(
     w_zero: Tensor,
     scale: Tensor,
     zero: Tensor,
-    bias: Tensor | None = None,
+    bias: Optional[Tensor] = None,
     **window: Any,
 ) -> Tensor:
     y = conv_integer(x, w, x_zero, w_zero, **window)

@@ -4,9 +4,7 @@ PopART runs a forward LSTM or GRU with the default activations. It ignores a GRU
 LSTM's last state at the longest one. So each direction is run by itself, and any other option is unrolled.
 """
 
-from __future__ import annotations
-
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 from ipu import builder as bF
 from ipu.builder import Tensor
@@ -17,7 +15,7 @@ from ipu.compiler.importer.rules.elementwise import hard_sigmoid
 from ipu.compiler.importer.rules.indexing import reverse_sequence
 
 # Each function, with the defaults of the alpha and the beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+_ACTIVATIONS: Dict[str, Tuple[Callable[..., Tensor], Tuple[float, ...]]] = {
     "relu": (bF.relu, ()),
     "tanh": (bF.tanh, ()),
     "sigmoid": (bF.sigmoid, ()),
@@ -32,7 +30,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 }
 
 
-def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
+def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> List[Activation]:
     supplies = iter(alphas), iter(betas)
 
     def bind(name: str) -> Activation:
@@ -44,11 +42,11 @@ def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Ac
 
 
 def _unroll(
-    context: Context, step: Callable[..., list[Tensor]], inputs: Tensor, state: list[Tensor], lengths: Tensor | None
-) -> list[Tensor]:
+    context: Context, step: Callable[..., List[Tensor]], inputs: Tensor, state: List[Tensor], lengths: Optional[Tensor]
+) -> List[Tensor]:
     """Every step's output [T, B, H], and the last state. Past a sequence's end, outputs are 0 and the state stays."""
     outputs = []
-    for time in context.scope.walk.steps(len(inputs), context.label):
+    for time in context.scope.ledger.steps(len(inputs), context.label):
         new = step(inputs[time], *state)
         live = None if lengths is None else lengths[:, None] > time
         outputs.append(new[0] if live is None else bF.where(live, new[0], 0))
@@ -56,7 +54,7 @@ def _unroll(
     return [bF.stack(outputs), *state]
 
 
-def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
+def _reversed(x: Tensor, lengths: Optional[Tensor]) -> Tensor:
     return bF.flip(x, 0) if lengths is None else reverse_sequence(x, lengths)
 
 
@@ -65,23 +63,23 @@ def recurrent(
     x: Tensor,
     weights: Tensor,
     recurrences: Tensor,
-    biases: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial_h: Tensor | None = None,
-    initial_c: Tensor | None = None,
-    peepholes: Tensor | None = None,
+    biases: Optional[Tensor] = None,
+    lengths: Optional[Tensor] = None,
+    initial_h: Optional[Tensor] = None,
+    initial_c: Optional[Tensor] = None,
+    peepholes: Optional[Tensor] = None,
     *,
     context: Context,
     activations: Sequence[str] = (),
     activation_alpha: Any = (),
     activation_beta: Any = (),
-    clip: float | None = None,
+    clip: Optional[float] = None,
     direction: str = "forward",
-    hidden_size: int | None = None,
+    hidden_size: Optional[int] = None,
     input_forget: int = 0,
     layout: int = 0,
     linear_before_reset: int = 0,
-) -> tuple[Tensor, ...]:
+) -> Tuple[Tensor, ...]:
     op, (_, gates, size) = context.node.op, recurrences.shape
     backwards = choose("direction", direction, {"forward": [0], "reverse": [1], "bidirectional": [0, 1]})
     x = bF.swapaxes(x, 0, layout)
@@ -104,7 +102,7 @@ def recurrent(
         inputs, own = _reversed(x, lengths) if backward else x, slice(side, side + 1)
         if plain:
             given = [inputs, weights[own], recurrences[own], biases[own], None, *(state[own] for state in states)]
-            options: dict[str, Any] = {"linear_before_reset": linear_before_reset} if op == "GRU" else {}
+            options: Dict[str, Any] = {"linear_before_reset": linear_before_reset} if op == "GRU" else {}
             y, *last = emit_many(op, given, 1 + len(states), hidden_size=size, **options)
             y, last = y[:, 0], [state[0] for state in last]
         else:

@@ -1,16 +1,14 @@
 """Reductions, running totals, extremes and softmax."""
 
-from __future__ import annotations
-
 import math
-from typing import Callable
+from typing import Callable, Dict, Optional, Tuple
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.builder.inference import normalize_axis
 from ipu.builder.ops.elementwise import arithmetic, widen
 from ipu.compiler.importer.registry import Context, Ints, lowering
 from ipu.compiler.importer.rules.shapes import along, flatten
+from ipu.ir.inference import normalize_axis
 
 
 def _mean(x: Tensor, axes: Ints, keep: bool) -> Tensor:
@@ -19,7 +17,7 @@ def _mean(x: Tensor, axes: Ints, keep: bool) -> Tensor:
     return arithmetic("Div", bF.sum(x, axes, keep), math.prod(x.shape[axis] for axis in axes))
 
 
-_REDUCTIONS: dict[str, Callable[[Tensor, Ints, bool], Tensor]] = {
+_REDUCTIONS: Dict[str, Callable[[Tensor, Ints, bool], Tensor]] = {
     "ReduceSum": bF.sum,
     "ReduceProd": bF.prod,
     "ReduceMax": lambda x, *over: (bF.any if x.dtype == bool else bF.max)(x, *over),
@@ -35,7 +33,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Ints, bool], Tensor]] = {
 
 @lowering(" ".join(_REDUCTIONS))
 def reduce(
-    x: Tensor, axes: Ints | None = None, *, context: Context, keepdims: int = 1, noop_with_empty_axes: int = 0
+    x: Tensor, axes: Optional[Ints] = None, *, context: Context, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
     axes = axes or ([] if noop_with_empty_axes else list(range(x.ndim)))
     if context.node.op in ("ReduceMax", "ReduceMin") and x.dtype.kind == "f" and not x.size:
@@ -54,7 +52,7 @@ def arg_extreme(x: Tensor, *, context: Context, axis: int = 0, keepdims: int = 1
 
 
 @lowering("TopK")
-def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Tuple[Tensor, Tensor]:
     if not k:
         nothing = x[along(normalize_axis(axis, x.ndim), slice(0))]
         return nothing, bF.cast(nothing, "int32")
@@ -88,7 +86,7 @@ _OVER_AN_AXIS = {"Softmax": bF.softmax, "LogSoftmax": bF.log_softmax, "Hardmax":
 
 
 @lowering(" ".join(_OVER_AN_AXIS))
-def softmax(x: Tensor, *, context: Context, axis: int | None = None) -> Tensor:
+def softmax(x: Tensor, *, context: Context, axis: Optional[int] = None) -> Tensor:
     function = _OVER_AN_AXIS[context.node.op]
     if context.opset < 13:  # these work over `axis` and every axis after it
         axis = normalize_axis(1 if axis is None else axis, x.ndim)

@@ -3,12 +3,10 @@
 PopART's own Resize lacks most modes, and rounds sizes and positions its own way.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Dict, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -36,7 +34,7 @@ def _crop_position(i: np.ndarray, a: Axis) -> np.ndarray:
 
 
 # Where in the input each element of the output lies.
-_POSITIONS: dict[str, Callable[[np.ndarray, Axis], np.ndarray]] = {
+_POSITIONS: Dict[str, Callable[[np.ndarray, Axis], np.ndarray]] = {
     "half_pixel": lambda i, a: (i + 0.5) / a.scale - 0.5,
     "half_pixel_symmetric": lambda i, a: (i + 0.5 - a.new / 2) / a.scale + a.old / 2 - 0.5,
     "pytorch_half_pixel": lambda i, a: (i + 0.5) / a.scale - 0.5 if a.new > 1 else i,
@@ -63,7 +61,9 @@ def _cubic_far(d: Any, a: float) -> Any:
     return ((d - 5) * d + 8) * d * a - 4 * a
 
 
-def _target(old: np.ndarray, scales: Floats | None, sizes: Ints | None, policy: str) -> tuple[np.ndarray, np.ndarray]:
+def _target(
+    old: np.ndarray, scales: Optional[Floats], sizes: Optional[Ints], policy: str
+) -> Tuple[np.ndarray, np.ndarray]:
     """The new sizes, and the scale of each axis."""
     if not sizes:
         factors = np.array(scales).reshape(len(old))
@@ -84,7 +84,7 @@ def _pick(x: Tensor, axis: int, indices: np.ndarray) -> Tensor:
     return x if times == 1 else bF.flatten(repeated, axis, axis + 1)
 
 
-def _taps(at: np.ndarray, cubic: float | None, shrink: float) -> tuple[np.ndarray, np.ndarray]:
+def _taps(at: np.ndarray, cubic: Optional[float], shrink: float) -> Tuple[np.ndarray, np.ndarray]:
     """The neighbours of each position and their weights, both [taps, new]. `shrink` below 1 widens the kernel."""
     reach = math.ceil((1 if cubic is None else 2) / shrink)
     indices = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
@@ -110,15 +110,15 @@ def _blend(x: Tensor, axis: int, indices: np.ndarray, weights: np.ndarray) -> Te
 @lowering("Resize")
 def resize(
     x: Tensor,
-    roi: Floats | None = None,
-    scales: Floats | None = None,
-    sizes: Ints | None = None,
+    roi: Optional[Floats] = None,
+    scales: Optional[Floats] = None,
+    sizes: Optional[Ints] = None,
     *,
     mode: str = "nearest",
     coordinate_transformation_mode: str = "half_pixel",
     nearest_mode: str = "round_prefer_floor",
     antialias: int = 0,
-    axes: Ints | None = None,
+    axes: Optional[Ints] = None,
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
@@ -221,15 +221,15 @@ def deform_conv(
     x: Tensor,
     weight: Tensor,
     offset: Tensor,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
+    bias: Optional[Tensor] = None,
+    mask: Optional[Tensor] = None,
     *,
-    dilations: Ints | None = None,
+    dilations: Optional[Ints] = None,
     group: int = 1,
-    kernel_shape: Ints | None = None,
+    kernel_shape: Optional[Ints] = None,
     offset_group: int = 1,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    pads: Optional[Ints] = None,
+    strides: Optional[Ints] = None,
 ) -> Tensor:
     window = Window.over(x.shape[2:], weight.shape[2:], strides, dilations, pads)
     rank, batch, counts = x.ndim - 2, len(x) * offset_group, window.counts.tolist()

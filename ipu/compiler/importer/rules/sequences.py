@@ -1,8 +1,6 @@
 """Sequences and optionals. They exist only during import, as lists and None, so their lengths must be fixed."""
 
-from __future__ import annotations
-
-from typing import Any
+from typing import Any, List, Optional, Union
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from ipu.compiler.importer.rules.shapes import cut
 from ipu.compiler.importer.values import Known, Value, settle, tensor_of
 
 
-def _items(sequence: Value) -> list[Value]:
+def _items(sequence: Value) -> List[Value]:
     if not isinstance(sequence, list):
         raise ValueError("its input is not a sequence")
     return sequence
@@ -35,7 +33,7 @@ def length(sequence: Value) -> np.ndarray:
 
 
 @lowering("SequenceInsert")
-def insert(sequence: Value, item: Value, position: int | None = None) -> Value:
+def insert(sequence: Value, item: Value, position: Optional[int] = None) -> Value:
     items = list(_items(sequence))
     items.insert(len(items) if position is None else position, item)
     return items
@@ -49,18 +47,20 @@ def erase(sequence: Value, position: int = -1) -> Value:
 
 
 @lowering("SplitToSequence")
-def split(x: Tensor, split: np.ndarray | None = None, *, context: Context, axis: int = 0, keepdims: int = 1) -> Value:
+def split(
+    x: Tensor, split: Optional[np.ndarray] = None, *, context: Context, axis: int = 0, keepdims: int = 1
+) -> Value:
     if split is not None and split.ndim:
         sizes = split.tolist()
     else:
         each = 1 if split is None else split.item()
-        context.scope.walk.spend(x.shape[axis] // each, context.label)
+        context.scope.ledger.spend(x.shape[axis] // each, context.label)
         sizes = [min(each, x.shape[axis] - start) for start in range(0, x.shape[axis], each)]
     parts = cut(x, sizes, axis)
     return [settle(part if keepdims or split is not None else bF.squeeze(part, axis), "") for part in parts]
 
 
-def join(items: list[Value], axis: int, stack: bool) -> Tensor | np.ndarray:
+def join(items: List[Value], axis: int, stack: bool) -> Union[Tensor, np.ndarray]:
     """Concatenate or stack, keeping the result known if every item is."""
     if items and all(isinstance(item, Known) and not item.is_weight for item in items):
         return (np.stack if stack else np.concatenate)([item.array for item in items], axis)  # type: ignore
@@ -68,7 +68,7 @@ def join(items: list[Value], axis: int, stack: bool) -> Tensor | np.ndarray:
 
 
 @lowering("ConcatFromSequence")
-def concat(sequence: Value, *, axis: int, new_axis: int = 0) -> Tensor | np.ndarray:
+def concat(sequence: Value, *, axis: int, new_axis: int = 0) -> Union[Tensor, np.ndarray]:
     return join(_items(sequence), axis, bool(new_axis))
 
 

@@ -1,21 +1,19 @@
 """Constants, shapes, and ops that move elements without changing them."""
 
-from __future__ import annotations
-
 import math
-from typing import Any
+from typing import Any, List, Optional, Tuple
 
 import numpy as np
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.builder.inference import broadcast_shapes, normalize_axis
 from ipu.builder.ops.shapes import normalize_axes
 from ipu.compiler.importer.registry import Context, Ints, choose, lowering
 from ipu.compiler.importer.values import Known, Value, check_size, plain_dtype, tensor_of
+from ipu.ir.inference import broadcast_shapes, normalize_axis
 
 
-def along(axis: int, item: Any) -> tuple[Any, ...]:
+def along(axis: int, item: Any) -> Tuple[Any, ...]:
     """The key that applies `item` to one axis."""
     return (*[slice(None)] * axis, item)
 
@@ -25,7 +23,7 @@ def on_axis(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
     return values.reshape([-1] + [1] * (rank - axis - 1))
 
 
-def _shape(x: Value) -> tuple[int, ...]:
+def _shape(x: Value) -> Tuple[int, ...]:
     return x.shape if isinstance(x, Known) else tensor_of(x).shape
 
 
@@ -33,19 +31,19 @@ def _shape(x: Value) -> tuple[int, ...]:
 def constant(
     *,
     context: Context,
-    value: np.ndarray | None = None,
+    value: Optional[np.ndarray] = None,
     value_float: Any = None,
     value_floats: Any = None,
     value_int: Any = None,
     value_ints: Any = None,
 ) -> Known:
-    ((kind, given),) = context.node.own_attrs.items()
+    ((kind, given),) = context.node.attrs.items()
     dtype = None if kind == "value" else np.float32 if "float" in kind else np.int64
     return Known(np.asarray(given, dtype), context.node.outputs[0])
 
 
 @lowering("ConstantOfShape")
-def constant_of_shape(shape: Ints, *, value: np.ndarray | None = None) -> np.ndarray:
+def constant_of_shape(shape: Ints, *, value: Optional[np.ndarray] = None) -> np.ndarray:
     check_size(shape, 4)
     return np.broadcast_to(np.float32(0) if value is None else value.reshape(()), shape)
 
@@ -58,13 +56,13 @@ def arange(start: np.ndarray, limit: float, delta: float, *, stash_type: int = 1
 
 
 @lowering("EyeLike")
-def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> np.ndarray:
+def eye_like(x: Value, *, dtype: Optional[int] = None, k: int = 0) -> np.ndarray:
     check_size(_shape(x), 4)
     return np.eye(*_shape(x), k=k, dtype=x.dtype if dtype is None else plain_dtype(dtype))  # type: ignore
 
 
 @lowering("Shape")
-def shape(x: Value, *, start: int = 0, end: int | None = None) -> np.ndarray:
+def shape(x: Value, *, start: int = 0, end: Optional[int] = None) -> np.ndarray:
     return np.array(_shape(x)[start:end], np.int64)
 
 
@@ -84,7 +82,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @lowering("Squeeze")
-def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
+def squeeze(x: Tensor, axes: Optional[Ints] = None) -> Tensor:
     return bF.squeeze(x, axes)
 
 
@@ -94,7 +92,7 @@ def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
 
 
 @lowering("Transpose")
-def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
+def transpose(x: Tensor, *, perm: Optional[Ints] = None) -> Tensor:
     return bF.transpose(x, perm)
 
 
@@ -113,7 +111,7 @@ def concat(*inputs: Tensor, axis: int) -> Tensor:
     return bF.concat(inputs, axis)
 
 
-def cut(x: Tensor, sizes: Ints, axis: int) -> list[Tensor]:
+def cut(x: Tensor, sizes: Ints, axis: int) -> List[Tensor]:
     """Parts of an axis, of which some may be empty."""
     axis = normalize_axis(axis, x.ndim)
     parts = iter(bF.split(x, [size for size in sizes if size] or [0], axis))
@@ -122,15 +120,17 @@ def cut(x: Tensor, sizes: Ints, axis: int) -> list[Tensor]:
 
 @lowering("Split")
 def split(
-    x: Tensor, split: Ints | None = None, *, context: Context, axis: int = 0, num_outputs: int | None = None
-) -> tuple[Tensor, ...]:
+    x: Tensor, split: Optional[Ints] = None, *, context: Context, axis: int = 0, num_outputs: Optional[int] = None
+) -> Tuple[Tensor, ...]:
     length, count = x.shape[axis], context.outputs
     each = -(-length // count)
     return tuple(cut(x, split or [min(each, max(length - part * each, 0)) for part in range(count)], axis))
 
 
 @lowering("Slice")
-def strided_slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
+def strided_slice(
+    x: Tensor, starts: Ints, ends: Ints, axes: Optional[Ints] = None, steps: Optional[Ints] = None
+) -> Tensor:
     key = [slice(None)] * x.ndim
     chosen = normalize_axes(range(len(starts)) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(chosen, starts, ends, steps or [1] * len(starts)):
@@ -143,8 +143,8 @@ def strided_slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None,
 def pad(
     x: Tensor,
     pads: Ints,
-    constant_value: Tensor | None = None,
-    axes: Ints | None = None,
+    constant_value: Optional[Tensor] = None,
+    axes: Optional[Ints] = None,
     *,
     mode: str = "constant",
     value: float = 0.0,
@@ -167,7 +167,7 @@ def pad(
     return x
 
 
-def _pad_with(x: Tensor, widths: list[Ints], fill: Tensor) -> Tensor:
+def _pad_with(x: Tensor, widths: List[Ints], fill: Tensor) -> Tensor:
     # PopART's Pad holds its value as a constant float32.
     if x.size and fill.value is not None and float(np.float32(fill.value.item())) == fill.value.item():
         return bF.pad(x, widths, fill.value.item())
@@ -202,7 +202,7 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 
 @lowering("Trilu")
-def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+def trilu(x: Tensor, k: Optional[Tensor] = None, *, upper: int = 1) -> Tensor:
     rows, columns = x.shape[-2:]
     diagonal = bF.arange(columns) - (
         np.arange(rows)[:, None] if k is None else bF.reshape(k, []) + np.arange(rows)[:, None]

@@ -4,11 +4,10 @@ PopART's `auto_pad` ignores dilation, its `ceil_mode` keeps a window that lies w
 no dilated pool. So all padding is worked out here, and a pool that PopART lacks gathers its windows.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass
+from typing import List, Optional, Tuple, Union
 
 import numpy as np
 
@@ -37,14 +36,14 @@ class Window:
     @classmethod
     def over(
         cls,
-        sizes: Ints | tuple[int, ...],
-        kernel_shape: Ints | tuple[int, ...],
-        strides: Ints | None = None,
-        dilations: Ints | None = None,
-        pads: Ints | None = None,
+        sizes: Union[Ints, Tuple[int, ...]],
+        kernel_shape: Union[Ints, Tuple[int, ...]],
+        strides: Optional[Ints] = None,
+        dilations: Optional[Ints] = None,
+        pads: Optional[Ints] = None,
         auto_pad: str = "NOTSET",
         ceil_mode: int = 0,
-    ) -> Window:
+    ) -> "Window":
         rank = len(sizes)
         steps = [np.reshape(values or [1] * rank, rank) for values in (kernel_shape, strides, dilations)]
         if np.min(steps) < 1:
@@ -78,7 +77,7 @@ class Window:
         fits = self.sizes + self.pads.sum(1) >= self.kernel
         return bool((self.dilations == 1).all() and (self.pads.max(1) < self.kernel).all() and fits.all())
 
-    def positions(self) -> list[np.ndarray]:
+    def positions(self) -> List[np.ndarray]:
         """For each axis, [windows, kernel] coordinates in the input; those in the padding lie outside it."""
         check_size([int((self.counts * self.kernel).max())])
         walks = zip(self.counts, self.strides, self.kernel, self.dilations, self.pads[:, 0])
@@ -109,14 +108,14 @@ class Window:
 def conv(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None = None,
+    bias: Optional[Tensor] = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
+    dilations: Optional[Ints] = None,
     group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    kernel_shape: Optional[Ints] = None,
+    pads: Optional[Ints] = None,
+    strides: Optional[Ints] = None,
 ) -> Tensor:
     w = Window.over(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
     return bF.conv(x, weight, bias, stride=w.strides, padding=w.pads, dilation=w.dilations, groups=group)
@@ -126,16 +125,16 @@ def conv(
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None = None,
+    bias: Optional[Tensor] = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
+    dilations: Optional[Ints] = None,
     group: int = 1,
-    kernel_shape: Ints | None = None,
-    output_padding: Ints | None = None,
-    output_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    kernel_shape: Optional[Ints] = None,
+    output_padding: Optional[Ints] = None,
+    output_shape: Optional[Ints] = None,
+    pads: Optional[Ints] = None,
+    strides: Optional[Ints] = None,
 ) -> Tensor:
     w = Window.over(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
     full = (w.sizes - 1) * w.strides + w.span
@@ -160,11 +159,11 @@ def max_pool(
     kernel_shape: Ints,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
+    dilations: Optional[Ints] = None,
+    pads: Optional[Ints] = None,
     storage_order: int = 0,
-    strides: Ints | None = None,
-) -> tuple[Tensor, ...]:
+    strides: Optional[Ints] = None,
+) -> Tuple[Tensor, ...]:
     w = Window.over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     real = x if x.dtype.kind == "f" else bF.cast(x)  # ONNX pools only floats and bytes
     if w.is_native:
@@ -187,9 +186,9 @@ def average_pool(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    dilations: Optional[Ints] = None,
+    pads: Optional[Ints] = None,
+    strides: Optional[Ints] = None,
 ) -> Tensor:
     w = Window.over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     if w.is_native:
@@ -212,10 +211,10 @@ def lp_pool(
     kernel_shape: Ints,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Ints | None = None,
+    dilations: Optional[Ints] = None,
     p: int = 2,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    pads: Optional[Ints] = None,
+    strides: Optional[Ints] = None,
 ) -> Tensor:
     w = Window.over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return bF.cast(bF.sum(w.elements(abs(bF.cast(x)) ** p, 0), -1) ** (1 / p), x.dtype)
@@ -235,11 +234,11 @@ def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
 def max_unpool(
     x: Tensor,
     indices: Tensor,
-    output_shape: Ints | None = None,
+    output_shape: Optional[Ints] = None,
     *,
     kernel_shape: Ints,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    pads: Optional[Ints] = None,
+    strides: Optional[Ints] = None,
 ) -> Tensor:
     w = Window.over(x.shape[2:], kernel_shape, strides, None, pads)
     shape = output_shape or [*x.shape[:2], *((w.sizes - 1) * w.strides + w.kernel - w.pads.sum(1)).tolist()]
@@ -252,9 +251,9 @@ def col2im(
     image_shape: Ints,
     block_shape: Ints,
     *,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    dilations: Optional[Ints] = None,
+    pads: Optional[Ints] = None,
+    strides: Optional[Ints] = None,
 ) -> Tensor:
     area, block = math.prod(image_shape), math.prod(block_shape)
     places = Window.over(image_shape, block_shape, strides, dilations, pads).flat_positions().reshape(-1, block).T

@@ -1,0 +1,68 @@
+"""Random ops. On the simulator they follow setRandomSeed, but do not give the numbers that an IPU would."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+import numpy as np
+
+from ipu.builder.ops.elementwise import cast
+from ipu.builder.records import costs, ranges
+from ipu.builder.records.common import (
+    by_onnx,
+    only,
+)
+from ipu.builder.records.simulation import (
+    Machine,
+    longs,
+)
+from ipu.builder.tensor import Tensor
+from ipu.ir.dtypes import BOOL, Info
+from ipu.ir.graph import Node
+from ipu.ir.inference import require
+from ipu.ir.record import Flow, Lacking, define
+
+
+def random(name: str, draw: Callable[[np.random.Generator, Mapping[str, Any], Any], np.ndarray]) -> None:
+    def host(node: Node, machine: Machine) -> Any:
+        generator, (shape, dtype) = machine.random(), node.outputs[0].info
+        return lambda inputs: [np.asarray(draw(generator(), node.attrs, shape), dtype)]
+
+    for op in (name, f"{name}Like"):
+        define(
+            "",
+            op,
+            shape=by_onnx,
+            gradient=Flow.ZERO,
+            cost=costs.exchanging(),
+            range=ranges.unknown,
+            simulate=Lacking("NumPy draws them"),
+            host=host,
+            random=True,
+            limits=lambda node, patterns: only(node, seed=()),
+        )
+
+
+random("RandomNormal", lambda rng, attrs, shape: rng.normal(attrs.get("mean", 0), attrs.get("scale", 1), shape))
+random("RandomUniform", lambda rng, attrs, shape: rng.uniform(attrs.get("low", 0), attrs.get("high", 1), shape))
+
+
+def _dropping(node: Node, draw: Callable[[Info, float], Tensor], x: Tensor) -> list[Tensor]:
+    ratio = node.attrs.get("ratio", 0.5)
+    require(0 <= ratio < 1, f"{node}: the ratio must be in [0, 1), not {ratio}")
+    mask = draw(x.info, ratio)
+    return [x * mask, cast(mask, BOOL)]
+
+
+define(
+    "",
+    "Dropout",
+    shape=lambda node, x: [x, Info(x.shape, BOOL)],
+    gradient=lambda node, dy, y, x: dy,  # in a training session, it has become a product with its mask
+    cost=costs.elementwise(2),
+    range=ranges.same,
+    simulate=lambda t, node, x: [x, t("Expand", np.array(True), longs(t.info(node).shape))],
+    floats_only=True,
+    random=True,
+    in_training=_dropping,
+)

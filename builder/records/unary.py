@@ -1,0 +1,231 @@
+"""Functions of one element."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+
+from ipu.builder.ops import elementwise as F
+from ipu.builder.ops.nn import sigmoid
+from ipu.builder.opsets import method
+from ipu.builder.records import costs, ranges
+from ipu.builder.records.common import (
+    by_onnx,
+    indicator,
+    move_attributes,
+    same_shape,
+    saves_nothing,
+    saves_result,
+)
+from ipu.builder.records.simulation import (
+    ORT_DOMAIN,
+    Translator,
+    carrier,
+    floats,
+    unchanged,
+)
+from ipu.builder.tensor import Tensor, as_tensor
+from ipu.ir.dtypes import BOOL, FLOAT32, Info, from_onnx_code
+from ipu.ir.graph import GRAPHCORE, Node
+from ipu.ir.record import Flow, Range, define
+
+_SELU_ALPHA, _SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
+
+
+def unary(domain: str, name: str, passes: int, range: Any, slope: Any = None, **facts: Any) -> None:
+    """`slope` gives dy/dx from x, y and the op's attributes. One that divides has a `gradient` that does so last."""
+    family = {
+        "shape": same_shape,
+        "gradient": lambda node, dy, y, x: dy * slope(x, y, **node.own_attrs),
+        "cost": costs.elementwise(passes),
+        "simulate": unchanged,
+        "floats_only": True,
+        "methods": {name.lower(): method()} if domain else {},
+    }
+    define(domain, name, range=range, **{**family, **facts})
+
+
+def _gelu_slope(x: Tensor) -> Tensor:
+    # Beyond 10 the slope is 0 or 1 to float32's precision, and the cube would overflow float16.
+    x = F.clip(x, -10.0, 10.0)
+    root, cubic = math.sqrt(2 / math.pi), 0.044715
+    t = F.tanh(x * (root + root * cubic * (x * x)))
+    return 0.5 * (1 + t) * (1 + x * (1 - t) * (root + 3 * root * cubic * (x * x)))
+
+
+def _selu_slope(x: Tensor, y: Tensor, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) -> Tensor:
+    return F.where(x > 0, gamma, y + alpha * gamma)
+
+
+def _gelu_erf_slope(x: Tensor, y: Tensor) -> Tensor:
+    return 0.5 + 0.5 * F.erf(x * 0.5**0.5) + x * F.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+def _swish_slope(x: Tensor, y: Tensor) -> Tensor:
+    gate = sigmoid(x)
+    return gate + y * (1 - gate)
+
+
+def _gelu(t: Translator, node: Node, x: str) -> str:
+    return t("FastGelu" if node.op == "Gelu" else "Gelu", x, domain=ORT_DOMAIN)
+
+
+def _swish(t: Translator, node: Node, x: str) -> str:
+    return t("Mul", x, t("Sigmoid", x))
+
+
+def _near_zero(t: Translator, node: Node, x: str) -> str:
+    wide, one = t.cast(x, np.float64), np.array(1.0)
+    exact = t("Log", t("Add", wide, one)) if node.op == "Log1p" else t("Sub", t("Exp", wide), one)
+    # Below this size both functions equal x in float32, and adding 1 would lose its digits.
+    return t("Where", t("Less", t("Abs", x), floats(1e-7)), x, t.cast(exact, FLOAT32))
+
+
+def _scale(t: Translator, node: Node, x: str) -> str:
+    return t.cast(t("Mul", t.cast(x, FLOAT32), floats(node.attrs["scale"])), carrier(t.result(node).dtype))
+
+
+def _round_away_from_zero(t: Translator, node: Node, x: str) -> str:
+    size = t("Abs", x)
+    whole = t("Floor", size)
+    up = t.cast(t("GreaterOrEqual", t("Sub", size, whole), floats(0.5)), FLOAT32)
+    return t("Mul", t("Sign", x), t("Add", whole, up))
+
+
+def _root(node: Node, inputs: Sequence[Range]) -> Range:
+    return ranges.derived(math.sqrt(inputs[0].size), inputs)
+
+
+same, bounded, unknown = ranges.same, ranges.bounded, ranges.unknown
+_SIGNED: dict[str, Any] = {"floats_only": False, "narrowest": 4}
+_STEPS: dict[str, Any] = {"gradient": Flow.ZERO}
+
+unary("", "Abs", 1, same, lambda x, y: F.sign(x), compute=lambda node, x: np.abs(x), **_SIGNED)
+unary("", "Neg", 1, same, lambda x, y: -1, compute=lambda node, x: np.negative(x), saves=saves_nothing, **_SIGNED)
+unary("", "Sign", 1, bounded, **_STEPS, **_SIGNED)
+unary("", "Ceil", 1, same, **_STEPS)
+unary("", "Floor", 1, same, compute=lambda node, x: np.floor(x), folded=True, **_STEPS)
+unary("", "Round", 1, same, simulate=_round_away_from_zero, **_STEPS)
+unary(GRAPHCORE, "Round", 1, same, simulate=_round_away_from_zero, **_STEPS)
+unary(GRAPHCORE, "NearbyInt", 1, same, simulate=lambda t, node, x: t("Round", x), floats_only=False, **_STEPS)
+unary("", "IsNaN", 1, same, shape=by_onnx, **_STEPS)
+unary("", "IsInf", 1, unknown, shape=by_onnx, floats_only=False, **_STEPS)
+unary(
+    GRAPHCORE,
+    "Scale",
+    1,
+    ranges.product,
+    lambda x, y, scale: scale,
+    simulate=_scale,
+    floats_only=False,
+    saves=saves_nothing,
+    compute=lambda node, x: np.multiply(x, node.attrs["scale"]),
+    folded=True,
+    methods={"scale": method("scale")},
+)
+
+unary("", "Reciprocal", 2, ranges.quotient, gradient=lambda node, dy, y, x: -dy * y * y)
+unary("", "Sqrt", 2, _root, gradient=lambda node, dy, y, x: dy / (2 * y), saves=saves_result)
+unary("", "Exp", 2, ranges.exponential, lambda x, y: y, saves=saves_result)
+unary("", "Log", 2, ranges.logarithm, gradient=lambda node, dy, y, x: dy / x)
+unary(GRAPHCORE, "Expm1", 4, ranges.exponential, lambda x, y: y + 1, simulate=_near_zero)
+unary(GRAPHCORE, "Log1p", 4, ranges.logarithm, gradient=lambda node, dy, y, x: dy / (1 + x), simulate=_near_zero)
+unary("", "Erf", 4, bounded, lambda x, y: 2 / math.sqrt(math.pi) * F.exp(-(x * x)))
+
+unary("", "Sin", 4, bounded, lambda x, y: F.cos(x))
+unary("", "Cos", 4, bounded, lambda x, y: -F.sin(x))
+unary("", "Tan", 4, unknown, lambda x, y: 1 + y * y)
+unary("", "Asin", 4, bounded, lambda x, y: F.rsqrt((1 - x) * (1 + x)))
+unary("", "Acos", 4, bounded, lambda x, y: -F.rsqrt((1 - x) * (1 + x)))
+unary("", "Atan", 4, bounded, lambda x, y: 1 / (1 + x * x))
+unary("", "Sinh", 4, ranges.exponential, lambda x, y: F.cosh(x))
+unary("", "Cosh", 4, ranges.exponential, lambda x, y: F.sinh(x))
+unary("", "Tanh", 2, bounded, lambda x, y: 1 - y * y, saves=saves_result)
+unary("", "Asinh", 4, unknown, lambda x, y: 1 / F.cosh(y))
+unary("", "Acosh", 4, unknown, lambda x, y: F.rsqrt(x - 1) * F.rsqrt(x + 1))
+unary("", "Atanh", 4, unknown, lambda x, y: 1 / ((1 - x) * (1 + x)))
+
+unary("", "Relu", 1, same, lambda x, y: indicator(y > 0, y), saves=saves_result, exact=True)
+unary("", "LeakyRelu", 1, same, lambda x, y, alpha=0.01: F.where(x > 0, as_tensor(1, x.dtype), alpha))
+unary("", "ThresholdedRelu", 1, same, lambda x, y, alpha=1.0: indicator(x > alpha, x), floats_only=False)
+unary("", "Shrink", 1, same, lambda x, y, bias=0.0, lambd=0.5: indicator(abs(x) > lambd, x), floats_only=False)
+unary("", "Elu", 4, same, lambda x, y, alpha=1.0: F.where(x > 0, 1.0, y + alpha))
+unary("", "Selu", 4, same, _selu_slope, floats_only=False)
+unary("", "Sigmoid", 2, bounded, lambda x, y: y * (1 - y), saves=saves_result)
+unary(
+    "",
+    "HardSigmoid",
+    1,
+    bounded,
+    lambda x, y, alpha=0.2, beta=0.5: indicator((y > 0) & (y < 1), x) * alpha,
+    floats_only=False,
+)
+unary("", "Softplus", 4, same, lambda x, y: sigmoid(x))
+unary("", "Softsign", 4, bounded, lambda x, y: F.square(1 / (1 + abs(x))), floats_only=False)
+unary(GRAPHCORE, "Gelu", 4, same, lambda x, y: _gelu_slope(x), simulate=_gelu)
+unary(GRAPHCORE, "GeluErf", 4, same, _gelu_erf_slope, simulate=_gelu)
+unary(GRAPHCORE, "Swish", 4, same, _swish_slope, simulate=_swish)
+
+
+def _cast_range(node: Node, inputs: Sequence[Range]) -> Range:
+    """float16 holds whole numbers only up to 2,048, and a model's own cast to float32 has its reason."""
+    source = node.inputs[0].info.dtype
+    if source.kind == "f":
+        return Range(inputs[0].size, True)
+    # 16-bit integers are samples that use their whole range. 32-bit ones are mostly indices and masks.
+    return Range(1 if source == BOOL else 2.0**15 if source.itemsize == 2 else ranges.ORDINARY, source.itemsize > 1)
+
+
+unary(
+    "",
+    "Cast",
+    1,
+    _cast_range,
+    shape=lambda node, x: [Info(x.shape, from_onnx_code(node.attrs["to"]))],
+    gradient=lambda node, dy, y, x: F.cast(dy, x.dtype),
+    simulate=lambda t, node, x: t.cast(x, carrier(t.result(node).dtype)),
+    compute=lambda node, x: x,
+    folded=True,
+    floats_only=False,
+    saves=saves_nothing,
+    result_type="to",
+)
+
+
+def _clip_range(node: Node, inputs: Sequence[Range]) -> Range:
+    limits = ranges.limits(node)
+    size = max(x.size for x in (*inputs, *limits))
+    return ranges.derived(min(size, max(x.size for x in limits)) if len(limits) == 2 else size, [*inputs, *limits])
+
+
+def _clip_limits(node: Node, patterns: Any) -> Iterator[str]:
+    for value in filter(None, node.inputs[1:]):
+        if value.info.dtype != FLOAT32:
+            yield f"its input {value.name!r} must be float32, whatever the tensor's dtype"
+
+
+def _clip_in_float16(node: Node) -> list[Node]:
+    """PopART reads the limits as float32, while ONNX wants them in the type of the data. Max and Min have neither."""
+    x, (y,), nodes = node.inputs[0], node.outputs, []
+    steps = [(op, limit) for op, limit in zip(("Max", "Min"), node.inputs[1:]) if limit]
+    for op, limit in steps:
+        result, name = (y, node.name) if op == steps[-1][0] else (y.twin("/Max"), f"{node.name}:Max")
+        nodes.append(Node(op, [x, limit], [result], node.settings, name=name))
+        x = result
+    return nodes or [node]
+
+
+unary(
+    "",
+    "Clip",
+    1,
+    _clip_range,
+    gradient=lambda node, dy, y, x, *bounds: dy * indicator(x == y, dy),
+    constant_inputs=(1, 2),
+    gradient_inputs=1,
+    limits=_clip_limits,
+    upgrade=move_attributes(min=np.float32, max=np.float32),
+    in_float16=_clip_in_float16,
+)

@@ -1,0 +1,150 @@
+"""A bundle's manifest.json, and checked access to the files that it lists. docs/bundles.md states the format."""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any, Iterable, Mapping
+
+import numpy as np
+
+from ipu.errors import CompileError, DataError
+from ipu.ir.dtypes import Info
+from ipu.ir.weight_files import WeightsFile
+from ipu.ir.weights import InFile
+
+NAME = "manifest.json"
+FORMAT = "ipu-deploy bundle"
+VERSION = 2
+MAX_BYTES = 2**26
+
+
+class BundleError(DataError):
+    """A folder that cannot be loaded as a bundle, or saved as one."""
+
+
+def damaged(folder: Path, problem: str) -> BundleError:
+    return BundleError(
+        f"The bundle {folder} is damaged: {problem}. Copy it again, or make it again with `ipu compile`."
+    )
+
+
+def describe(content: bytes | Iterable[Any]) -> dict[str, Any]:
+    """A file's entry in the manifest, from its bytes or from its pieces."""
+    digest, size = hashlib.sha256(), 0
+    for piece in [content] if isinstance(content, bytes) else content:
+        digest.update(piece)
+        size += len(piece)
+    return {"bytes": size, "sha256": digest.hexdigest()}
+
+
+def _checksum(fields: Mapping[str, Any]) -> str:
+    """Of the values and not of the text, so that new line endings or indentation do no harm."""
+    return hashlib.sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def dumps(fields: Mapping[str, Any]) -> bytes:
+    fields = {"format": FORMAT, "version": VERSION, **fields}
+    return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode() + b"\n"
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """The manifest of a bundle of any version, not yet checked."""
+    if not (folder / NAME).exists():
+        cause = f"it has no {NAME}" if folder.is_dir() else "it is a file" if folder.exists() else "it does not exist"
+        raise BundleError(f"{folder} is not a bundle: {cause}. A bundle is the folder that `ipu compile` writes.")
+    path = inside(folder, NAME)
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        raise damaged(folder, f"{NAME} is not a file of at most {MAX_BYTES >> 20} MiB")
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(folder, f"{NAME} is not JSON ({error})") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise BundleError(f'{folder} is not a bundle: its {NAME} does not have "format": "{FORMAT}".')
+    return fields
+
+
+def check(folder: Path, fields: dict[str, Any]) -> None:
+    """The version comes first, since a newer format may define its checksum in another way."""
+    version = fields.get("version")
+    if type(version) is not int or version < 1:
+        raise damaged(folder, f"its version is {version!r}")
+    if version > VERSION:
+        raise BundleError(
+            f"The bundle {folder} has format version {version}, which is newer than this ipu-deploy reads "
+            f"({VERSION}). Upgrade ipu-deploy, or compile the model again with this one."
+        )
+    for name in fields["files"]:
+        inside(folder, name)
+    if fields.get("checksum") != _checksum({key: value for key, value in fields.items() if key != "checksum"}):
+        raise damaged(folder, f"{NAME} does not match its checksum")
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The path of a bundle's file. Neither `name` nor a symbolic link may lead out of the folder."""
+    path = folder / name
+    try:
+        leaves = re.search(r"^/|\\|(^|/)\.\.(/|$)", name) or folder.resolve() not in path.resolve().parents
+    except RuntimeError:  # a loop of links
+        leaves = True
+    if leaves:
+        raise BundleError(f"The bundle {folder} is refused: its path {name!r} leads outside the folder.")
+    return path
+
+
+def _listed(folder: Path, fields: Mapping[str, Any], name: str) -> Path:
+    path, size = inside(folder, name), fields["files"][name]["bytes"]
+    if not path.is_file():
+        raise damaged(folder, f"{name} is missing")
+    if path.stat().st_size != size:
+        raise damaged(folder, f"{name} has {path.stat().st_size:,} bytes instead of {size:,}")
+    return path
+
+
+def _compare(folder: Path, fields: Mapping[str, Any], name: str, content: bytes | Iterable[Any]) -> None:
+    if describe(content)["sha256"] != fields["files"][name]["sha256"]:
+        raise damaged(folder, f"{name} does not match its checksum")
+
+
+def read_file(folder: Path, fields: Mapping[str, Any], name: str) -> bytes:
+    """The bytes that are checked are the bytes that are returned, so the file cannot change in between."""
+    content = _listed(folder, fields, name).read_bytes()
+    _compare(folder, fields, name, content)
+    return content
+
+
+def open_file(folder: Path, fields: Mapping[str, Any], name: str) -> WeightsFile:
+    """As `read_file`, for one that is too large to hold."""
+    file = WeightsFile(_listed(folder, fields, name))
+    _compare(folder, fields, name, InFile(file, 0, Info((file.size,), np.dtype(np.uint8))).chunks())
+    return file
+
+
+def encode_tree(tree: Any) -> Any:
+    """Nested names as JSON that keeps the order and type of keys, and tells tuples from lists."""
+    if isinstance(tree, Mapping):
+        for key in tree:
+            if not isinstance(key, (str, int)):
+                raise CompileError(f"The keys of saved fetches and feeds are strings or integers, not {key!r}.")
+        return {"map": [[key, encode_tree(value)] for key, value in tree.items()]}
+    if isinstance(tree, list):
+        return [encode_tree(item) for item in tree]
+    if isinstance(tree, tuple):
+        named = {"name": type(tree).__name__, "fields": list(tree._fields)} if hasattr(tree, "_fields") else {}
+        return {"tuple": [encode_tree(item) for item in tree], **named}
+    return tree
+
+
+def decode_tree(tree: Any) -> Any:
+    if isinstance(tree, list):
+        return [decode_tree(item) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if "map" in tree:
+        return {key: decode_tree(value) for key, value in tree["map"]}
+    items = decode_tree(tree["tuple"])
+    return collections.namedtuple(tree["name"], tree["fields"], rename=True)(*items) if "name" in tree else tuple(items)

@@ -1,0 +1,148 @@
+"""A Subgraph: the program that PopART gets for one entry point, or for several, and its plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Mapping, NamedTuple
+
+import onnx
+
+from ipu.compiler import passes
+from ipu.compiler.passes.target import Target
+from ipu.compiler.planning.execution import Execution, execution_of
+from ipu.compiler.planning.plan import Plan, PlanError
+from ipu.compiler.planning.planner import estimate
+from ipu.compiler.planning.stages import marked_split, stage_of
+from ipu.ir import serde
+from ipu.ir.flat import Model
+from ipu.ir.graph import PIPELINE_STAGE, Module
+from ipu.ir.weights import InFile, Weight, spill
+from ipu.nested import map_leaves
+
+INLINE_BYTES = 1024  # a smaller constant is never external data
+
+
+class Signature(NamedTuple):
+    """Nested names. A fetch without a value is None, and a feed that no fetch depends on is not among the inputs."""
+
+    fetches: Any
+    feeds: Any
+
+
+class Program(NamedTuple):
+    module: Module
+    execution: Execution
+    plan: Plan | None = None  # None until it is asked for
+
+
+@dataclass(eq=False)
+class Subgraph:
+    """It is compiled from `source` when it is first needed, unless it was loaded.
+
+    Attributes:
+        source: the whole model, before anything that depends on which entry points run and on how many IPUs.
+        signatures: of the entry points that it runs, in terms of `source`.
+    """
+
+    source: Module = field(repr=False)
+    signatures: Mapping[str, Signature]
+    target: Target = field(repr=False)
+
+    @cached_property
+    def program(self) -> Program:
+        return self._compile(self.target)
+
+    def _compile(self, target: Target) -> Program:
+        module = passes.run(passes.TO_PROGRAM, self.source.copy(self.signatures), target)
+        pipelined = any(PIPELINE_STAGE in node.attrs for node in module.graph.nodes[:1])
+        training = target.optimizer is not None and not target.trains_in_graph
+        program = Program(module, execution_of(module.graph, pipelined=pipelined, training=training))
+        if target.ipus is None:
+            return program
+        by_hand = self.by_hand or target.layers_per_ipu is not None
+        refusal = "The stages set by hand do not fit" if by_hand else "With what PopART copies, the model does not fit"
+        try:
+            return program._replace(plan=self._estimate(program, refusal))
+        except PlanError as error:  # the search does not see all that later passes add
+            more = 2 * len(error.plan.ipus) if error.plan else 0
+            if self.target.ipus != "auto" or by_hand or more > target.chip.max_ipus or more == target.ipus:
+                raise
+        return self._compile(replace(target, ipus=more))
+
+    def _estimate(self, program: Program, refusal: str = "") -> Plan:
+        conditions = replace(self.target.conditions, execution=program.execution)
+        if not self.target.trains_in_graph:
+            return estimate(program.module.graph, conditions, refusal=refusal)
+        return replace(
+            estimate(program.module.graph, replace(conditions, training=None), refusal=refusal), training=True
+        )
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.program.plan or self._estimate(self.program)
+
+    @property
+    def module(self) -> Module:
+        return self.program.module
+
+    @property
+    def model(self) -> Model:
+        return Model(self.module)
+
+    @property
+    def by_hand(self) -> bool:
+        """Whether the stages came from `bF.stage`, so that planning again keeps them."""
+        return any(stage_of(node) is not None for name in self.signatures for node in self.source.entries[name].walk())
+
+    @property
+    def stages(self) -> int:
+        return len(marked_split(self.module.graph).stages)
+
+    def output_names(self, turn: int) -> dict[str, str]:
+        """From the source's name for each output of an entry point to the program's, which has those of all in turn."""
+        entries = enumerate(self.source.entries[name] for name in self.signatures)
+        outputs = zip(((index, x.name) for index, graph in entries for x in graph.outputs), self.module.graph.outputs)
+        return {name: value.name for (index, name), value in outputs if index == turn}
+
+    def anchors(self, entry: str) -> Any:
+        """An entry point's nested fetches, as names in the program."""
+        return map_leaves(self.output_names(list(self.signatures).index(entry)).get, self.signatures[entry].fetches)
+
+    @property
+    def fetches(self) -> Any:
+        """Nested names of outputs. With several entry points, a dict of those of each."""
+        return self._for_each(self.anchors)
+
+    @property
+    def feeds(self) -> Any:
+        return self._for_each(lambda name: self.signatures[name].feeds)
+
+    def _for_each(self, function: Any) -> Any:
+        found = {name: function(name) for name in self.signatures}
+        return found if len(found) > 1 else next(iter(found.values()))
+
+    @property
+    def weight_copies(self) -> dict[str, str]:
+        """The name of each variable that is a copy for another IPU, to the original's."""
+        return {value.name: value.origin.name for value in self.module.variables if value.origin and not value.role}
+
+    @cached_property
+    def external(self) -> dict[Weight, InFile]:
+        """Nothing if one ONNX file holds the weights. Otherwise each in a file: its own, or else a temporary one."""
+        values = self.module.weights()
+        if sum(value.info.nbytes for value in values) <= serde.MAX_MODEL_BYTES:
+            return {}
+        weights = dict.fromkeys(value.weight for value in values if value.info.nbytes >= INLINE_BYTES)
+        others = [weight for weight in weights if not isinstance(weight, InFile)]
+        return {**{weight: weight for weight in weights}, **dict(zip(others, spill(others)))}
+
+    def locations(self) -> serde.Places:
+        """Absolute, since PopART reads a relative one from the working directory (onnxutil.cpp)."""
+        paths = {file: file.location for file in {stored.file for stored in self.external.values()}}
+        return {weight: (paths[stored.file], stored.offset) for weight, stored in self.external.items()}
+
+    @property
+    def onnx(self) -> onnx.ModelProto:
+        """The model that PopART gets. Its external data, if any, lasts as long as this object."""
+        return serde.to_onnx(self.module, self.locations())

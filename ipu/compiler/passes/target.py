@@ -1,0 +1,50 @@
+"""What a module is compiled for, and the roles of the values that passes add."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Hashable, Mapping, Sequence
+
+from ipu.builder.optimizers import EGDD, Accumulator
+from ipu.compiler.planning.chips import Chip
+from ipu.compiler.planning.training import Training
+from ipu.compiler.planning.workload import Conditions
+from ipu.ir.record import Cost
+
+# Inputs that the runtime fills.
+NOT_PADDING = "not padding"  # true for a micro-batch that the user fed
+TURN = "turn"  # the number of the entry point that runs, or -1 for padding
+RATE = "learning rate"
+DUE = "due"  # true when the accumulated gradients are to be applied
+SHARED_CONSTANT = "constant"  # a variable only so that entry points can share it
+
+
+@dataclass(frozen=True)
+class Target:
+    """The arguments of `ipu.compile`, and what a Session adds to them.
+
+    Attributes:
+        places: stages to keep from an earlier plan, as the marks of each node by its label.
+        optimizer, replicas: for a session that trains, with the replicas of all instances.
+    """
+
+    chip: Chip
+    ipus: int | str | None = None
+    layers: Sequence[str] = ()
+    layers_per_ipu: Sequence[int] | None = None
+    training: Training | None = None
+    float16: bool = False
+    keep_float32: Sequence[str] = ()
+    places: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    optimizer: Accumulator | None = None
+    replicas: int = 1
+    costs: dict[Hashable, Cost] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def conditions(self) -> Conditions:
+        return Conditions(self.chip, self.training, costs=self.costs)
+
+    @property
+    def trains_in_graph(self) -> bool:
+        """Whether the optimizer is one that PopART lacks."""
+        return self.optimizer is not None and isinstance(self.optimizer.optimizer, EGDD)

@@ -1,0 +1,1 @@
+"""Estimating time and memory, and choosing where to cut a model."""

@@ -1,0 +1,40 @@
+"""The session options that decide what PopART copies. The estimate and the session both take them from here."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from ipu.ir.graph import Graph, Value
+from ipu.ir.record import Control, assignments, record_of
+
+ENTRY = "__entry"  # in a program of several entry points, the attribute that names a node's
+
+
+class Execution(NamedTuple):
+    pipelined: bool = False
+    constant_weights: bool = True
+    aliased: bool = False  # PopART's aliasZeroCopy
+
+    def copies(self, value: Value, control: Control) -> bool:
+        """Whether a body gets a copy of an outer value that it reads (popx/op/ifx.cpp and loopx.cpp)."""
+        if value.is_variable and self.constant_weights:
+            return control.state is None  # a loop takes the constant for its own
+        return not (value.is_variable and control.aliases and self.aliased)
+
+
+def execution_of(graph: Graph, *, pipelined: bool, training: bool) -> Execution:
+    """PopART gives each graph its own copy of a constant, so weights that several read must be variables.
+
+    It lets a loop read a variable in place only with aliasZeroCopy, which it refuses in a pipeline and with the
+    recomputation that training uses (ir.cpp).
+    """
+    nested = [node for node in graph.walk() if node.bodies]
+    readers = Counter(
+        value
+        for each in (graph.graphs() if nested else ())
+        for value in {value for node in each.nodes for value in node.inputs if value.is_variable}
+    )
+    constant = not (training or assignments(graph) or max(readers.values(), default=0) > 1)
+    could = (record_of(node).control.aliases and any(x.is_variable for x in node.reads) for node in nested)  # type: ignore[union-attr]
+    return Execution(pipelined, constant, not (constant or pipelined or training) and any(could))

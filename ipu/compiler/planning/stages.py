@@ -1,0 +1,139 @@
+"""Stages set by hand, with `bF.stage` or as layers per IPU, read into a Split and checked."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import Container, Mapping, NamedTuple, Sequence, TypeVar
+
+from ipu.compiler.planning.order import running_order, static_nodes
+from ipu.compiler.planning.plan import PlanError
+from ipu.ir.graph import IPU_NUMBER, PIPELINE_STAGE, Graph, Node, Value
+
+_NUMBERED_SCOPE = re.compile(r"(.*?\.\d+)[./]")
+_SCOPE_END = re.compile(r"(\.\d+(?=\.))|(?=/)")  # a module path has dots: layer1.0.downsample/Conv
+Home = TypeVar("Home", int, "tuple[int, int]")
+
+
+class Split(NamedTuple):
+    """The nodes of each stage in running order, and the IPU of each stage."""
+
+    stages: Sequence[Sequence[Node]]
+    ipus: Sequence[int]
+
+
+def stage_of(node: Node) -> int | None:
+    """As in PopART, a node with only an IPU is in the stage of that number."""
+    return node.attrs.get(PIPELINE_STAGE, node.attrs.get(IPU_NUMBER))
+
+
+def marked_split(graph: Graph) -> Split:
+    """The stages of a graph whose nodes are marked and in order. Without marks it is one stage."""
+    runs = [list(nodes) for _, nodes in itertools.groupby(graph.nodes, stage_of)]
+    return Split(runs, [nodes[0].attrs.get(IPU_NUMBER, 0) for nodes in runs])
+
+
+def check_numbering(graph: Graph) -> None:
+    """Refuse a gap in the stages of a whole graph. One that pruning leaves is closed instead."""
+    used = {node.attrs[PIPELINE_STAGE] for node in graph.walk() if PIPELINE_STAGE in node.attrs}
+    missing = next((stage for stage in range(len(used)) if stage not in used), None)
+    if missing is not None:
+        raise PlanError(f"Stage {missing} has no ops. Stages count from 0 without a gap, and these are {sorted(used)}.")
+
+
+def spread(
+    nodes: Sequence[Node], given: Mapping[Node, Home], first: Home, last: Container[Node] = ()
+) -> dict[Node, Home]:
+    """A home for every node. One that is not `given` any joins the latest that it reads, or else the earliest that
+    reads it. Failing both it gets `first`, or the latest of all if it is among `last`.
+    """
+    homes: dict[Node, Home] = {}
+    for node in nodes:
+        sources = [homes[value.producer] for value in node.reads if value.producer in homes]  # type: ignore[index]
+        if node in given or sources:
+            homes[node] = given[node] if node in given else max(sources)
+    wanted: dict[Value, Home] = {}
+    latest = max(homes.values(), default=first)
+    for node in reversed(nodes):
+        readers = [wanted[value] for value in node.outputs if value in wanted]
+        home = homes.setdefault(node, min(readers, default=latest if node in last else first))
+        for value in node.reads:
+            wanted[value] = min(wanted.get(value, home), home)
+    return homes
+
+
+def places_within(node: Node) -> dict[int, int]:
+    """The IPU of each stage that the node, or one nested in it, is marked with."""
+    marked = ((stage_of(each), each) for each in node.walk())
+    return {stage: each.attrs.get(IPU_NUMBER, stage) for stage, each in marked if stage is not None}
+
+
+def split_by_marks(graph: Graph) -> Split:
+    static = static_nodes(graph)
+    nodes, marked, ipus = running_order(graph, static), {}, {}  # type: ignore[var-annotated]
+    for node in nodes:
+        places = places_within(node)
+        if len(places) > 1:
+            raise PlanError(
+                f"{node} holds ops of the stages {sorted(places)}. It runs on one IPU, so give it one stage."
+            )
+        for stage, ipu in places.items():
+            marked[node] = stage
+            if ipus.setdefault(stage, ipu) != ipu:
+                raise PlanError(f"Stage {stage} is on IPU {ipus[stage]}, but {node} puts it on IPU {ipu} as well.")
+    stages = spread(nodes, marked, min(ipus), static)
+    for node in marked:
+        for source in (value.producer for value in node.reads if value.producer):
+            if stages[source] > stages[node]:
+                raise PlanError(
+                    f"{node} is in stage {stages[node]} and reads {source}, of the later stage {stages[source]}. Data "
+                    "only moves forward; to return to an IPU, open a new stage on it with bF.stage(index, ipu=...)."
+                )
+    return _gather(sorted(nodes, key=stages.__getitem__), stages, ipus)
+
+
+def split_by_layers(graph: Graph, layers: Sequence[str], counts: Sequence[int]) -> Split:
+    """What precedes the first layer goes on the first IPU, and what follows the last on the last."""
+    if not layers:
+        raise PlanError("layers_per_ipu: the model has no layers. Build each in a `with bF.layer(name):` block.")
+    if sum(counts) != len(layers):
+        placed = f"{sum(counts)} of {len(layers)} layers are placed"
+        raise PlanError(f"layers_per_ipu={list(counts)}: {placed}. The layers run from {layers[0]} to {layers[-1]}.")
+    if 0 in counts[1:-1]:
+        raise PlanError(f"layers_per_ipu={list(counts)} leaves IPU {list(counts).index(0, 1)} with nothing to run.")
+    homes = dict(zip(layers, (ipu for ipu, count in enumerate(counts) for _ in range(count))))
+    static = static_nodes(graph)
+    nodes = running_order(graph, static)
+    working = [node for node in nodes if node not in static]
+    owners = [layer_of(node.name, homes) for node in working]
+    end = max((index for index, layer in enumerate(owners) if layer == layers[-1]), default=len(working))
+    stages, stage = {}, 0
+    for index, (node, layer) in enumerate(zip(working, owners)):
+        if layer and homes[layer] < stage:
+            raise PlanError(f"layers_per_ipu: {node} belongs on IPU {homes[layer]}, but runs after IPU {stage} began.")
+        stages[node] = stage = homes[layer] if layer else len(counts) - 1 if index > end else stage
+    for node in reversed(nodes):  # a static node goes with the one after it
+        stage = stages.setdefault(node, stage)
+    return _gather(nodes, stages, {stage: stage for stage in range(len(counts))})
+
+
+def layer_of(name: str, layers: Container[str]) -> str | None:
+    """The outermost of a node's scopes that is a layer."""
+    scopes = (name[: match.end()] for match in _SCOPE_END.finditer(name))
+    return next((scope for scope in scopes if scope in layers), None)
+
+
+def find_layers(marked: Sequence[str], graph: Graph) -> list[str]:
+    """The outermost `bF.layer` blocks or, without any, the numbered scopes that exporters write: /encoder/layer.3."""
+    if marked:
+        names = dict.fromkeys(marked)
+        return [name for name in names if layer_of(name, names) is None]
+    static = static_nodes(graph)
+    matches = (_NUMBERED_SCOPE.match(node.name) for node in graph.nodes if node not in static)
+    return list(dict.fromkeys(match[1] for match in matches if match))
+
+
+def _gather(nodes: Sequence[Node], stages: Mapping[Node, int], ipus: Mapping[int, int]) -> Split:
+    """Neighbouring stages on one IPU become one, as in PopART."""
+    groups = [(ipu, list(group)) for ipu, group in itertools.groupby(nodes, lambda node: ipus[stages[node]])]
+    return Split([group for _, group in groups], [ipu for ipu, _ in groups])

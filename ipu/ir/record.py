@@ -1,0 +1,174 @@
+"""The type of an op record, which holds all that is known of one op, and the table of them.
+
+The records themselves are in ipu.builder.records, a file for each family.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from ipu.ir.dtypes import FLOAT16, Info
+from ipu.ir.graph import GRAPHCORE, Graph, Node, Value
+
+LARGEST, SMALLEST = float(np.finfo(FLOAT16).max), float(np.finfo(FLOAT16).tiny)
+ANY = "*"  # as a name, the ops of a domain that have no record; as a domain too, users' own ops
+
+
+class Lacking(NamedTuple):
+    """Stands where a record has no rule, and says why or what to do instead."""
+
+    reason: str
+
+
+class Flow(enum.Enum):
+    """The gradient of an op that passes none on."""
+
+    ZERO = "its result changes in steps, so a weight before it gets zeros"
+    STOPPED = "a weight before it is not trained at all"
+
+
+class Cost(NamedTuple):
+    """An estimate for one op on one IPU. That of an op with bodies leaves them out."""
+
+    cycles: float = 0
+    scratch: int = 0  # bytes, live only while the op runs
+    code: int = 0  # bytes, shared by equal ops on one IPU
+    backward: float = 1.5  # the time of its gradients, as a multiple of its own
+    in_place: bool = False  # whether its result can take over the memory of an input
+
+
+class Range(NamedTuple):
+    """The typical size of a tensor's values."""
+
+    size: float
+    precise: bool = False  # its float32 digits matter, until a layer or a bounded function has taken it
+    fixed: bool = False  # a weight, or computed from weights alone
+
+    @property
+    def fits(self) -> bool:
+        return self.size == 0 or SMALLEST <= self.size <= LARGEST
+
+
+class Method(NamedTuple):
+    """A method of PopART's builder."""
+
+    defaults: dict[str, Any]  # every argument before debugContext, in order; None leaves an attribute out
+    required: tuple[str, ...] = ()
+    outputs: int = 1
+    floats: tuple[str, ...] = ()
+
+
+class Control(NamedTuple):
+    """How an op runs its bodies."""
+
+    parameters: Callable[[Node], Sequence[Info]]  # the types of each body's inputs
+    runs: Callable[[Node], int]  # the most times that it runs a body
+    aliases: bool  # whether PopART can let a body read an outer tensor where it lies, instead of a copy
+    trains: bool  # whether PopART has its gradient; ours goes through `expand`
+    expand: Callable[..., Any] | None = None  # (node, {value: tensor that replaces it}) to its results, body inlined
+    counted: Callable[[Node, int], int | None] = lambda node, most: 1  # how often, up to `most`; None if data decides
+    state: tuple[int, int] | None = None  # where what it carries begins, among its inputs and a body's outputs
+
+
+def operands(node: Node) -> list[Value]:
+    """The distinct values that it reads on the device; a Reshape's shape, say, is not one."""
+    settled = record_of(node).constant_inputs
+    return list(dict.fromkeys(value for index, value in enumerate(node.reads) if value.name and index not in settled))
+
+
+@dataclass(frozen=True)
+class Op:
+    """The first seven fields have no default: a rule that does not exist is a `Lacking`, with the reason."""
+
+    domain: str
+    name: str
+    # (node, *types of its inputs) to the types of its outputs.
+    shape: Callable[..., Sequence[Info]]
+    # (node, dy, y, *inputs) to the gradient of the first input, or of the first few. One may keep a broadcast shape.
+    # For an op with bodies: (node, dys, the values that need one) to their gradients.
+    gradient: Callable[..., Any] | Flow | Lacking
+    cost: Callable[[Node], Cost]
+    # (node, ranges of its float operands) to that of its result.
+    range: Callable[[Node, Sequence[Range]], Range]
+    # (translator, node, *inputs) to its outputs, in ops of ONNX Runtime. Lacking if only `host` runs it, or nothing.
+    simulate: Callable[..., Any] | Lacking
+
+    # What PopART takes.
+    constant_inputs: tuple[int, ...] = ()  # the positions whose values it must know when it compiles
+    floats_only: bool = False
+    narrowest: int = 1  # PopLibs has no vertex for integers of fewer bytes
+    limits: Callable[[Node, Callable[[str], bool]], Iterable[str]] | None = None  # given which patterns are on
+    lacking_opsets: tuple[int, ...] = ()  # at which it has no class for that opset's version of the op
+    upgrade: Callable[[Node], None] | None = None  # from an older form to that of opset 11
+    methods: Mapping[str, Method] = field(default_factory=dict)  # of `builder.aiGraphcore`
+    has_partials: bool = False
+    custom: bool = False  # it comes from a compiled library
+
+    # What it does.
+    compute: Callable[..., Any] | None = None  # (node, *arrays or weights) to its result
+    folded: bool = False  # PopART computes it on the host when its inputs are constants
+    reads_values: bool = True  # as opposed to shapes alone
+    view: bool = False  # it renames elements and computes nothing
+    removed: bool = False  # PopART takes it out of the graph
+    exact: bool = False  # each result is one of its inputs' values, so it needs no rounding
+    natural: bool = False  # its results are never negative
+    random: bool = False
+    collective: bool = False  # the replicas meet in it
+    writes: Callable[[Node], Sequence[int]] = lambda node: ()  # the positions of the variables that it changes
+    control: Control | None = None
+
+    # Training.
+    gradient_inputs: int | None = None  # later inputs get no gradient
+    gradient_of_all: bool = False  # its rule takes a list of every dy and of every y
+    saves: Callable[[Node], Sequence[Value]] = operands  # what the backward pass reads
+    # (node, draw, *inputs) to its results in a training session, or None if they are the same.
+    in_training: Callable[..., Any] | None = None
+
+    # float16.
+    rounds: bool = False  # it may round its inputs to float16 if they fit, however precise they are
+    result_type: str = ""  # the attribute that names the type of its result
+    in_float16: Callable[[Node], list[Node] | None] | None = None  # the nodes that replace it; None keeps float32
+
+    # (node, machine) to a function from its inputs' arrays to its outputs', or None to use `simulate`.
+    host: Callable[[Node, Any], Any] | None = None
+
+
+RECORDS: dict[tuple[str, str], Op] = {}
+
+
+def define(domain: str, name: str, **facts: Any) -> Op:
+    if (domain, name) in RECORDS:
+        raise ValueError(f"{domain}.{name} has a record already")
+    RECORDS[domain, name] = Op(domain, name, **facts)
+    return RECORDS[domain, name]
+
+
+def record_of(node: Node) -> Op:
+    return RECORDS.get((node.domain, node.op)) or RECORDS[ANY if node.domain else "", ANY]
+
+
+def assignment(variable: Value, value: Value, settings: Mapping[str, Any]) -> Node:
+    result = Value(f"{variable.name}/assigned", variable.info)
+    return Node("CopyVarUpdate", [variable, value], [result], settings, GRAPHCORE, result.name)
+
+
+def is_assignment(node: Node) -> bool:
+    return node.op == "CopyVarUpdate" and node.domain == GRAPHCORE
+
+
+def assignments(graph: Graph) -> dict[Value, Value]:
+    """For each value that the graph or a nested one assigns to, the result that holds its last contents."""
+    targets: dict[Value, Value] = {}
+    for node in filter(is_assignment, graph.walk()):  # a result is its variable, and may be assigned to again
+        targets[node.outputs[0]] = targets.get(node.inputs[0], node.inputs[0])
+    return {variable: result for result, variable in targets.items()}
+
+
+def changing(graph: Graph) -> set[Value]:
+    """The variables that the graph's own ops change."""
+    written = (node.inputs[index] for node in graph.walk() for index in record_of(node).writes(node))
+    return {value for value in written if value.is_variable}

@@ -1,0 +1,249 @@
+"""TrainingSession: the backward pass, accumulation over micro-batches and replicas, and the optimizer's step."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Iterator, Sequence
+
+import numpy as np
+
+from ipu import instances
+from ipu.builder.autodiff.walk import backward_path, differentiate, no_gradient, untrainable_loops
+from ipu.builder.graph import Graph
+from ipu.builder.ops.creation import zeros
+from ipu.builder.opsets import ReductionType
+from ipu.builder.rewriting import rewrite
+from ipu.builder.tensor import Tensor
+from ipu.errors import CompileError
+from ipu.ir.dtypes import Info
+from ipu.ir.graph import Module, Node, Value
+from ipu.ir.record import assignments, record_of
+from ipu.sim.engine import Engine
+from ipu.sim.errors import NotSimulated, popart_exception, require
+from ipu.sim.popart import checks, pipelines, updates
+from ipu.sim.popart.collectives import sum_over_instances
+from ipu.sim.popart.dataflow import DataFlow, InputShapeInfo
+from ipu.sim.popart.devices import DeviceInfo
+from ipu.sim.popart.loading import resolve
+from ipu.sim.popart.optimizers import Optimizer
+from ipu.sim.popart.options import AccumulateOuterFragmentSchedule, MeanReductionStrategy, Patterns, SessionOptions
+from ipu.sim.popart.session import Arrays, InferenceSession, StepIO, same_feeds
+
+GRADIENT = "Gradient___"
+UPDATED = "UpdatedVar___"
+PREFIXES = {
+    "reservedGradientPrefix": GRADIENT,
+    "reservedUpdatedVarPrefix": UPDATED,
+    **{f"reserved{name}Prefix": f"{name}___" for name in ("Accl", "Accl1", "Accl2", "Accl3", "Accum", "Step")},
+}
+_SEED = "LossScale___"
+_DRAWN = "filled by the session"
+
+
+class TrainingSession(InferenceSession):
+    def __init__(
+        self,
+        fnModel: bytes | str,
+        dataFlow: DataFlow,
+        loss: str,
+        optimizer: Optimizer,
+        deviceInfo: DeviceInfo,
+        inputShapeInfo: InputShapeInfo | None = None,
+        patterns: Patterns | None = None,
+        userOptions: SessionOptions | None = None,
+        name: str = "training",
+    ) -> None:
+        require(isinstance(optimizer, Optimizer), f"A training session needs an optimizer, not {optimizer!r}")
+        self._loss, self._optimizer, self._loaded = loss, optimizer.snapshot(), False
+        self._random = np.random.default_rng()
+        self._masks: dict[str, float] = {}  # the mask of each Dropout, to its ratio
+        super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, name)
+
+    def _construct(self, module: Module, patterns: Patterns) -> Module:
+        graph, anchors = resolve(module).graph, self.dataFlow.anchors()
+        checks.check_limits(graph, patterns)
+        saved = {value.name: value.weight for value in module.variables}
+        named = {value.name: value for value in (*module.variables, *graph.values())}
+        require(self._loss in named, f"The loss {self._loss!r} is not a tensor of the model")
+        loss = named[self._loss]
+        require(loss.info.size == 1 and loss.is_float, f"The loss {self._loss!r} must be a scalar, not {loss.info}")
+        graph.outputs = [loss, *(named[name] for name in anchors if name in named)]
+        graph.effects = [node.outputs[0] for node in graph.nodes if record_of(node).writes(node)]
+        module.prune()
+        for value in module.variables:
+            require(value.is_float, f"Only floating point variables can be trained, and {value.name!r} is not one")
+        self._check_pipeline(module, loss)  # with weights that change only between steps, stages cannot alter a result
+        self._enter_training_mode(module)
+        watched = [named.get(name[len(GRADIENT) :]) for name in anchors if name.startswith(GRADIENT)]
+        named.update(self._add_gradients(module, loss, [value for value in watched if value and value.is_float]))
+        updates.check_clipping(self._optimizer, self._trained)
+        # As in PopART, state that modelToHost saved among the initializers is taken up again.
+        arrays, state = {value.name: value.weight.read() for value in module.variables}, {}
+        for weight in self._trained:
+            initial = updates.update_for(self._optimizer, weight, arrays).initial_state()
+            state.update({name: saved.get(name, array) for name, array in initial.items()})
+        self._state = list(state)
+        # The anchor of a variable is read after the update.
+        late = [name for name in anchors if name not in named or named[name].is_variable]
+        self._late = {name: name[len(UPDATED) :] if name.startswith(UPDATED) else name for name in late}
+        outputs = [*(name for name in anchors if name not in late), *(GRADIENT + name for name in self._trained)]
+        graph.outputs, graph.effects = [named[name] for name in outputs], list(assignments(graph).values())
+        module.prune(keep=set(module.variables))
+        module.variables += (Value.holding(name, array, is_variable=True) for name, array in state.items())
+        infos = {value.name: value.info for value in module.variables}
+        for anchor, name in self._late.items():
+            require(
+                name in infos,
+                f"The anchor {anchor!r} is not a tensor of the model."
+                + " Only a tensor that leads to the loss has a gradient." * anchor.startswith(GRADIENT),
+            )
+            self._info[anchor] = infos[name]
+        return module
+
+    def _changes(self, variable: Value) -> bool:
+        return True
+
+    def _enter_training_mode(self, module: Module) -> None:
+        """Dropout drops, for one. Each mask is an input, so that the backward pass of a branch finds it again."""
+
+        def draw(info: Info, ratio: float) -> Tensor:
+            module.graph.inputs.append(Value(f"Mask___{len(self._masks)}", info, role=_DRAWN))
+            self._masks[module.graph.inputs[-1].name] = ratio
+            return Tensor(module.graph.inputs[-1])
+
+        def replacement(node: Node) -> Sequence[Tensor] | None:
+            rule = record_of(node).in_training
+            return rule and rule(node, draw, *map(Tensor, filter(None, node.inputs)))
+
+        for node in module.graph.walk():
+            control = record_of(node).control
+            if control and control.state and any(record_of(x).random and record_of(x).in_training for x in node.walk()):
+                raise NotSimulated(f"Dropout inside {node} is not simulated in a training session")
+        rewrite(module, replacement)
+
+    def _check_pipeline(self, module: Module, loss: Value) -> None:
+        options = self._options
+        stages = pipelines.assign_stages(module.graph, module.variables, options, self._ipus)
+        last = max(stages.values(), default=0)
+        pipelines.check_depth(2 * last + 1, options, self.dataFlow.batchesPerStep())
+        for node, stage in stages.items():
+            require(loss not in node.outputs or stage == last, f"The loss must be in the last stage, {last}")
+        serial = options.accumulateOuterFragmentSettings.schedule == AccumulateOuterFragmentSchedule.Serial
+        require(
+            not (self._optimizer.clip and options.enablePipelining and serial),
+            "To clip gradients in a pipeline, accumulateOuterFragmentSettings.schedule must not be Serial",
+        )
+
+    def _add_gradients(self, module: Module, loss: Value, watched: list[Value]) -> dict[str, Value]:
+        """Add the backward pass. Returns each gradient that is needed, under PopART's name for it."""
+        graph, assigned = module.graph, assignments(module.graph)
+        weights = [value for value in module.variables if value not in assigned]
+        sources = list(dict.fromkeys((*weights, *watched)))
+        graph.inputs.append(Value(_SEED, loss.info, role=_DRAWN))
+        try:
+            for node in untrainable_loops(graph, [loss], sources):
+                raise no_gradient(node, node.op, "Unroll the loop")
+            with Graph(module):
+                found = differentiate([(Tensor(loss), Tensor(graph.inputs[-1]))], sources)
+                # A weight behind an op such as Floor has a gradient of zeros, and so still decays.
+                reached = backward_path(graph, [loss], sources, zeros=True).values
+                found = {x: found[x] if x in found else zeros(*x.info) for x in sources if x in reached}
+        except CompileError as error:
+            raise popart_exception(str(error)) from None
+        self._trained = dict.fromkeys(value.name for value in weights if value in found)
+        gradients = [Value(GRADIENT + value.name, value.info) for value in found]
+        graph.nodes += (Node("Identity", [x.ir], [gradient]) for x, gradient in zip(found.values(), gradients))
+        return {gradient.name: gradient for gradient in gradients}
+
+    def run(self, stepio: StepIO, debugName: str = "") -> None:
+        self._prepared("run")
+        require(self._loaded or not self._host_weights, "Call weightsFromHost() before a training session runs")
+        if self._options.enablePipelining and not self._options.enableGradientAccumulation:
+            raise NotSimulated("A pipeline without gradient accumulation trains on stale weights. Enable accumulation.")
+        super().run(stepio, debugName)
+
+    def _compute(self, engine: Engine, inputs: Iterator[Arrays]) -> Iterator[Arrays]:
+        options, count = self._options, self.accumulationFactor * self.replicationFactor
+        if engine.collective:
+            raise NotSimulated("Collective ops in a training session's own model are not simulated")
+        for _ in range(self.dataFlow.batchesPerStep()):
+            sums: dict[str, np.ndarray] = {}
+            anchors = []
+            for results in self._micro_batches(engine, itertools.islice(inputs, count)):
+                self._accumulate(sums, results)
+                anchors.append({name: results[name] for name in self.dataFlow.anchors() if name in results})
+            del results
+            before = self._replica_weights[0]
+            after = self._step(dict(zip(sums, sum_over_instances(list(sums.values()), options))))
+            # Weights change with the last micro-batch of each replica.
+            for index, found in enumerate(anchors):
+                source = after if index >= count - self.replicationFactor else before
+                yield {**found, **{anchor: source[name] for anchor, name in self._late.items()}}
+
+    def _micro_batches(self, engine: Engine, inputs: Iterator[Arrays]) -> Iterator[Arrays]:
+        seed = np.full(self._info[_SEED].shape, self._optimizer.getLossScalingVal()) if _SEED in self._info else None
+        fixed = {} if seed is None else {_SEED: seed.astype(self._info[_SEED].dtype)}
+        pure = not (engine.updates or engine.is_random or self._masks)
+        last = None
+        for index, feeds in enumerate(inputs):
+            if not (pure and same_feeds(feeds, last)):  # padding repeats a micro-batch
+                masks = {name: self._draw(name, ratio) for name, ratio in self._masks.items() if name in self._info}
+                results = engine.run({**feeds, **fixed, **masks}, self._replica_weights[index % self.replicationFactor])
+            last = feeds
+            yield results
+
+    def _draw(self, mask: str, ratio: float) -> np.ndarray:
+        shape, dtype = self._info[mask]
+        return np.asarray((self._random.random(shape, np.float32) >= ratio) / np.float32(1 - ratio), dtype)
+
+    def _accumulate(self, sums: dict[str, np.ndarray], results: Arrays) -> None:
+        """A float16 sum overflows as it would on a device, unless it is a running mean."""
+        wide = self._optimizer.settings["Accum"].value or ("float32" if self._running_mean else None)
+        for name in self._trained:
+            gradient = results[GRADIENT + name]
+            with np.errstate(all="ignore"):
+                sums[name] = np.asarray(sums[name] + gradient if name in sums else gradient, wide)
+
+    @property
+    def _running_mean(self) -> bool:
+        options = self._options
+        return (
+            options.accumulationAndReplicationReductionType == ReductionType.Mean
+            and options.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running
+        )
+
+    def _step(self, sums: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Update every replica from the summed gradients, and return the first's variables."""
+        options, scale = self._options, self._optimizer.getLossScalingVal()
+        replicas = options.globalReplicationFactor if options.enableDistributedReplicatedGraphs else None
+        count = self.accumulationFactor * (replicas or self.replicationFactor)
+        if self._running_mean and count > 1:
+            sums = {name: total / np.float32(count) for name, total in sums.items()}
+        elif options.accumulationAndReplicationReductionType == ReductionType.Mean:
+            scale *= count
+        variables = dict(self._replica_weights[0])
+        updates.apply(self._optimizer, variables, sums, scale)
+        changed = {name: variables[name] for name in (*self._trained, *self._state)}
+        self._replica_weights = [{**own, **changed} for own in self._replica_weights]
+        return variables
+
+    def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
+        self._optimizer.check_replacement(optimizer)
+        self._optimizer = optimizer.snapshot()
+
+    def weightsFromHost(self) -> None:
+        super().weightsFromHost()
+        self._loaded = True
+
+    def broadcastWeights(self, rootRank: int = 0) -> None:
+        """Give every instance the host weights of one. weightsFromHost then takes them to the device."""
+        job = instances.current()
+        for name, array in self._host_weights.items():
+            self._host_weights[name] = job.allreduce_sum(array if job.index == rootRank else np.zeros_like(array))
+
+    def setRandomSeed(self, seedValue: int) -> None:
+        super().setRandomSeed(seedValue)
+        self._random = np.random.default_rng([seedValue, self._options.globalReplicaOffset])
+
+    def _check_writable(self) -> None:
+        """constantWeights is for inference only."""
