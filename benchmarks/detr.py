@@ -21,7 +21,7 @@ from PIL import Image
 
 import ipu
 from ipu import builder as bF
-from ipu.models.detector import DEFAULT_MODEL, Detector, load_architecture
+from ipu.jobs.detector import DEFAULT_MODEL, Detector, load_architecture
 
 HEIGHT, WIDTH = 800, 1088
 # Prints when the device is first given a photograph, and stops there.

@@ -16,7 +16,7 @@ from typing import Any, Callable
 import numpy as np
 
 import ipu
-from ipu.models.scoring import DEFAULT_MODEL, LanguageModel
+from ipu.jobs.scoring import DEFAULT_MODEL, LanguageModel
 
 
 def mixed_texts(count: int) -> list[str]:

@@ -14,7 +14,9 @@ __all__ = ["Bundle", "Error", "NestedMap", "Session", "compile", "load"]
 
 # Imported on first use, so that `import ipu` and `ipu --help` stay quick.
 _HOMES = {"Session": "runtime", "Bundle": "compiler", "compile": "compiler", "load": "compiler"}
-_SUBPACKAGES = "builder compiler custom_ops data infeed instances metrics models runtime sim testing torch".split()
+_SUBPACKAGES = (
+    "builder compiler custom_ops data infeed instances jobs metrics models runtime sim testing torch weights"
+).split()
 
 moved.install()
 sdk.import_before_onnx()

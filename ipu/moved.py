@@ -39,6 +39,23 @@ MOVED: dict[str, list[str]] = {
     "ipu.runtime.host": ["ipu.runtime.entries"],
     **{f"ipu.sim.{name}": [f"ipu.sim.popart.{name}"] for name in _POPART},
     **{f"ipu.sim.{name}": ["ipu.builder.records.simulation"] for name in _SIMULATION},
+    "ipu.models.detection_job": ["ipu.jobs.detection"],
+    "ipu.models.detector": ["ipu.jobs.detector"],
+    "ipu.models.drawing": ["ipu.jobs.drawing"],
+    "ipu.models.faster_rcnn.model": ["ipu.models.faster_rcnn.detector", "ipu.jobs.model_files"],
+    "ipu.models.journal": ["ipu.jobs.journal"],
+    "ipu.models.packing": ["ipu.jobs.packing"],
+    "ipu.models.pth": ["ipu.weights.pth"],
+    "ipu.models.scoring": ["ipu.jobs.scoring"],
+    "ipu.models.training": ["ipu.jobs.training"],
+    "ipu.models.training.batches": ["ipu.jobs.training.batches"],
+    "ipu.models.training.checkpoints": ["ipu.jobs.training.checkpoints"],
+    "ipu.models.training.config": ["ipu.jobs.training.config"],
+    "ipu.models.training.evaluation": ["ipu.jobs.training.evaluation"],
+    "ipu.models.training.events": ["ipu.jobs.training.events"],
+    "ipu.models.training.run": ["ipu.jobs.training.run"],
+    "ipu.models.training.shapes": ["ipu.jobs.training.shapes"],
+    "ipu.models.weights": ["ipu.weights.loading"],
 }
 
 

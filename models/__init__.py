@@ -1,4 +1,4 @@
-"""Models written in bF, and the jobs that run them. Each is imported on first use."""
+"""Networks written in bF. The jobs that run them are in `ipu.jobs`, from which two released names are passed on."""
 
 from __future__ import annotations
 
@@ -7,10 +7,8 @@ from typing import Any
 
 __all__ = ["Boxes", "Detector"]
 
-_HOMES = {"Boxes": "detector", "Detector": "detector"}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'ipu.models' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ipu.models.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module("ipu.jobs"), name)

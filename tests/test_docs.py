@@ -16,7 +16,8 @@ from ipu.cli import main
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PUBLIC = (
-    "builder builder.optimizers builder.masked compiler custom_ops data infeed metrics models runtime testing torch"
+    "builder builder.optimizers builder.masked compiler custom_ops data infeed jobs metrics models runtime testing "
+    "torch weights"
 )
 
 

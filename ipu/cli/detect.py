@@ -14,8 +14,8 @@ from ipu.cli.output import json_option, note, print_json, print_table, track
 from ipu.data import find_photos, open_dataset
 from ipu.errors import Error
 from ipu.files import check_writable, refuse_overwrite
-from ipu.models.detection_job import PICTURES, RESULTS, DetectionJob, GroundTruth, Outcome
-from ipu.models.detector import DEFAULT_MODEL, Detector
+from ipu.jobs.detection import PICTURES, RESULTS, DetectionJob, GroundTruth, Outcome
+from ipu.jobs.detector import DEFAULT_MODEL, Detector
 
 _MOST_ROWS = 50  # with more photographs, the table is by category instead
 

@@ -11,7 +11,7 @@ import click
 from ipu.cli.options import device_option, ipus_option, precision_option, replicas_option
 from ipu.cli.output import json_option, print_json, print_table, track
 from ipu.errors import DataError
-from ipu.models.scoring import DEFAULT_MODEL, LanguageModel
+from ipu.jobs.scoring import DEFAULT_MODEL, LanguageModel
 from ipu.runtime import Session
 
 MAX_LINE = 10_000_000  # characters

@@ -9,8 +9,8 @@ import click
 from ipu import instances
 from ipu.cli.options import device_option, ipus_option, replicas_option
 from ipu.cli.output import json_option, note, print_json, print_table, track
-from ipu.models.training.config import read_config
-from ipu.models.weights import WEIGHTS_FILE
+from ipu.jobs.training.config import read_config
+from ipu.weights.loading import WEIGHTS_FILE
 
 
 @click.command("train")
@@ -31,7 +31,7 @@ def command(config: Path, out: Path | None, ipus: int | str | None, replicas: in
     examples/train_shapes.toml needs no dataset; examples/train_coco.toml is the one to copy for your own.
     """
     settings, folder = read_config(config), out or Path("runs", config.stem)
-    from ipu.models.training.run import Run  # slow to import, so after the config is checked
+    from ipu.jobs.training.run import Run  # slow to import, so after the config is checked
 
     leads = instances.current().index == 0
     with Run(settings, folder, note, device=device, ipus=ipus, replicas=replicas) as run:

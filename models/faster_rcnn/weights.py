@@ -10,7 +10,7 @@ import numpy as np
 
 from ipu.errors import DataError
 from ipu.models.resnet import STAGES, stage_depths
-from ipu.models.weights import Weights
+from ipu.weights.loading import Weights
 
 BODY = "backbone.body."
 POOLED_SIDE = 7

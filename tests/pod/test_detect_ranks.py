@@ -17,7 +17,7 @@ from support.pod import ROOT, environment, live_venv, run_ipu
 # Each instance records its first photograph, prints its rank and process id, and stalls.
 STALL = """
 import os, time
-from ipu.models.journal import Journal
+from ipu.jobs.journal import Journal
 add = Journal.add
 def add_and_stall(self, instance, *entry):
     add(self, instance, *entry)

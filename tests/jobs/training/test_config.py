@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 import ipu
-from ipu.models.training.config import read_config
+from ipu.jobs.training.config import read_config
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SMALLEST = '[data]\ntrain = "a/b.json"\n[optimizer]\nlearning_rate = 1\n[training]\nsteps = 90\n'
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import ipu
 from ipu.cli import main
-from ipu.models import Detector
+from ipu.jobs import Detector
 from ipu.models.architecture import fit
 from ipu.models.detr import Detr
 from support.detr import write_photo, write_tiny_detr

@@ -8,9 +8,9 @@ import ipu
 from ipu import builder as bF
 from ipu import instances
 from ipu.data import Sample
+from ipu.jobs.training.batches import micro_batches, open_datasets, prepare
+from ipu.jobs.training.config import Config, Data, Model, Optimizer, Training
 from ipu.models.faster_rcnn.losses import sample
-from ipu.models.training.batches import micro_batches, open_datasets, prepare
-from ipu.models.training.config import Config, Data, Model, Optimizer, Training
 
 SHAPES = {"pixels": (2, 64, 96, 3), "filled": (2, 2), "boxes": (2, 4, 4), "labels": (2, 4), "box_ranks": (2, 9)}
 CONFIG = Config(Data(smallest_zoom=0.5), Model((64, 96)), Optimizer(0.1), Training(9, micro_batch=2))

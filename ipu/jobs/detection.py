@@ -13,9 +13,9 @@ from ipu import instances
 from ipu.data.photos import Photo, Photos
 from ipu.errors import DataError
 from ipu.files import atomic_path, write_atomically
-from ipu.models.detector import Detector
-from ipu.models.drawing import draw_boxes
-from ipu.models.journal import Journal
+from ipu.jobs.detector import Detector
+from ipu.jobs.drawing import draw_boxes
+from ipu.jobs.journal import Journal
 
 PICTURES, RESULTS, PROGRESS = "pictures", "detections.json", ".progress"
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ipu import builder as bF
 from ipu.cli import main
-from ipu.models.detector import DEFAULT_MODEL, load_architecture
+from ipu.jobs.detector import DEFAULT_MODEL, load_architecture
 from support.graphs import evaluate
 
 pytestmark = pytest.mark.slow

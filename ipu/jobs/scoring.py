@@ -16,10 +16,10 @@ from ipu.builder.graph import Stream
 from ipu.compiler import Bundle, compile, load, manifest
 from ipu.errors import DataError
 from ipu.files import PathLike, write_atomically
+from ipu.jobs.packing import Window, pack, windows
 from ipu.models.gpt2 import Gpt2
-from ipu.models.packing import Window, pack, windows
-from ipu.models.weights import fetch, load_weights
 from ipu.nested import NestedMap
+from ipu.weights.loading import fetch, load_weights
 
 __all__ = ["LanguageModel"]
 

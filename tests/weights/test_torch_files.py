@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ipu
-from ipu.models.weights import load_weights
+from ipu.weights.loading import load_weights
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.parametrize("zipped", [True, False])

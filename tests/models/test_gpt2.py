@@ -7,8 +7,8 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 import ipu
+from ipu.jobs.scoring import LanguageModel
 from ipu.models import gpt2
-from ipu.models.scoring import LanguageModel
 from support.gpt2 import END, write_tiny_gpt2
 
 

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ipu.cli import main
-from ipu.models import Detector
-from ipu.models.training.checkpoints import claim
+from ipu.jobs import Detector
+from ipu.jobs.training.checkpoints import claim
 from support.detection_files import write_coco, write_voc
 from support.detector_training import assert_same_run, ipu, last_json, tiny_resnet, train, write_config
 

@@ -7,7 +7,7 @@ import pytest
 
 from support.detector_training import ipu, last_json
 
-EXAMPLE = Path(__file__).parents[2] / "examples/train_shapes.toml"
+EXAMPLE = Path(__file__).parents[3] / "examples/train_shapes.toml"
 
 
 @pytest.mark.slow

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ipu import instances
 from ipu.data.samples import Dataset
+from ipu.jobs.detector import Detector
 from ipu.metrics import coco_ap
-from ipu.models.detector import Detector
 
 
 def evaluate(detector: Detector, dataset: Dataset) -> dict[str, float]:

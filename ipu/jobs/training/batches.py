@@ -13,9 +13,9 @@ from ipu import instances
 from ipu.data.datasets import open_dataset
 from ipu.data.samples import Dataset, Sample
 from ipu.errors import DataError
-from ipu.models.faster_rcnn.model import fit_inside
-from ipu.models.training.config import Config, Data
-from ipu.models.training.shapes import write_shapes
+from ipu.jobs.training.config import Config, Data
+from ipu.jobs.training.shapes import write_shapes
+from ipu.models.faster_rcnn.detector import fit_inside
 
 MAX_OBJECTS = 2000
 _WORKERS = 16

@@ -15,11 +15,11 @@ from ipu.compiler import compile
 from ipu.errors import DataError
 from ipu.files import PathLike
 from ipu.infeed import prefetch
+from ipu.jobs.model_files import load_faster_rcnn
 from ipu.models.architecture import Architecture
 from ipu.models.detr import Detr
-from ipu.models.faster_rcnn.model import load_faster_rcnn
-from ipu.models.weights import fetch, load_weights, weights_file
 from ipu.runtime import Device, Session
+from ipu.weights.loading import fetch, load_weights, weights_file
 
 DEFAULT_MODEL = "facebook/detr-resnet-50"
 MIN_SIZE, MAX_SIZE = 32, 2048

@@ -14,18 +14,19 @@ from ipu import builder as bF
 from ipu import instances
 from ipu.errors import Error
 from ipu.infeed import prefetch
-from ipu.models.detector import Detector
+from ipu.jobs.detector import Detector
+from ipu.jobs.model_files import read_weights
+from ipu.jobs.training import checkpoints
+from ipu.jobs.training.batches import micro_batches, most_objects, open_datasets
+from ipu.jobs.training.config import Config
+from ipu.jobs.training.evaluation import evaluate
+from ipu.jobs.training.events import EventFile
+from ipu.models.faster_rcnn.detector import FasterRcnn
 from ipu.models.faster_rcnn.losses import build_losses
-from ipu.models.faster_rcnn.model import FasterRcnn, read_weights
 from ipu.models.faster_rcnn.network import Network
 from ipu.models.faster_rcnn.weights import initial_weights
-from ipu.models.training import checkpoints
-from ipu.models.training.batches import micro_batches, most_objects, open_datasets
-from ipu.models.training.config import Config
-from ipu.models.training.evaluation import evaluate
-from ipu.models.training.events import EventFile
-from ipu.models.weights import Weights, weights_file
 from ipu.runtime import Device, Session
+from ipu.weights.loading import Weights, weights_file
 
 _SESSION_WEIGHTS = "weights/"  # in a session's state; a checkpoint holds them as the model
 

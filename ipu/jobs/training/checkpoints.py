@@ -13,8 +13,9 @@ from safetensors.numpy import save
 
 from ipu.errors import DataError, Error
 from ipu.files import atomic_path
-from ipu.models.faster_rcnn.model import STATE, FasterRcnn, read_metadata
-from ipu.models.weights import WEIGHTS_FILE, Weights, load_weights
+from ipu.jobs.model_files import STATE, describe, read_metadata
+from ipu.models.faster_rcnn.detector import FasterRcnn
+from ipu.weights.loading import WEIGHTS_FILE, Weights, load_weights
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 # With another value of one of these, the checkpoint's tensors or its place in the data would mean something else.
@@ -64,12 +65,12 @@ def _write(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, st
 
 
 def write_model(folder: Path, model: FasterRcnn) -> None:
-    _write(folder / WEIGHTS_FILE, model.weights, model.metadata())
+    _write(folder / WEIGHTS_FILE, model.weights, describe(model))
 
 
 def write_checkpoint(folder: Path, model: FasterRcnn, state: Mapping[str, np.ndarray], progress: Progress) -> None:
     tensors = {**model.weights, **{STATE + name: value for name, value in state.items()}}
-    _write(folder / CHECKPOINT_FILE, tensors, model.metadata(progress=progress._asdict()))
+    _write(folder / CHECKPOINT_FILE, tensors, describe(model, progress=progress._asdict()))
 
 
 def read_checkpoint(folder: Path) -> Checkpoint | None:

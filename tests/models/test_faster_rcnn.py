@@ -8,14 +8,14 @@ import pytest
 import ipu
 from ipu import builder as bF
 from ipu.builder.roi_align import pyramid_align
-from ipu.models import Detector
+from ipu.jobs import Detector
 from ipu.models.faster_rcnn.coco_names import COCO_NAMES
 from ipu.models.faster_rcnn.losses import build_losses
 from ipu.models.faster_rcnn.network import Network
 from ipu.models.faster_rcnn.settings import Settings
 from ipu.models.faster_rcnn.weights import detector_weights, initial_weights
 from ipu.models.resnet import STAGES, resnet_logits
-from ipu.models.weights import Weights, load_weights
+from ipu.weights.loading import Weights, load_weights
 
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 from ipu.errors import DataError
 from ipu.files import PathLike
-from ipu.models.pth import read_pth
+from ipu.weights.pth import read_pth
 
 WEIGHTS_FILE = "model.safetensors"
 

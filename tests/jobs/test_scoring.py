@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 import ipu
 from ipu import builder as bF
-from ipu.models.packing import pack, windows
-from ipu.models.scoring import LanguageModel
+from ipu.jobs.packing import pack, windows
+from ipu.jobs.scoring import LanguageModel
 from support.gpt2 import END, write_tiny_gpt2
 
 TEXTS = ["", "Hello", "né <|endoftext|>", "long " * 130]

@@ -1,0 +1,5 @@
+"""Reading weights without torch: safetensors, .pth files and the model hub."""
+
+from ipu.weights.loading import load_weights
+
+__all__ = ["load_weights"]
