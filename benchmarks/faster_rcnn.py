@@ -19,7 +19,7 @@ from ipu.models.faster_rcnn.network import Network
 from ipu.models.faster_rcnn.settings import Settings
 from ipu.models.faster_rcnn.weights import initial_weights
 from ipu.models.resnet import STAGES
-from ipu.weights.loading import load_weights
+from ipu.weights import load_weights
 
 SIDE, CLASSES, RATE = 512, 90, 1e-5
 rng = np.random.default_rng(0)

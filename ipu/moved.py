@@ -55,7 +55,7 @@ MOVED: dict[str, list[str]] = {
     "ipu.models.training.events": ["ipu.jobs.training.events"],
     "ipu.models.training.run": ["ipu.jobs.training.run"],
     "ipu.models.training.shapes": ["ipu.jobs.training.shapes"],
-    "ipu.models.weights": ["ipu.weights.loading"],
+    "ipu.models.weights": ["ipu.weights.loading", "ipu.weights.hub"],
 }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from ipu import builder as bF
 from ipu.builder.ops.nn import MASKED_SCORE
 from ipu.errors import DataError
+from ipu.ir.weights import Weight
 from ipu.models.architecture import Found, fit, pixel_mask
 from ipu.models.resnet import IMAGENET_MEAN, IMAGENET_STD, resnet_features
 
@@ -22,7 +23,7 @@ class Detr:
     size = 800
     fit = staticmethod(fit)
 
-    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Weight | np.ndarray]) -> None:
         for key, value in _SUPPORTED.items():
             if config.get(key, value) != value:
                 raise DataError(f"This DETR has {key} = {config[key]!r} in config.json; only {value!r} is supported.")
@@ -68,7 +69,7 @@ class Detr:
                 x = self._feed_forward(name, self._attend(f"{name}.self_attn", x, placed, placed, x, hidden))
         with bF.name_scope("decoder"):
             memory, keys = x, x + positions
-            queries = bF.variable(self.weights["model.query_position_embeddings.weight"], "queries")
+            queries = bF.variable(self.weights["model.query_position_embeddings.weight"], "queries", dtype="float32")
             x = bF.zeros((len(x), *queries.shape))
         for index in range(self.config.get("decoder_layers", 6)):
             name = f"model.decoder.layers.{index}"
@@ -87,7 +88,7 @@ class Detr:
     def _pair(self, name: str, transposed: bool = False) -> tuple[bF.Tensor, bF.Tensor]:
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
         return (
-            bF.variable(weight.T if transposed else weight, f"{name}.weight", dtype="float32"),
+            bF.variable(weight.transpose() if transposed else weight, f"{name}.weight", dtype="float32"),
             bF.variable(bias, f"{name}.bias", dtype="float32"),
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 from ipu import builder as bF
 from ipu.builder.ops.nn import MASKED_SCORE
 from ipu.errors import DataError
+from ipu.ir.weights import Weight
 
 _SUPPORTED = {
     "activation_function": "gelu_new",
@@ -26,7 +27,7 @@ _QUERY_BLOCK = 256  # queries go in blocks, which skips most of the scores that 
 class Gpt2:
     """Adds the weights to the open graph once, however many shapes `losses` is then built for."""
 
-    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Weight | np.ndarray]) -> None:
         for key, value in _SUPPORTED.items():
             if config.get(key, value) != value:
                 raise DataError(f"This GPT-2 has {key} = {config[key]!r} in config.json; only {value!r} is supported.")

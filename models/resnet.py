@@ -9,6 +9,7 @@ import numpy as np
 
 from ipu import builder as bF
 from ipu.errors import DataError, ShapeError
+from ipu.ir.weights import Weight
 
 STAGES = ("stem", "layer1", "layer2", "layer3", "layer4")
 # What ImageNet weights expect of RGB values from 0 to 1.
@@ -34,7 +35,7 @@ class _Convolution:
 class _Loader:
     """Makes the variables. It is called outside the layers' scopes, so that they keep the weights' names."""
 
-    weights: Mapping[str, np.ndarray]
+    weights: Mapping[str, Weight | np.ndarray]
     dtype: str
     epsilon: float
 
@@ -44,13 +45,13 @@ class _Loader:
     def convolution(self, conv: str, norm: str, trainable: bool) -> _Convolution:
         weight = self.weights[f"{conv}.weight"]
         gain, bias, mean, variance = (
-            self.weights[f"{norm}.{key}"].astype(np.float32)
+            np.asarray(self.weights[f"{norm}.{key}"], np.float32)
             for key in ("weight", "bias", "running_mean", "running_var")
         )
         scale = (gain / np.sqrt(variance + np.float32(self.epsilon))).reshape(-1, 1, 1)
         shift = bias - mean * scale.ravel()
         if not trainable:
-            folded = self.fixed(weight * scale[..., None], f"{conv}.folded_weight")
+            folded = self.fixed(np.asarray(weight) * scale[..., None], f"{conv}.folded_weight")
             return _Convolution(folded, None, self.fixed(shift, f"{conv}.folded_bias"))
         return _Convolution(
             bF.variable(weight, f"{conv}.weight", dtype=self.dtype),
@@ -90,7 +91,7 @@ def stage_depths(weights: Collection[str], prefix: str = "") -> list[int]:
 
 def resnet_features(
     images: bF.Tensor,
-    weights: Mapping[str, np.ndarray],
+    weights: Mapping[str, Weight | np.ndarray],
     prefix: str = "",
     *,
     train: Sequence[str] = (),
@@ -119,7 +120,7 @@ def resnet_features(
 
 
 def resnet_logits(
-    images: bF.Tensor, weights: Mapping[str, np.ndarray], prefix: str = "", *, train: Sequence[str] = ()
+    images: bF.Tensor, weights: Mapping[str, Weight | np.ndarray], prefix: str = "", *, train: Sequence[str] = ()
 ) -> bF.Tensor:
     """Class scores [B, classes]. The classifier's own variables, `fc.weight` and `fc.bias`, always train."""
     features = resnet_features(images, weights, prefix, train=train)[-1]

@@ -10,7 +10,6 @@ from ipu import instances
 from ipu.cli.options import device_option, ipus_option, replicas_option
 from ipu.cli.output import json_option, note, print_json, print_table, track
 from ipu.jobs.training.config import read_config
-from ipu.weights.loading import WEIGHTS_FILE
 
 
 @click.command("train")
@@ -31,7 +30,9 @@ def command(config: Path, out: Path | None, ipus: int | str | None, replicas: in
     examples/train_shapes.toml needs no dataset; examples/train_coco.toml is the one to copy for your own.
     """
     settings, folder = read_config(config), out or Path("runs", config.stem)
-    from ipu.jobs.training.run import Run  # slow to import, so after the config is checked
+    # These are slow to import, so the config is checked first.
+    from ipu.jobs.training.run import Run
+    from ipu.weights.hub import WEIGHTS_FILE
 
     leads = instances.current().index == 0
     with Run(settings, folder, note, device=device, ipus=ipus, replicas=replicas) as run:

@@ -15,11 +15,11 @@ from ipu.compiler import compile
 from ipu.errors import DataError
 from ipu.files import PathLike
 from ipu.infeed import prefetch
-from ipu.jobs.model_files import load_faster_rcnn
 from ipu.models.architecture import Architecture
 from ipu.models.detr import Detr
 from ipu.runtime import Device, Session
-from ipu.weights.loading import fetch, load_weights, weights_file
+from ipu.weights import open_weights
+from ipu.weights.hub import fetch, weights_file
 
 DEFAULT_MODEL = "facebook/detr-resnet-50"
 MIN_SIZE, MAX_SIZE = 32, 2048
@@ -36,8 +36,10 @@ class Boxes(NamedTuple):
 
 def load_architecture(model: PathLike) -> Architecture:
     """The model in a folder or a file, or of that name on the model hub."""
-    local = os.path.exists(model) or os.fspath(model).endswith((".safetensors", ".pth"))
+    local = os.path.exists(model) or os.fspath(model).endswith((".safetensors", ".json", ".pth"))
     if local and not os.path.exists(os.path.join(model, "config.json")):
+        from ipu.jobs.model_files import load_faster_rcnn  # it imports pydantic, which DETR need not wait for
+
         return load_faster_rcnn(weights_file(model))
     path = fetch(model, "config.json")
     try:
@@ -46,7 +48,7 @@ def load_architecture(model: PathLike) -> Architecture:
         raise DataError(f"{path} is not JSON: {error}") from None
     if not isinstance(config, dict) or config.get("model_type") != "detr":
         raise DataError(f"{model} is not a detector that is known here. Try {DEFAULT_MODEL}.")
-    return Detr(config, load_weights(model))
+    return Detr(config, open_weights(model))
 
 
 class Detector:

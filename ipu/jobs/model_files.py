@@ -8,15 +8,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from ipu.errors import DataError
 from ipu.models.faster_rcnn.coco_names import COCO_NAMES
 from ipu.models.faster_rcnn.detector import FasterRcnn
 from ipu.models.faster_rcnn.settings import Settings
 from ipu.models.faster_rcnn.weights import class_count, detector_weights
 from ipu.models.schema import fill
-from ipu.weights.loading import Weights, is_safetensors, load_weights
+from ipu.weights.loading import Weights, header_metadata, open_weights
 
 VERSION = 1
 STATE = "state/"  # before the names of a checkpoint's tensors that are not the model's
@@ -33,13 +31,11 @@ def describe(model: FasterRcnn, **more: Any) -> dict[str, str]:
 
 def read_metadata(path: Path) -> dict[str, Any]:
     """What `describe` wrote; nothing for a file from elsewhere."""
-    if not is_safetensors(path):
-        return {}
+    text = header_metadata(path).get(_KEY, "{}")
     try:
-        with safe_open(path, "numpy") as file:
-            metadata = json.loads((file.metadata() or {}).get(_KEY, "{}"))
-    except (SafetensorError, ValueError) as error:
-        raise DataError(f"{path} is damaged: {error}") from error
+        metadata = dict(json.loads(text))
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{path} is damaged: its {_KEY!r} metadata is not a JSON table ({error}).") from error
     if metadata and metadata.get("version") != VERSION:
         raise DataError(
             f"{path} has format version {metadata.get('version')}, and this release reads version {VERSION}. "
@@ -50,9 +46,8 @@ def read_metadata(path: Path) -> dict[str, Any]:
 
 def read_weights(path: Path) -> Weights:
     """The tensors in a file, without a checkpoint's optimizer state."""
-    tensors = load_weights(path)
-    for name in [name for name in tensors if name.startswith(STATE)]:
-        del tensors[name]
+    tensors = Weights({name: x.read() for name, x in open_weights(path).items() if not name.startswith(STATE)})
+    tensors.source = str(path)
     return tensors
 
 

@@ -16,10 +16,12 @@ from ipu.builder.graph import Stream
 from ipu.compiler import Bundle, compile, load, manifest
 from ipu.errors import DataError
 from ipu.files import PathLike, write_atomically
+from ipu.ir.weights import Weight
 from ipu.jobs.packing import Window, pack, windows
 from ipu.models.gpt2 import Gpt2
 from ipu.nested import NestedMap
-from ipu.weights.loading import fetch, load_weights
+from ipu.weights import open_weights
+from ipu.weights.hub import fetch
 
 __all__ = ["LanguageModel"]
 
@@ -51,7 +53,7 @@ class LanguageModel:
             source = load(model)
             source.host_subgraphs["default"] = self._score
         else:
-            source = self._build(config, load_weights(model))
+            source = self._build(config, open_weights(model))
         self.bundle = compile(source, ipus=ipus, precision=precision)
         if ipus == "auto":  # the shapes take turns on one device, so the largest decides
             self.bundle = compile(self.bundle, ipus=max(len(s.plan.stages) for s in self.bundle.subgraphs.values()))
@@ -69,7 +71,7 @@ class LanguageModel:
         for name, path in self._files.items():
             write_atomically(Path(folder, name), path.read_bytes())
 
-    def _build(self, config: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> bF.Graph:
+    def _build(self, config: Mapping[str, Any], weights: Mapping[str, Weight]) -> bF.Graph:
         with bF.Graph() as graph:
             network = Gpt2(config, weights)
             largest = max(self._tokenizer.get_vocab_size() - 1, self._end)

@@ -15,9 +15,12 @@ from typing import IO, Any
 import numpy as np
 
 from ipu.errors import DataError
+from ipu.ir.weights import InMemory, from_bfloat16
 
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C  # opens the format of before torch 1.6, which torchvision's files have
+_BFLOAT16 = "<u2"  # its bits, which no other storage is read as
 _DTYPES = {
+    "BFloat16Storage": _BFLOAT16,
     "DoubleStorage": "<f8",
     "FloatStorage": "<f4",
     "HalfStorage": "<f2",
@@ -31,12 +34,13 @@ _DTYPES = {
 
 
 class _Unpickler(pickle.Unpickler):
-    """Gives arrays that are views of `storages`, which are empty until the caller fills them."""
+    """Gives arrays that are views of `storages`, which are empty until the caller has called `fill`."""
 
     def __init__(self, file: IO[bytes], room: int) -> None:
         super().__init__(file)
         self.room = room  # bytes that the file could still hold
         self.storages: dict[str, np.ndarray] = {}
+        self.stored_as: dict[str, str] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in _DTYPES:
@@ -57,17 +61,19 @@ class _Unpickler(pickle.Unpickler):
             self.room -= count * np.dtype(dtype).itemsize
             if dtype not in _DTYPES.values() or self.room < 0:
                 raise pickle.UnpicklingError("it is shorter than its tensors")
-            self.storages[key] = np.zeros(count, dtype)
+            self.storages[key] = np.zeros(count, np.float32 if dtype == _BFLOAT16 else dtype)
+            self.stored_as[key] = dtype
         return self.storages[key]
+
+    def fill(self, key: str, file: IO[bytes]) -> None:
+        storage, dtype = self.storages[key], np.dtype(self.stored_as[key])
+        values = np.frombuffer(file.read(storage.size * dtype.itemsize), dtype, storage.size)
+        storage[:] = from_bfloat16(InMemory(values)).read() if dtype == _BFLOAT16 else values
 
 
 def _view(storage: np.ndarray, offset: int, shape: Any, strides: Any) -> np.ndarray:
     size = storage.itemsize  # NumPy checks that the view stays inside the storage
     return np.ndarray(shape, storage.dtype, storage.data, offset * size, [stride * size for stride in strides])
-
-
-def _fill(storage: np.ndarray, file: IO[bytes]) -> None:
-    storage[:] = np.frombuffer(file.read(storage.nbytes), storage.dtype, storage.size)
 
 
 def _read_archive(path: Path) -> Any:
@@ -76,8 +82,8 @@ def _read_archive(path: Path) -> Any:
         room = path.stat().st_size
         reader = _Unpickler(io.BytesIO(archive.open(f"{folder}/data.pkl").read(room)), room)
         saved = reader.load()
-        for key, storage in reader.storages.items():
-            _fill(storage, archive.open(f"{folder}/data/{key}"))
+        for key in reader.storages:
+            reader.fill(key, archive.open(f"{folder}/data/{key}"))
     return saved
 
 
@@ -90,7 +96,7 @@ def _read_stream(path: Path) -> Any:
         saved = reader.load()
         for key in _Unpickler(file, 0).load():
             file.read(8)  # the count of elements, again
-            _fill(reader.storages[key], file)
+            reader.fill(key, file)
     return saved
 
 
@@ -104,6 +110,6 @@ def read_pth(path: Path) -> dict[str, np.ndarray]:
     except Exception as error:  # a damaged pickle can raise anything
         raise DataError(
             f"{path} cannot be read as safetensors or as torch weights: {error}. "
-            "Save them with torch.save(model.state_dict(), path), in float32 or float16."
+            "Save them with torch.save(model.state_dict(), path), in float32, float16 or bfloat16."
         ) from error
     return dict(state)

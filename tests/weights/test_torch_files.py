@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ipu
-from ipu.weights.loading import load_weights
+from ipu.weights import load_weights
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.parametrize("zipped", [True, False])
@@ -25,11 +25,19 @@ def test_views_dtypes_and_parameters(tmp_path, zipped, wrap):
         np.testing.assert_array_equal(weights[name], value.detach().numpy(), strict=True)
 
 
+def test_bfloat16_and_its_views_become_float32(tmp_path, zipped):
+    base = torch.linspace(-3e20, 7, 24).bfloat16().reshape(4, 6)
+    state = {"base": base, "view": base.T[1::2, 2:], "scalar": base[1, 1].clone(), "after": torch.ones(3)}
+    weights = load_weights(save(state, tmp_path / "w.pth", zipped))
+    for name, value in state.items():
+        np.testing.assert_array_equal(weights[name], value.float().numpy(), strict=True)
+
+
 @pytest.mark.parametrize(
     "value, message",
     [
         (torch.nn.Linear(2, 2), "torch.nn.modules.linear.Linear"),
-        ({"w": torch.ones(2, dtype=torch.bfloat16)}, "BFloat16"),
+        ({"w": torch.ones(2, dtype=torch.complex64)}, "ComplexFloat"),
         ({"epoch": 3}, "other than a state dict"),
     ],
 )

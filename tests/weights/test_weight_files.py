@@ -7,7 +7,8 @@ from safetensors.numpy import save_file
 import ipu
 from ipu.models.faster_rcnn.weights import detector_weights
 from ipu.models.resnet import stage_depths
-from ipu.weights.loading import Weights, fetch, load_weights
+from ipu.weights.hub import fetch
+from ipu.weights.loading import Weights, load_weights
 
 
 def test_a_folder_and_a_file_give_the_same(tmp_path):

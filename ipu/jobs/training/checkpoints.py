@@ -15,7 +15,8 @@ from ipu.errors import DataError, Error
 from ipu.files import atomic_path
 from ipu.jobs.model_files import STATE, describe, read_metadata
 from ipu.models.faster_rcnn.detector import FasterRcnn
-from ipu.weights.loading import WEIGHTS_FILE, Weights, load_weights
+from ipu.weights.hub import WEIGHTS_FILE
+from ipu.weights.loading import Weights, load_weights
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 # With another value of one of these, the checkpoint's tensors or its place in the data would mean something else.

@@ -26,7 +26,8 @@ from ipu.models.faster_rcnn.losses import build_losses
 from ipu.models.faster_rcnn.network import Network
 from ipu.models.faster_rcnn.weights import initial_weights
 from ipu.runtime import Device, Session
-from ipu.weights.loading import Weights, weights_file
+from ipu.weights.hub import weights_file
+from ipu.weights.loading import Weights
 
 _SESSION_WEIGHTS = "weights/"  # in a session's state; a checkpoint holds them as the model
 

@@ -1,0 +1,74 @@
+"""Finding a model's files, in a folder or on the model hub."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ipu.errors import DataError
+from ipu.files import PathLike
+from ipu.weights.shards import read_index
+
+WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+
+
+def fetch(name_or_folder: PathLike, filename: str) -> Path:
+    """The path of one file of a model, given a folder or a hub name such as "timm/resnet18.a1_in1k".
+
+    A file that was downloaded before is used without touching the network.
+    """
+    name = os.fspath(name_or_folder)
+    if not os.path.isdir(name):
+        return _from_hub(name, [filename])
+    if not Path(name, filename).is_file():
+        raise DataError(f"The folder {name} has no {filename}.")
+    return Path(name, filename)
+
+
+def weights_file(source: PathLike) -> Path:
+    """`source` if it is a file, and otherwise the model.safetensors, or the index, of that folder or hub name.
+
+    From the hub, an index comes with its shards.
+    """
+    path, name = Path(source), os.fspath(source)
+    if path.is_file():
+        return path
+    if os.path.isdir(name):
+        for candidate in (path / WEIGHTS_FILE, path / INDEX_FILE):
+            if candidate.is_file():
+                return candidate
+        raise DataError(f"The folder {name} has no {WEIGHTS_FILE} and no {INDEX_FILE}. Give the weights file itself.")
+    if path.suffix.lower() in (".safetensors", ".json", ".pth", ".pt", ".bin"):
+        raise DataError(f"There is no file {path}.")
+    path = _from_hub(name, [WEIGHTS_FILE, INDEX_FILE])
+    if path.name == INDEX_FILE:
+        for shard in sorted(set(read_index(path).values())):
+            # The cache names a folder after its commit. Shards of another commit would be other weights.
+            _from_hub(name, [shard], revision=path.parent.name)
+    return path
+
+
+def _from_hub(name: str, filenames: list[str], **version: str) -> Path:
+    """The first of `filenames` that is in the cache, or else the first that the hub has."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
+
+    try:
+        for filename in filenames:
+            if isinstance(cached := hub.try_to_load_from_cache(name, filename, **version), str):
+                return Path(cached)
+        for filename in filenames[:-1]:
+            try:
+                return Path(hub.hf_hub_download(name, filename, **version))
+            except EntryNotFoundError as error:
+                if isinstance(error, LocalEntryNotFoundError):  # the hub did not answer
+                    raise
+        return Path(hub.hf_hub_download(name, filenames[-1], **version))
+    except HFValidationError as error:
+        raise DataError(f"{name} is neither a folder nor a name on the model hub, such as 'owner/model'.") from error
+    except Exception as error:  # the hub's releases raise the errors of different HTTP libraries
+        reason = str(error).strip().partition("\n")[0]
+        raise DataError(
+            f"{name} is not a folder, and its {' or '.join(filenames)} could not be downloaded from the model hub "
+            f"({reason}). Check the name and the network, or download the model elsewhere and give its folder."
+        ) from error
