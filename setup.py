@@ -60,6 +60,8 @@ setup(
         "cityhash",
         "simplejpeg",
         "tomli",
+        "pydantic>=2.10,<3",
+        "typing_extensions",
     ],
     extras_require=extras,
     entry_points={"console_scripts": ["ipu = ipu.cli:main"], "pytest11": ["ipu = ipu.sim.pytest_plugin"]},

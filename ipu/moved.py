@@ -46,6 +46,7 @@ MOVED: dict[str, list[str]] = {
     "ipu.models.journal": ["ipu.jobs.journal"],
     "ipu.models.packing": ["ipu.jobs.packing"],
     "ipu.models.pth": ["ipu.weights.pth"],
+    "ipu.models.schema": ["ipu.jobs.validation"],
     "ipu.models.scoring": ["ipu.jobs.scoring"],
     "ipu.models.training": ["ipu.jobs.training"],
     "ipu.models.training.batches": ["ipu.jobs.training.batches"],

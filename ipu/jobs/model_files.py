@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ipu.errors import DataError
+from ipu.jobs.validation import fill
 from ipu.models.faster_rcnn.coco_names import COCO_NAMES
 from ipu.models.faster_rcnn.detector import FasterRcnn
 from ipu.models.faster_rcnn.settings import Settings
 from ipu.models.faster_rcnn.weights import class_count, detector_weights
-from ipu.models.schema import fill
 from ipu.weights.loading import Weights, header_metadata, open_weights
 
 VERSION = 1

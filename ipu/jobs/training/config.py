@@ -1,41 +1,46 @@
 """The training config: a TOML file, read into these classes."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Optional, Tuple
+from typing import Dict, Literal, Optional, Tuple
 
 import tomli
+from pydantic import BeforeValidator, ConfigDict, Field, StrictBool, StrictStr, with_config
+from typing_extensions import Annotated
 
 from ipu.errors import DataError
-from ipu.models.faster_rcnn.settings import Settings
-from ipu.models.schema import fill, option
+from ipu.jobs.validation import fill
+from ipu.models.faster_rcnn.settings import Fraction, Number, Settings, Whole
 
 MAX_BYTES = 2**16
 _DROPS = (2 / 3, 8 / 9)  # where the "step" schedule falls tenfold, as in the usual 90,000-step COCO schedule
+_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_Count = Annotated[Whole, Field(ge=1)]
+_Pictures = Annotated[Whole, Field(ge=1, le=100_000)]
+_Positive = Annotated[Number, Field(ge=1e-12)]
+_Stage = Annotated[Literal["stem", "layer1", "layer2", "layer3", "layer4"], _ANY_CASE]
 
 
 @dataclass(frozen=True)
 class Data:
-    train: Optional[str] = None
-    train_images: Optional[str] = None
-    validation: Optional[str] = None
-    validation_images: Optional[str] = None
-    shapes: Optional[Tuple[int, int]] = option(None, low=1, high=100_000)
-    flip: bool = True
-    smallest_zoom: float = option(1.0, low=0.1, high=1)
+    train: Optional[StrictStr] = None
+    train_images: Optional[StrictStr] = None
+    validation: Optional[StrictStr] = None
+    validation_images: Optional[StrictStr] = None
+    shapes: Optional[Tuple[_Pictures, _Pictures]] = None
+    flip: StrictBool = True
+    smallest_zoom: Annotated[Number, Field(ge=0.1, le=1)] = 1.0
 
 
 @dataclass(frozen=True)
 class Model(Settings):
-    start: str = "timm/resnet50.a1_in1k"
-    train_stages: Tuple[Literal["stem", "layer1", "layer2", "layer3", "layer4"], ...] = ("layer2", "layer3", "layer4")
-    channels: int = option(256, low=1, high=1024)
-    hidden: int = option(1024, low=1, high=4096)
+    start: StrictStr = "timm/resnet50.a1_in1k"
+    train_stages: Tuple[_Stage, ...] = ("layer2", "layer3", "layer4")
+    channels: Annotated[Whole, Field(ge=1, le=1024)] = 256
+    hidden: Annotated[Whole, Field(ge=1, le=4096)] = 1024
 
     @property
     def settings(self) -> Settings:
@@ -44,29 +49,30 @@ class Model(Settings):
 
 @dataclass(frozen=True)
 class Optimizer:
-    learning_rate: float = option(low=1e-12)
-    name: Literal["sgd", "adam", "egdd"] = "sgd"
-    momentum: float = option(0.9, low=0, high=0.9999)
-    weight_decay: float = option(1e-4, low=0, high=1)
-    max_norm: Optional[float] = option(None, low=1e-12)
-    loss_scaling: float = option(128.0, low=1e-6, high=2**24)  # a power of two changes nothing in float32
-    schedule: Literal["cosine", "step", "constant"] = "cosine"
-    warmup_steps: int = option(500, low=0)
+    learning_rate: _Positive
+    name: Annotated[Literal["sgd", "adam", "egdd"], _ANY_CASE] = "sgd"
+    momentum: Annotated[Number, Field(ge=0, le=0.9999)] = 0.9
+    weight_decay: Fraction = 1e-4
+    max_norm: Optional[_Positive] = None
+    loss_scaling: Annotated[Number, Field(ge=1e-6, le=2**24)] = 128.0  # a power of two changes nothing in float32
+    schedule: Annotated[Literal["cosine", "step", "constant"], _ANY_CASE] = "cosine"
+    warmup_steps: Annotated[Whole, Field(ge=0)] = 500
 
 
 @dataclass(frozen=True)
 class Training:
-    steps: int = option(low=1)
-    batch: int = option(16, low=1, high=65536)
-    micro_batch: int = option(1, low=1, high=256)
-    recompute: bool = False
-    precision: Literal["float32", "float16"] = "float32"
-    seed: int = option(0, low=0)
-    log_every: int = option(20, low=1)
-    checkpoint_every: int = option(500, low=1)
-    evaluate_every: int = option(5000, low=1)
+    steps: _Count
+    batch: Annotated[Whole, Field(ge=1, le=65536)] = 16
+    micro_batch: Annotated[Whole, Field(ge=1, le=256)] = 1
+    recompute: StrictBool = False
+    precision: Annotated[Literal["float32", "float16"], _ANY_CASE] = "float32"
+    seed: Annotated[Whole, Field(ge=0)] = 0
+    log_every: _Count = 20
+    checkpoint_every: _Count = 500
+    evaluate_every: _Count = 5000
 
 
+@with_config(ConfigDict(extra="forbid"))  # in its sections too
 @dataclass(frozen=True)
 class Config:
     data: Data
@@ -84,7 +90,7 @@ class Config:
         }
         return optimizer.learning_rate * decay[optimizer.schedule] * min(1.0, (step + 1) / (optimizer.warmup_steps + 1))
 
-    def flat(self) -> dict[str, object]:
+    def flat(self) -> Dict[str, object]:
         """Every value by its dotted key, as JSON would give it back."""
         return {
             f"{section}.{key}": list(value) if isinstance(value, tuple) else value
@@ -103,7 +109,8 @@ def read_config(path: Path) -> Config:
         table = tomli.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not TOML in UTF-8: {error}. For the form, see examples/train_coco.toml.") from error
-    config = fill(Config, table, str(path))
+    empty: Dict[str, object] = {section.name: {} for section in dataclasses.fields(Config)}
+    config = fill(Config, {**empty, **table}, str(path))
     data, training, optimizer = config.data, config.training, config.optimizer
     rules = {
         "give either data.train or data.shapes.": (data.train is None) != (data.shapes is None),
