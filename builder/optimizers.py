@@ -35,14 +35,19 @@ def _check(owner: str, wanted: str, **values: Any) -> None:
             raise Error(f"{owner}: {name} must be {wanted}, not {value!r}")
 
 
-def cosine(peak: float, steps: int, *, warmup: int = 0, final: float = 0.0) -> Schedule:
-    """Rise evenly to `peak` over `warmup` steps, then fall along half a cosine to `final` at step `steps`."""
+def cosine(peak: float, steps: int, *, warmup: int = 0, final: float = 0.0, overlap: bool = False) -> Schedule:
+    """Rise evenly to `peak` over `warmup` steps, then fall along half a cosine to `final` at step `steps`.
+
+    With `overlap`, the cosine starts at step 0, and the rise scales it.
+    """
     _check("cosine", "0 or more", peak=peak, steps=steps, warmup=warmup, final=final)
+    start = 0 if overlap else warmup
 
     def rate(step: int) -> float:
-        if step < warmup:
+        if step < start:
             return peak * (step + 1) / warmup
-        return final + (peak - final) * (1 + math.cos(math.pi * min((step - warmup) / max(steps - warmup, 1), 1))) / 2
+        done = min((step - start) / max(steps - start, 1), 1)
+        return (final + (peak - final) * (1 + math.cos(math.pi * done)) / 2) * _rise(step, warmup)
 
     return rate
 
@@ -51,7 +56,11 @@ def piecewise(rate: float, boundaries: Iterable[int], *, factor: float = 0.1, wa
     """`rate`, multiplied by `factor` from each of the steps in `boundaries` on, after an even rise over `warmup`."""
     _check("piecewise", "0 or more", rate=rate, factor=factor, warmup=warmup)
     drops = sorted(boundaries)
-    return lambda step: rate * factor ** bisect.bisect_right(drops, step) * min((step + 1) / max(warmup, 1), 1)
+    return lambda step: rate * factor ** bisect.bisect_right(drops, step) * _rise(step, warmup)
+
+
+def _rise(step: int, warmup: int) -> float:
+    return min((step + 1) / max(warmup, 1), 1)
 
 
 class Optimizer:

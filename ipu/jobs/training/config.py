@@ -16,7 +16,7 @@ from ipu.jobs.validation import fill
 from ipu.models.faster_rcnn.settings import Fraction, Number, Settings, Whole
 
 MAX_BYTES = 2**16
-_DROPS = (2 / 3, 8 / 9)  # where the "step" schedule falls tenfold, as in the usual 90,000-step COCO schedule
+_DROPS = (6, 8)  # the ninths of a run at which "step" falls tenfold, as in the usual 90,000-step COCO schedule
 _ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _Count = Annotated[Whole, Field(ge=1)]
 _Pictures = Annotated[Whole, Field(ge=1, le=100_000)]
@@ -82,13 +82,14 @@ class Config:
 
     def learning_rate(self, step: int) -> float:
         """The rate of the step that follows `step` finished ones."""
-        done, optimizer = step / self.training.steps, self.optimizer
-        decay = {
-            "cosine": (1 + math.cos(math.pi * done)) / 2,
-            "step": 0.1 ** sum(done >= drop for drop in _DROPS),
-            "constant": 1.0,
-        }
-        return optimizer.learning_rate * decay[optimizer.schedule] * min(1.0, (step + 1) / (optimizer.warmup_steps + 1))
+        from ipu.builder import optimizers  # slow to import, and a config's mistakes should be told at once
+
+        peak, schedule, steps = self.optimizer.learning_rate, self.optimizer.schedule, self.training.steps
+        warmup = self.optimizer.warmup_steps + 1  # the peak follows the config's warm-up, and ends a schedule's
+        if schedule == "cosine":
+            return optimizers.cosine(peak, steps, warmup=warmup, overlap=True)(step)
+        drops = [math.ceil(steps * ninths / 9) for ninths in _DROPS] if schedule == "step" else []
+        return optimizers.piecewise(peak, drops, warmup=warmup)(step)
 
     def flat(self) -> Dict[str, object]:
         """Every value by its dotted key, as JSON would give it back."""

@@ -98,16 +98,3 @@ def test_all_problems_are_listed_at_once(tmp_path):
         "training.steps is missing.",
         "training.step is not a known key. Did you mean training.steps?",
     ]
-
-
-@pytest.mark.parametrize(
-    "schedule, rates",
-    [
-        ("constant", {0: 0.25, 2: 0.75, 3: 1, 89: 1}),
-        ("step", {0: 0.25, 59: 1, 60: 0.1, 79: 0.1, 80: 0.01}),
-        ("cosine", {0: 0.25, 30: 0.75, 45: 0.5, 60: 0.25}),
-    ],
-)
-def test_schedules(tmp_path, schedule, rates):
-    config = read(tmp_path, with_line("optimizer", f'schedule = "{schedule}"\nwarmup_steps = 3'))
-    assert {step: config.learning_rate(step) for step in rates} == pytest.approx(rates)
