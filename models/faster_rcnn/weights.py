@@ -53,7 +53,8 @@ def class_count(weights: Mapping[str, np.ndarray]) -> int:
 
 def detector_weights(saved: Weights) -> Weights:
     """`saved` in float32 and under today's names. A layer that this model would leave out is refused."""
-    weights, known = Weights(), set(head_names())
+    weights: Weights[np.ndarray] = Weights()
+    known = set(head_names())
     weights.source = saved.source
     for name, value in saved.items():
         for pattern, new in _OLD_NAMES.items():
