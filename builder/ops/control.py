@@ -154,7 +154,7 @@ def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]
             results.append(_by_path(nests[-1], f"the result of {name}"))
             builder.check_visible(leaf.ir for leaf in results[-1].values() if isinstance(leaf, Tensor))
         branches.append(branch)
-    pairs = _matched(*results, "the branches must agree, but if_true gives {} and if_false gives {}")  # type: ignore[call-arg]
+    pairs = _matched(results[0], results[1], "the branches must agree, but if_true gives {} and if_false gives {}")
     for branch, tensors in zip(branches, zip(*pairs)):
         branch.outputs = [tensor.ir for tensor in tensors]
         branch.prune()

@@ -64,9 +64,9 @@ def by_onnx(node: Node, *inputs: Info) -> list[Info]:
     types[""], data = onnx.TypeProto(), {}
     for index in record_of(node).constant_inputs:
         if index < len(names) and names[index]:
-            value = constant_input(node, index)
-            value = value.astype(np.int64) if value.dtype.kind in "iu" else value  # PopART takes narrower ones too
-            types[names[index]], data[names[index]] = Info.of(value).to_onnx("").type, numpy_helper.from_array(value)
+            array = constant_input(node, index)
+            array = array.astype(np.int64) if array.dtype.kind in "iu" else array  # PopART takes narrower ones too
+            types[names[index]], data[names[index]] = Info.of(array).to_onnx("").type, numpy_helper.from_array(array)
     results, attrs = [f"y{index}" for index in range(len(node.outputs))], node.own_attrs
     schema = _schema(node.op, frozenset(attrs), len(names))
     opsets = [onnx.helper.make_opsetid("", schema.since_version)]

@@ -190,7 +190,8 @@ def _key(node: Node, rank: int) -> tuple[slice, ...]:
     given = [
         constant_input(node, index).tolist() if value else None for index, value in enumerate(node.inputs) if index
     ]
-    starts, ends, axes, steps = [*(given or map(node.attrs.get, ("starts", "ends", "axes"))), None, None][:4]
+    bounds: list[Any] = [*(given or map(node.attrs.get, ("starts", "ends", "axes"))), None, None]
+    starts, ends, axes, steps = bounds[:4]
     axes = normalize_axes(axes or range(len(starts)), rank)
     require(len(starts) == len(ends) == len(axes) == len(steps or axes), "needs as many starts as ends, axes and steps")
     key = [slice(None)] * rank

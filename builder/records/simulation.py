@@ -125,7 +125,8 @@ class Translator:
             return name
         dtype = carrier(value.info.dtype) if value.info.dtype.kind in "iu" else INT32
         name = self.cast(name, dtype)
-        self.checks.append(Check(node.label, *(self(f"Reduce{end}", name, keepdims=0) for end in ("Min", "Max")), last))
+        least, greatest = (self(op, name, keepdims=0) for op in ("ReduceMin", "ReduceMax"))
+        self.checks.append(Check(node.label, least, greatest, last))
         return self("Clip", name, np.array(0, dtype), np.array(last, dtype))
 
     def take(self, value: Value, alias: str) -> None:

@@ -76,7 +76,8 @@ class Weight:
         items = key if isinstance(key, tuple) else (key,)
         if not all(isinstance(item, slice) and item.step in (None, 1) for item in items):
             return InMemory(np.array(self.read()[key]))
-        box = [range(size)[item] for size, item in itertools.zip_longest(self.shape, items, fillvalue=slice(None))]
+        items += (slice(None),) * (self.ndim - len(items))
+        box = [range(self.shape[axis])[item] for axis, item in enumerate(items)]
         return Arranged(self, box, range(self.ndim))
 
 

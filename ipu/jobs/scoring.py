@@ -13,7 +13,8 @@ from tokenizers import Tokenizer
 
 from ipu import builder as bF
 from ipu.builder.graph import Stream
-from ipu.compiler import Bundle, compile, load, manifest
+from ipu.compiler import Bundle, compile, load
+from ipu.compiler.bundle import manifest
 from ipu.errors import DataError
 from ipu.files import PathLike, write_atomically
 from ipu.ir.weights import Weight

@@ -35,7 +35,8 @@ def damaged(folder: Path, problem: str) -> BundleError:
 def describe(content: bytes | Iterable[Any]) -> dict[str, Any]:
     """A file's entry in the manifest, from its bytes or from its pieces."""
     digest, size = hashlib.sha256(), 0
-    for piece in [content] if isinstance(content, bytes) else content:
+    pieces: Iterable[Any] = [content] if isinstance(content, bytes) else content
+    for piece in pieces:
         digest.update(piece)
         size += len(piece)
     return {"bytes": size, "sha256": digest.hexdigest()}

@@ -125,7 +125,8 @@ def _lay_out(modules: Sequence[Module]) -> dict[Weight, tuple[str, int]]:
 def _written(places: Mapping[Weight, tuple[str, int]], file: BinaryIO) -> Iterator[Any]:
     """Write the weights a piece at a time, and yield each piece."""
     for weight, (_, offset) in places.items():
-        for piece in itertools.chain([bytes(offset - file.tell())], (x.view(np.uint8).data for x in weight.chunks())):
+        padding = memoryview(bytes(offset - file.tell()))
+        for piece in itertools.chain([padding], (chunk.view(np.uint8).data for chunk in weight.chunks())):
             file.write(piece)
             yield piece
 
@@ -166,8 +167,9 @@ def load(folder: PathLike, trust_ops: bool) -> Contents:
         if not fields["subgraphs"] or fields["chip"] not in CHIPS:
             raise ValueError("it needs a subgraph and a known chip")
         target = Target(CHIPS[fields["chip"]], fields.get("ipus"), list(fields["layers"]), fields.get("layers_per_ipu"))
+        merged: list[Subgraph] = []
         if fields["version"] == 1:
-            subgraphs, merged = version1.read_subgraphs(fields, read, target), []
+            subgraphs = version1.read_subgraphs(fields, read, target)
         else:
             subgraphs, merged = _read_subgraphs(fields, read, manifest.open_file(folder, fields, WEIGHTS_FILE), target)
         bundle = Contents(subgraphs, merged, fields["precision"], fields["chip"], target.layers)

@@ -22,7 +22,7 @@ def _no_external_data(tensor: onnx.TensorProto, location: str) -> NoReturn:
 
 def read_subgraphs(fields: Mapping[str, Any], read: Read, target: Target) -> dict[str, Subgraph]:
     """Each is taken back to its source, and will be compiled again with the stages that it has."""
-    source, modules, subgraphs = Module({}), [], {}  # type: ignore[var-annotated]
+    source, modules, subgraphs = Module({}), [], {}
     for record in fields["subgraphs"]:
         module, name = read_module(record, read, _no_external_data), record["name"]
         graph = source.entries[name] = module.graph

@@ -63,7 +63,7 @@ def _uses(nodes: Sequence[Node]) -> Iterator[list[tuple[Value, int]]]:
 def _interleave(merged: list[Node], nodes: list[Node]) -> list[Node]:
     """Both keep their order. A node goes after the one that uses its variable alike, and those before it, before."""
     positions = {use: index for index, uses in enumerate(_uses(merged)) for use in uses}
-    result, waiting, taken = [], [], 0  # type: ignore[var-annotated]
+    result, waiting, taken = [], [], 0
     for node, uses in zip(nodes, _uses(nodes)):
         match = min((positions[use] for use in uses if positions.get(use, -1) >= taken), default=None)
         if match is None:

@@ -49,7 +49,7 @@ def spread(
     """
     homes: dict[Node, Home] = {}
     for node in nodes:
-        sources = [homes[value.producer] for value in node.reads if value.producer in homes]  # type: ignore[index]
+        sources = [homes[value.producer] for value in node.reads if value.producer in homes]
         if node in given or sources:
             homes[node] = given[node] if node in given else max(sources)
     wanted: dict[Value, Home] = {}
