@@ -29,7 +29,7 @@ FIRST_IMAGE = """
 import os, sys, time
 from ipu.cli import main
 from ipu.runtime.executable import Executable
-Executable.run = lambda *_: (print(time.time(), flush=True), os._exit(0))
+Executable.run = Executable.run_one = lambda *_: (print(time.time(), flush=True), os._exit(0))
 main(sys.argv[1:])
 """
 
@@ -78,25 +78,20 @@ def against_transformers(photos: list[np.ndarray]) -> None:
 
 
 def pipelined(photos: list[np.ndarray]) -> None:
-    """The peer is the same graph, without its NMS node, as a single ONNX Runtime session."""
-    from ipu.builder.loading import read_model, resolve
-    from ipu.sim.engine import Engine
-
+    """The peer is the same graph, without its NMS node, on one IPU: a single ONNX Runtime session."""
     with bF.Graph() as graph:
         pixels, filled = (
             bF.placeholder("uint8", (1, HEIGHT, WIDTH, 3), "pixels"),
             bF.placeholder("int32", (1, 2), "filled"),
         )
         found = load_architecture(DEFAULT_MODEL).detect(pixels, filled)
-    before_nms = next(node.inputs for node in graph.model.nodes if node.op == "Nms")
-    model = read_model(graph.model.prune(before_nms).to_onnx())
-    model.constants, model.variables = {**model.constants, **model.variables}, {}
-    (plain,) = Engine(resolve(model)).steps
+    before_nms = next(node.inputs for node in graph.model.module.graph.nodes if node.op == "Nms")
+    plain = ipu.Session(graph, list(map(bF.Tensor, before_nms)), device="sim")
     feeds = [{"pixels": photo[None], "filled": np.array([[HEIGHT, WIDTH]], np.int32)} for photo in photos]
-    with ipu.Session(graph, found, device="sim", ipus=4) as session:
+    with plain, ipu.Session(graph, found, device="sim", ipus=4) as session:
         runs: dict[str, Callable[[list[Any]], Any]] = {
             "ours": lambda batch: list(session.stream(batch)),
-            "peer": lambda batch: [plain.run([item[name] for name in plain.inputs]) for item in batch],
+            "peer": lambda batch: [plain.run(item) for item in batch],
         }
         times = seconds_each(runs, feeds, rounds=11)  # the difference is smaller than the noise of one round
     print(f"4 simulated IPUs take {times['ours'] / times['peer']:.2f} times one ONNX Runtime session's time")

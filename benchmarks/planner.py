@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import sys
-import time
 import tracemalloc
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any
 
 import onnx
+from timing import in_turns, ratio, spread
 
 from ipu import builder as bF
 from ipu.cli.output import print_table
 from ipu.compiler import PlanError
 from ipu.compiler.planning.chips import CHIPS
+from ipu.ir.serde import to_onnx
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import shipped
@@ -30,11 +30,9 @@ def residual_network(nodes: int, width: int, rows: int = 64) -> tuple[bF.Graph, 
     return graph, x
 
 
-def seconds(function: Callable[[], Any]) -> float:
-    start = time.perf_counter()
+def answer(built: tuple[bF.Graph, bF.Tensor], options: dict[str, Any]) -> None:
     with suppress(PlanError):
-        function()
-    return time.perf_counter() - start
+        shipped.plan(built, **options)
 
 
 def planning_time() -> None:
@@ -52,11 +50,12 @@ def planning_time() -> None:
     }
     rows = []
     for name, (built, options) in cases.items():
-        model = built[0].model
-        proto = replace(model, inputs=[*model.inputs, *model.variables], variables={}).to_onnx()
-        peer = min(seconds(partial(onnx.shape_inference.infer_shapes, proto)) for _ in range(3))
-        taken = seconds(partial(shipped.plan, built, **options))
-        rows.append([name, f"{taken:.2f}", f"{taken / peer:.0f}"])
+        module = built[0].model.module
+        proto = to_onnx(module, dict.fromkeys((value.weight for value in module.variables), ("unread", 0)))
+        del proto.graph.initializer[:]
+        runs = {"ours": partial(answer, built, options), "peer": partial(onnx.shape_inference.infer_shapes, proto)}
+        times = in_turns(runs, 3)
+        rows.append([name, spread(times["ours"]), ratio(times["ours"], times["peer"], 0)])
     print_table(["planning", "seconds", "times ONNX's shape inference"], rows)
     built = cases["10,000 nodes, 16 IPUs"][0]
     tracemalloc.start()

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from ipu.ir.dtypes import Info
-from ipu.ir.graph import UNKNOWN, Module, Value
+from ipu.ir.graph import UNKNOWN, Module, Node, Value
 from ipu.ir.serde import to_onnx
 
 
@@ -44,6 +44,25 @@ def _names(values: Sequence[Value]) -> list[str]:
     return [value.name for value in values]
 
 
+class _Nodes(Sequence[FlatNode]):
+    """Its length costs nothing, so a program may ask after each op."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._nodes = nodes
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(_Nodes(self._nodes[index]))
+        node = self._nodes[index]
+        return FlatNode(node.op, _names(node.inputs), _names(node.outputs), node.attrs, node.domain, node.name)
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+
 class Model:
     """For looking. Each property is worked out from `module` when it is read."""
 
@@ -51,9 +70,8 @@ class Model:
         self.module, self.opset = module, module.opset
 
     @property
-    def nodes(self) -> list[FlatNode]:
-        nodes = self.module.graph.nodes
-        return [FlatNode(n.op, _names(n.inputs), _names(n.outputs), n.attrs, n.domain, n.name) for n in nodes]
+    def nodes(self) -> Sequence[FlatNode]:
+        return _Nodes(self.module.graph.nodes)
 
     @property
     def inputs(self) -> list[str]:

@@ -11,9 +11,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from ipu import custom_ops, sdk
-from ipu.compiler.bundle import Subgraph
 from ipu.errors import DeviceError
 from ipu.files import cache_dir
+from ipu.ir.flat import Model
 from ipu.ir.record import record_of
 from ipu.ir.serde import to_onnx
 
@@ -69,9 +69,9 @@ class Device:
             )
         return found
 
-    def prepare(self, subgraph: Subgraph, options: Any) -> None:
+    def prepare(self, model: Model, options: Any) -> None:
         """Load the model's custom ops, and have PopART keep what it compiles."""
-        module = subgraph.module
+        module = model.module
         folders = {custom_ops.folder_of(node.domain, node.op) for node in module.graph.walk() if record_of(node).custom}
         libraries = [custom_ops.build(folder, sdk=self.kind != "sim") for folder in folders]
         for library in libraries:

@@ -101,7 +101,7 @@ class Executable:
             options.virtualGraphMode = popart.VirtualGraphMode.Manual
         options.enableReplicatedGraphs = self.replicas > 1
         options.replicatedGraphCount = self.replicas
-        self.device.prepare(self.subgraph, options)
+        self.device.prepare(self.subgraph.model, options)
         return options
 
     def create(self, device_info: Any) -> Any:

@@ -76,8 +76,8 @@ def test_packed_windows_score_every_item_once_with_half_a_context_or_more(length
 
 def test_the_long_shape_is_compiled_only_when_needed_and_shares_the_weights(folder):
     bundle = LanguageModel(folder, ipus="auto").bundle
-    short, long = (subgraph.model.variables for subgraph in bundle.subgraphs.values())
-    assert all(array is long[name] for name, array in short.items())
+    short, long = ({value.weight for value in subgraph.module.variables} for subgraph in bundle.subgraphs.values())
+    assert short and short == long
     with ipu.Session(bundle, device="sim") as session:
         opened = [list(session.profile()["subgraphs"]) for _ in session.stream({"text": text} for text in TEXTS[2:])]
     assert opened == [["rows_256"], ["rows_256", "rows_300"]]
