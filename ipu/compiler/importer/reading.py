@@ -11,6 +11,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, Union
 import onnx
 from google.protobuf.message import DecodeError
 
+from ipu.compiler.planning.execution import ENTRY
 from ipu.errors import DataError
 from ipu.files import PathLike
 from ipu.ir import serde
@@ -22,7 +23,7 @@ Source = Union[PathLike, onnx.ModelProto]
 OLDEST_OPSET = 7
 NEWEST_OPSET = max(29, onnx.defs.onnx_opset_version())
 _MAX_FILE_BYTES = 2**31  # protobuf's limit
-_LAZY_BYTES = 4096  # smaller external data is read at once
+LAZY_BYTES = 4096  # smaller external data is read at once
 _LAZY_TYPES = {
     getattr(onnx.TensorProto, name)
     for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8", "INT16", "INT32", "INT64")
@@ -57,6 +58,7 @@ class SourceNode(NamedTuple):
     def of(cls, proto: onnx.NodeProto, name: str) -> SourceNode:
         attrs, domain = serde.attributes(proto), "" if proto.domain == "ai.onnx" else proto.domain
         settings = {key: attrs.pop(key) for key in list(attrs) if key.startswith("__")}
+        settings.pop(ENTRY, None)  # it numbers the entry points of the program that the node was compiled into
         return cls(proto.op_type, domain, name, list(proto.input), list(proto.output), attrs, settings)
 
     def numbered(self) -> onnx.NodeProto:
@@ -80,10 +82,10 @@ def read_model(source: Source) -> Original:
             "Export it again with one of those, or use onnx.version_converter."
         )
     opener, weights = functools.partial(_open_beside, source, functools.lru_cache(maxsize=None)(WeightsFile)), {}
-    for index, tensor in enumerate(_tensors(model)):
+    for index, tensor in enumerate(all_tensors(model)):
         if serde.is_external(tensor):
             stored = serde.external_range(tensor, opener, name)
-            if index < len(model.graph.initializer) and tensor.data_type in _LAZY_TYPES and stored.size > _LAZY_BYTES:
+            if index < len(model.graph.initializer) and tensor.data_type in _LAZY_TYPES and stored.size > LAZY_BYTES:
                 weights[tensor.name] = serde.read_tensor(tensor, opener)
             else:
                 embed(tensor, stored)
@@ -143,7 +145,7 @@ def _names(model: onnx.ModelProto) -> Iterator[str]:
         yield from (attribute.name for attribute in node.attribute)
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     yield from model.graph.initializer
     for node in all_nodes(model):
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
