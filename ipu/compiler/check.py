@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ipu.compiler.compilation import compile
-from ipu.compiler.importer.inputs import Shapes
 from ipu.compiler.importer.model import lower
 from ipu.compiler.importer.problems import Problem
-from ipu.compiler.importer.pytorch import export_torch, zeros_like_shapes
+from ipu.compiler.importer.pytorch import as_examples, export_torch
 from ipu.compiler.importer.reading import Source, read_model
 from ipu.compiler.planning.plan import Plan, PlanError
 from ipu.errors import CompileError
@@ -42,13 +41,14 @@ class Findings:
         return not self.problems
 
 
-def check(source: Source, shapes: Shapes | None = None, *, ipus: int | str = "auto", **options: Any) -> Findings:
+def check(source: Source, shapes: Any = None, *, ipus: int | str = "auto", **options: Any) -> Findings:
     """Import and plan an ONNX file, a ModelProto or a torch module, listing problems instead of raising.
 
+    `shapes` fixes the sizes of inputs. For a torch module, example inputs may stand in its place.
     `options` go to `compile`. A file that cannot be read as a model still raises.
     """
     is_torch = hasattr(source, "state_dict")
-    lowered = lower(export_torch(source, zeros_like_shapes(shapes))) if is_torch else lower(read_model(source), shapes)
+    lowered = lower(export_torch(source, as_examples(shapes))) if is_torch else lower(read_model(source), shapes)
     outputs, inputs = ({name: x.info for name, x in group.items()} for group in lowered.graph.subgraphs["default"])
     found = Findings(inputs, outputs, lowered.problems, list(map(str, lowered.notes)), lowered.unchecked)
     if found.problems:

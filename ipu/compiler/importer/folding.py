@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from ipu.compiler.importer.reading import SourceNode
 from ipu.compiler.importer.values import PLAIN_TYPES, Known, Value, check_size, fixed_shape, is_plain, type_of
 from ipu.ir.dtypes import Info, onnx_code
-from ipu.ir.weights import Weight
+from ipu.ir.weights import Absent, Derived, Weight
 
 # A model may be newer than the installed ONNX Runtime, which has at least this opset. These ops, which shape
 # arithmetic is made of, have not changed their results since.
@@ -65,6 +65,10 @@ def has_values(value: Known) -> bool:
     return getattr(value.contents, "present", True)
 
 
+def _origin(weight: Weight) -> str:
+    return _origin(weight.source) if isinstance(weight, Derived) else getattr(weight, "name", "")
+
+
 def fold(node: SourceNode, inputs: Sequence[Value], opset: int, may_read: bool) -> list[Any] | None:
     """The outputs of a standard node, or None if it must be lowered instead.
 
@@ -89,6 +93,12 @@ def fold(node: SourceNode, inputs: Sequence[Value], opset: int, may_read: bool) 
         return None
     if first is not None and node.op in _VIEWS:
         return [_VIEWS[node.op](node, arrays["x0"], first)] if first.size == arrays["x0"].size else None
+    absent = [x for x in arrays.values() if isinstance(x, Weight) and not x.present]
+    if absent:  # its results have no values either, and the graph is the one that values would give
+        known = [info for info in infos if info is not None]
+        if len(known) < len(infos) or (node.op in _REPEATS and known[0].size > absent[0].size):
+            return None
+        return [Absent(info, _origin(absent[0])) for info in known]
     if not may_read and any(isinstance(x, Weight) for x in arrays.values()):
         return None
     arrays = {name: np.asarray(x) for name, x in arrays.items()}

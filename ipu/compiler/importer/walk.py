@@ -13,7 +13,7 @@ import onnx
 from ipu import builder as bF
 from ipu.builder.tensor import emit_many
 from ipu.compiler.importer import rules
-from ipu.compiler.importer.folding import fold, has_values, infer_outputs, info_of
+from ipu.compiler.importer.folding import fold, infer_outputs, info_of
 from ipu.compiler.importer.functions import body_of, schema_with_body
 from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.reading import SourceNode, opset_of, reads, running_order, subgraphs
@@ -109,12 +109,12 @@ class Walk:
         if node.op == "Transpose" and is_weight and self._uses[node.inputs[0]] > 1:
             return None  # a tied weight, which folding would store twice
         unread = sum(value.contents.nbytes for value in known if isinstance(value.contents, Weight))
-        may_read = self._read_bytes + unread <= MAX_READ_BYTES and all(map(has_values, known))
+        may_read = self._read_bytes + unread <= MAX_READ_BYTES
         arrays = fold(node, inputs, context.opset, may_read)
         if arrays is None:
             return None
         if isinstance(arrays[0], Weight):
-            return [Known(arrays[0], node.outputs[0], is_weight)]
+            return [Known(weight, name, is_weight) for name, weight in zip(node.outputs, arrays)]
         self._read_bytes += unread
         copied = sum(array.nbytes for array in arrays if 0 not in array.strides)
         self._folded_bytes += max(copied - sum(value.contents.nbytes for value in known if value.is_weight), 0)
