@@ -142,7 +142,7 @@ def _export(
     weights: dict[str, Any]
     try:
         options = {"dynamo": False} if has_dynamo else {}
-        taking = torch_weights.taking_weights(torch) if apart else nullcontext({})
+        taking: Any = torch_weights.taking_weights(torch) if apart else nullcontext({})
         with warnings.catch_warnings(), _running(torch, meta), taking as weights:
             warnings.simplefilter("ignore", DeprecationWarning)
             torch.onnx.export(module, tensors, file, opset_version=_TORCHSCRIPT_OPSET, **names, **options)
