@@ -63,13 +63,15 @@ def test_a_loop_of_100_000_iterations_is_small():
     np.testing.assert_array_equal(run(bundle, x=X)["y"], X + 100_000)
 
 
-@pytest.mark.parametrize("trips", ['""', "forever"])
+@pytest.mark.parametrize("trips", ["", "forever"])
 def test_a_while_loop_that_a_counter_ends(trips):
-    text = f"""g (float[2,3] x) => (n, y, all) {{ n, y, all = Loop({trips}, yes, zero, x) <body =
-        b (int64 i, bool c, int64 k, float[2,3] v) => (bool on, int64 j, float[2,3] w, float[2,3] u) {{
-            j = Add(k, three)  on = Less(j, limit)  w = Add(v, x)  u = Identity(v) }}> }}"""
+    text = """g (float[2,3] x) => (n, y, all) { n, y, all = Loop(forever, yes, zero, x) <body =
+        b (int64 i, bool c, int64 k, float[2,3] v) => (bool on, int64 j, float[2,3] w, float[2,3] u) {
+            j = Add(k, three)  on = Less(j, limit)  w = Add(v, x)  u = Identity(v) }> }"""
     numbers = {"zero": np.int64(0), "three": np.int64(3), "limit": np.int64(100), "forever": NO_LIMIT}
-    bundle = ipu.compile(parse(text, yes=True, **numbers))
+    model = parse(text, yes=True, **numbers)
+    model.graph.node[0].input[0] = trips  # an older onnx cannot parse an input that is left out
+    bundle = ipu.compile(model)
     assert ops(bundle).count("Loop") == 1
     every = X * np.arange(1, 35, dtype=np.float32)[:, None, None]
     assert_same(run(bundle, x=X), {"n": np.int64(102), "y": X * 35, "all": every})
