@@ -356,7 +356,11 @@ def _give_types(node: Node) -> None:
     """To the node's results and to those in its bodies, as far as they can be told."""
     if node.bodies and all(value.info is not UNKNOWN for value in node.inputs if value):
         with suppress(UnknownShape):
+            declared = {x: x.info for body in node.bodies.values() for x in body.inputs if x.info is not UNKNOWN}
             give_parameter_types(node)
+            for value, info in declared.items():  # a 64-bit counter is narrowed only when a session loads it
+                if info.dtype.itemsize > 4:
+                    value.info = Info(value.info.shape, info.dtype)
             for inner in (inner for body in node.bodies.values() for inner in body.nodes):
                 _give_types(inner)
     with suppress(UnknownShape):

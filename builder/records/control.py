@@ -10,11 +10,7 @@ import numpy as np
 from ipu.builder.autodiff.walk import through
 from ipu.builder.ops.control import MAX_NODES, counted_trips, emit_if, inline, trace
 from ipu.builder.ops.creation import zeros
-from ipu.builder.ops.shapes import (
-    moveaxis,
-    reshape,
-    stack,
-)
+from ipu.builder.ops.shapes import concat, moveaxis, reshape, stack
 from ipu.builder.opsets import method
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import (
@@ -243,7 +239,7 @@ def _length(node: Node) -> int:
 
 
 def _scan_parameters(node: Node) -> list[Info]:
-    items = (Info(x.shape[:axis] + x.shape[axis + 1 :], x.dtype) for x, axis in _scanned(node))
+    items = (Info(x.shape[:axis] + x.shape[axis + 1 :] or (1,), x.dtype) for x, axis in _scanned(node))
     return [*_types(node.inputs[: _state_count(node)]), *items]
 
 
@@ -252,16 +248,17 @@ def _scan_shape(node: Node, *inputs: Info) -> list[Info]:
     _check_state(state, results)
     items = results[len(state) :]
     for x, (axis, _) in zip(items, _walks(node, "output", len(items))):
-        axis = normalize_axis(axis, len(x.shape) + 1)
-        state.append(Info((*x.shape[:axis], _length(node), *x.shape[axis:]), x.dtype))
+        axis = normalize_axis(axis, len(x.shape))
+        state.append(Info((*x.shape[:axis], x.shape[axis] * _length(node), *x.shape[axis + 1 :]), x.dtype))
     return state
 
 
 def _scan(node: Node, inputs: Sequence[Any], body: Callable[[list[Any]], Any], move: Any, join: Any) -> list[Any]:
-    """For tensors and for arrays, with their own `moveaxis` and `stack`."""
+    """For tensors and for arrays, with their own `moveaxis` and concatenation."""
     count, steps = _state_count(node), []
     state, walks = inputs[:count], _walks(node, "input", len(inputs) - count)
-    for items in zip(*(move(x, axis, 0)[::step] for x, (axis, step) in zip(inputs[count:], walks))):
+    rows = (move(x, axis, 0)[::step] for x, (axis, step) in zip(inputs[count:], walks))
+    for items in zip(*(x[:, None] if x.ndim == 1 else x for x in rows)):
         results = body([*state, *items])
         state = results[:count]
         steps.append(results[count:])
@@ -271,7 +268,9 @@ def _scan(node: Node, inputs: Sequence[Any], body: Callable[[list[Any]], Any], m
 
 def _expand_scan(node: Node, others: Others) -> list[Tensor]:
     _check_unrollable(node, _length(node))
-    return _scan(node, _inputs(node, others), lambda given: inline(node.bodies["body"], given, others), moveaxis, stack)
+    return _scan(
+        node, _inputs(node, others), lambda given: inline(node.bodies["body"], given, others), moveaxis, concat
+    )
 
 
 def _run_scan(node: Node, machine: Machine) -> Any:
@@ -281,12 +280,13 @@ def _run_scan(node: Node, machine: Machine) -> Any:
         def step(given: list[Any]) -> Any:
             return body([*(np.asarray(x, order="C") for x in given), *arrays[count:]])
 
-        return _scan(node, arrays[:count], step, np.moveaxis, np.stack)
+        return _scan(node, arrays[:count], step, np.moveaxis, np.concatenate)
 
     return run
 
 
-# PopART turns it into a Loop that carries what it collects (patterns/scantolooppattern.cpp).
+# Unlike ONNX's, its body gets a vector's items with the shape [1], and its results are joined on an axis that they
+# have (op/scan.cpp). PopART turns it into a Loop that carries what it collects (patterns/scantolooppattern.cpp).
 nested(
     "",
     "Scan",

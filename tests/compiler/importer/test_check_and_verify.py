@@ -132,7 +132,7 @@ def test_verify_refuses_input_that_does_not_suit(feeds, message):
 @pytest.mark.slow
 def test_a_users_own_op_passes_through(command):
     text = "g (float[3,4] x) => (y) { h = Relu(x) y = com.example.BoxArea<offset=1.0>(h) }"
-    folder = Path(__file__).parents[2] / "examples/custom_op"
+    folder = Path(__file__).parents[3] / "examples/custom_op"
     status, report = command("check", parse(text, domains=["com.example"]), "--ops", folder, "--json")
     assert (status, json.loads(report)["outputs"]) == (0, {"y": {"dtype": "float32", "shape": [3]}})
 
