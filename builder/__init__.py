@@ -103,21 +103,7 @@ from ipu.builder.ops.nn import (
     softmax,
     softplus,
 )
-from ipu.builder.ops.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    cumsum,
-    logsumexp,
-    max,
-    mean,
-    min,
-    prod,
-    sum,
-    topk,
-    var,
-)
+from ipu.builder.ops.reductions import all, any, argmax, argmin, cumsum, logsumexp, max, mean, min, prod, sum, topk, var
 from ipu.builder.ops.shapes import (
     broadcast_to,
     concat,

@@ -12,21 +12,8 @@ import numpy as np
 from ipu.builder.ops import elementwise as F
 from ipu.builder.opsets import method
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    DETACH,
-    common_dtype,
-    indicator,
-    same_shape,
-    saves_nothing,
-)
-from ipu.builder.records.simulation import (
-    Operand,
-    Translator,
-    carrier,
-    floats,
-    longs,
-    unchanged,
-)
+from ipu.builder.records.common import DETACH, common_dtype, indicator, same_shape, saves_nothing
+from ipu.builder.records.simulation import Operand, Translator, carrier, floats, longs, unchanged
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import BOOL, FLOAT16, FLOAT32, Info
 from ipu.ir.graph import GRAPHCORE, Node

@@ -11,10 +11,7 @@ from onnx import numpy_helper
 
 from ipu.builder.ops import elementwise as F
 from ipu.builder.ops.elementwise import cast
-from ipu.builder.ops.shapes import (
-    pad,
-    reshape,
-)
+from ipu.builder.ops.shapes import pad, reshape
 from ipu.builder.tensor import Tensor, emit
 from ipu.ir.dtypes import FLOAT32, Info
 from ipu.ir.graph import GRAPHCORE, OPSET, Node, Value

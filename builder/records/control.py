@@ -13,12 +13,8 @@ from ipu.builder.ops.creation import zeros
 from ipu.builder.ops.shapes import concat, moveaxis, reshape, stack
 from ipu.builder.opsets import method
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    constant_input,
-)
-from ipu.builder.records.simulation import (
-    Machine,
-)
+from ipu.builder.records.common import constant_input
+from ipu.builder.records.simulation import Machine
 from ipu.builder.tensor import Tensor, as_tensor, parameter
 from ipu.errors import CompileError
 from ipu.ir.dtypes import BOOL, INT32, Info

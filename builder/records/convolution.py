@@ -9,24 +9,11 @@ import numpy as np
 
 from ipu.builder.ops import reductions
 from ipu.builder.ops.indexing import gather
-from ipu.builder.ops.shapes import (
-    flatten,
-    moveaxis,
-    pad,
-    reshape,
-    swapaxes,
-    transpose,
-)
+from ipu.builder.ops.shapes import flatten, moveaxis, pad, reshape, swapaxes, transpose
 from ipu.builder.ops.spatial import conv
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    by_onnx,
-    common_dtype,
-    resize_edges,
-)
-from ipu.builder.records.simulation import (
-    Translator,
-)
+from ipu.builder.records.common import by_onnx, common_dtype, resize_edges
+from ipu.builder.records.simulation import Translator
 from ipu.builder.records.windows import Window, widen
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import Info

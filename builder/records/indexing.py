@@ -9,26 +9,11 @@ import numpy as np
 from ipu.builder.ops.creation import ones_like, zeros_like
 from ipu.builder.ops.elementwise import cast, maximum, where
 from ipu.builder.ops.indexing import gather, take_along_axis
-from ipu.builder.ops.shapes import (
-    pad,
-    reshape,
-    stack,
-)
+from ipu.builder.ops.shapes import pad, reshape, stack
 from ipu.builder.opsets import ScatterReduction, method
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    along,
-    by_onnx,
-    common_dtype,
-    constant_input,
-    scatter_sum,
-)
-from ipu.builder.records.simulation import (
-    Machine,
-    Translator,
-    carrier,
-    longs,
-)
+from ipu.builder.records.common import along, by_onnx, common_dtype, constant_input, scatter_sum
+from ipu.builder.records.simulation import Machine, Translator, carrier, longs
 from ipu.builder.tensor import Tensor, as_tensor, emit
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import Info

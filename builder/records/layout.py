@@ -9,15 +9,7 @@ import numpy as np
 
 from ipu.builder.autodiff.walk import no_gradient, sum_to_shape
 from ipu.builder.ops.creation import zeros_like
-from ipu.builder.ops.shapes import (
-    concat,
-    flip,
-    normalize_axes,
-    pad,
-    reshape,
-    split,
-    transpose,
-)
+from ipu.builder.ops.shapes import concat, flip, normalize_axes, pad, reshape, split, transpose
 from ipu.builder.opsets import method
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import (
@@ -32,13 +24,7 @@ from ipu.builder.records.common import (
     same_shape,
     saves_nothing,
 )
-from ipu.builder.records.simulation import (
-    Translator,
-    carrier,
-    longs,
-    passed_on,
-    unchanged,
-)
+from ipu.builder.records.simulation import Translator, carrier, longs, passed_on, unchanged
 from ipu.builder.tensor import Tensor, emit
 from ipu.ir.dtypes import FLOAT32, Info
 from ipu.ir.graph import GRAPHCORE, Node

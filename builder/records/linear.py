@@ -8,21 +8,10 @@ from typing import Any
 import numpy as np
 
 from ipu.builder.autodiff.walk import sum_to_shape
-from ipu.builder.ops.shapes import (
-    reshape,
-    swapaxes,
-    unsqueeze,
-)
+from ipu.builder.ops.shapes import reshape, swapaxes, unsqueeze
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    by_onnx,
-    common_dtype,
-)
-from ipu.builder.records.simulation import (
-    Translator,
-    longs,
-    unchanged,
-)
+from ipu.builder.records.common import by_onnx, common_dtype
+from ipu.builder.records.simulation import Translator, longs, unchanged
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Node

@@ -9,21 +9,11 @@ import numpy as np
 from ipu.builder.ops import elementwise as F
 from ipu.builder.ops import reductions
 from ipu.builder.ops.indexing import one_hot
-from ipu.builder.ops.shapes import (
-    broadcast_to,
-    unsqueeze,
-)
+from ipu.builder.ops.shapes import broadcast_to, unsqueeze
 from ipu.builder.opsets import ReductionType, method
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    divide_by_count,
-    indicator,
-)
-from ipu.builder.records.simulation import (
-    Translator,
-    floats,
-    longs,
-)
+from ipu.builder.records.common import divide_by_count, indicator
+from ipu.builder.records.simulation import Translator, floats, longs
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import FLOAT16, FLOAT32, Info
 from ipu.ir.graph import GRAPHCORE, Node

@@ -10,21 +10,11 @@ from ipu.builder.autodiff.walk import no_gradient, through
 from ipu.builder.ops import elementwise as F
 from ipu.builder.ops import reductions
 from ipu.builder.ops.creation import assign
-from ipu.builder.ops.shapes import (
-    pad,
-    reshape,
-)
+from ipu.builder.ops.shapes import pad, reshape
 from ipu.builder.opsets import method
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    by_onnx,
-    common_dtype,
-)
-from ipu.builder.records.simulation import (
-    Translator,
-    floats,
-    unchanged,
-)
+from ipu.builder.records.common import by_onnx, common_dtype
+from ipu.builder.records.simulation import Translator, floats, unchanged
 from ipu.builder.tensor import Tensor, emit_many
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import GRAPHCORE, Node

@@ -7,14 +7,8 @@ from typing import Any
 import numpy as np
 
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    DETACH,
-    by_onnx,
-    common_dtype,
-)
-from ipu.builder.records.simulation import (
-    Machine,
-)
+from ipu.builder.records.common import DETACH, by_onnx, common_dtype
+from ipu.builder.records.simulation import Machine
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import INT32, Info
 from ipu.ir.graph import GRAPHCORE, Node

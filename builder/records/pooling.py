@@ -10,19 +10,10 @@ import numpy as np
 from ipu.builder.ops import reductions
 from ipu.builder.ops.elementwise import cast
 from ipu.builder.ops.indexing import gather
-from ipu.builder.ops.shapes import (
-    reshape,
-)
+from ipu.builder.ops.shapes import reshape
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    by_onnx,
-    divide_by_count,
-    saves_nothing,
-    scatter_sum,
-)
-from ipu.builder.records.simulation import (
-    unchanged,
-)
+from ipu.builder.records.common import by_onnx, divide_by_count, saves_nothing, scatter_sum
+from ipu.builder.records.simulation import unchanged
 from ipu.builder.records.windows import Window, widen
 from ipu.builder.tensor import Tensor, as_tensor, emit
 from ipu.ir.graph import Node

@@ -8,14 +8,8 @@ import numpy as np
 
 from ipu.builder.ops.elementwise import cast
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    by_onnx,
-    only,
-)
-from ipu.builder.records.simulation import (
-    Machine,
-    longs,
-)
+from ipu.builder.records.common import by_onnx, only
+from ipu.builder.records.simulation import Machine, longs
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import BOOL, Info
 from ipu.ir.graph import Node

@@ -9,19 +9,10 @@ from ipu.builder.cells import DEFAULT_ACTIVATIONS, Cell
 from ipu.builder.ops.creation import zeros
 from ipu.builder.ops.elementwise import tanh, where
 from ipu.builder.ops.nn import relu, sigmoid
-from ipu.builder.ops.shapes import (
-    concat,
-    split,
-)
+from ipu.builder.ops.shapes import concat, split
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    common_dtype,
-    only,
-)
-from ipu.builder.records.simulation import (
-    Translator,
-    longs,
-)
+from ipu.builder.records.common import common_dtype, only
+from ipu.builder.records.simulation import Translator, longs
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import INT32, Info
 from ipu.ir.graph import Node

@@ -11,11 +11,7 @@ from ipu.builder.ops import elementwise as F
 from ipu.builder.ops import reductions
 from ipu.builder.ops.creation import zeros_like
 from ipu.builder.ops.indexing import put_along_axis
-from ipu.builder.ops.shapes import (
-    broadcast_to,
-    normalize_axes,
-    reshape,
-)
+from ipu.builder.ops.shapes import broadcast_to, normalize_axes, reshape
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import (
     by_onnx,
@@ -28,11 +24,7 @@ from ipu.builder.records.common import (
     saves_nothing,
     saves_result,
 )
-from ipu.builder.records.simulation import (
-    Translator,
-    longs,
-    unchanged,
-)
+from ipu.builder.records.simulation import Translator, longs, unchanged
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import BOOL, INT32, Info
 from ipu.ir.graph import Node

@@ -9,17 +9,8 @@ import numpy as np
 
 from ipu.builder.opsets import POPART_TYPES, method
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    DETACH,
-    by_onnx,
-    same_shape,
-)
-from ipu.builder.records.simulation import (
-    Machine,
-    Translator,
-    carrier,
-    longs,
-)
+from ipu.builder.records.common import DETACH, by_onnx, same_shape
+from ipu.builder.records.simulation import Machine, Translator, carrier, longs
 from ipu.ir.dtypes import FLOAT32, Info
 from ipu.ir.graph import GRAPHCORE, Node
 from ipu.ir.inference import require

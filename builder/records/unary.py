@@ -11,21 +11,8 @@ from ipu.builder.ops import elementwise as F
 from ipu.builder.ops.nn import sigmoid
 from ipu.builder.opsets import method
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import (
-    by_onnx,
-    indicator,
-    move_attributes,
-    same_shape,
-    saves_nothing,
-    saves_result,
-)
-from ipu.builder.records.simulation import (
-    ORT_DOMAIN,
-    Translator,
-    carrier,
-    floats,
-    unchanged,
-)
+from ipu.builder.records.common import by_onnx, indicator, move_attributes, same_shape, saves_nothing, saves_result
+from ipu.builder.records.simulation import ORT_DOMAIN, Translator, carrier, floats, unchanged
 from ipu.builder.tensor import Tensor, as_tensor
 from ipu.ir.dtypes import BOOL, FLOAT32, Info, from_onnx_code
 from ipu.ir.graph import GRAPHCORE, Node

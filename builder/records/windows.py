@@ -7,9 +7,7 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from ipu.builder.ops.spatial import conv_transpose
-from ipu.builder.records.common import (
-    resize_edges,
-)
+from ipu.builder.records.common import resize_edges
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Node

@@ -140,11 +140,6 @@ class Node:
         for body in self.bodies.values():
             yield from body.walk()
 
-    def add_output(self, value: Value) -> Value:
-        self.outputs.append(value)
-        value.producer = self
-        return value
-
     def substitute(self, others: Mapping[Value, Value]) -> None:
         """Read other values in place of some, in its bodies too."""
         if not others.keys().isdisjoint(self._inputs):

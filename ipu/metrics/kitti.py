@@ -9,14 +9,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu.data.kitti import (
-    DIFFICULTIES,
-    KittiLabels,
-    frame_files,
-    label_files,
-    labels_from_rows,
-    read_kitti_labels,
-)
+from ipu.data.kitti import DIFFICULTIES, KittiLabels, frame_files, label_files, labels_from_rows, read_kitti_labels
 from ipu.errors import DataError
 from ipu.files import PathLike
 from ipu.metrics import lingvo, matching
