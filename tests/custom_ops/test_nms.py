@@ -188,7 +188,9 @@ def test_an_estimate_needs_no_data():
     specs = [((1, 18000), np.float32), ((1, 18000, 4), np.float32)]
     estimate = custom_ops.estimate("ai.graphcore", "Nms", {"threshold": 0.7, "numDetections": 2000}, specs)
     measured = profile(random_boxes(np.random.default_rng(0), 18000)).profile()
-    assert estimate == pytest.approx(measured, rel=1)
+    assert estimate.keys() == measured.keys()
+    for key, value in measured.items():
+        assert value / 2 <= estimate[key] <= value * 2, key
     assert estimate["cycles"] >= measured["cycles"]
 
 

@@ -56,12 +56,22 @@ def test_dropout_honours_its_deviation_and_favours_no_frame(std):
     np.testing.assert_allclose(np.bincount(np.concatenate(draws)) / 2000, 1 - dropped.mean(), atol=0.04)
 
 
-@given(st.integers(2, 60), st.integers(0, 999), st.sampled_from([1, 20]))
-def test_tags_follow_their_frames_and_the_rate_is_rescaled_with_a_floor(frames, seed, floor):
-    kept = frame_dropout(frames, 0.6, seed=seed)
-    example = prepare_pose(steady(frames), np.arange(frames), dropout_std=0.6, seed=seed, min_fps=floor)
-    assert example.tgt.tolist() == kept[1:].tolist()
-    np.testing.assert_allclose(example.src[:, 0], 5 * np.diff(kept) * max(floor, 25 * len(kept) / frames), rtol=1e-6)
+@given(st.integers(2, 60), st.integers(0, 999))
+def test_tags_follow_their_frames_and_the_clip_lasts_as_long_as_before(frames, seed):
+    """Frame n is at (n + 1) ** 2 and has the tag n, so a speed tells which two frames it is between."""
+    places = np.arange(1.0, frames + 1) ** 2
+    pose = Pose(places.reshape(-1, 1, 1, 1), np.ones((frames, 1, 1)), 50)
+    example = prepare_pose(pose, np.arange(frames), dropout_std=0.6, seed=seed)
+    seconds_a_frame = np.diff(places[example.tgt]) / example.src[1:, 0]
+    np.testing.assert_allclose(seconds_a_frame * (len(example.tgt) + 1), frames / 50, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("min_fps", "speeds"), [(1, [50, 150, 250]), (20, [100, 300, 500])])
+def test_speeds_after_dropout_worked_out_by_hand(monkeypatch, min_fps, speeds):
+    # Four frames are left of 0.4 seconds, which is 10 a second. The point moves 5, 15 and 25 units between them.
+    monkeypatch.setattr("ipu.data.poses.frame_dropout", lambda *args, **options: np.array([0, 1, 4, 9]))
+    example = prepare_pose(steady(10), list("abcdefghij"), dropout_std=0.6, min_fps=min_fps)
+    assert (example.src[:, 0].tolist(), example.tgt.tolist()) == (speeds, ["b", "e", "j"])
 
 
 @pytest.mark.parametrize(

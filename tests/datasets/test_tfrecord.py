@@ -39,6 +39,11 @@ def test_what_is_written_is_the_format_and_reads_back(tmp_path_factory, records,
     assert list(read_tfrecords(path)) == records
 
 
+def test_a_header_has_the_checksum_that_tensorflow_gave_it(tmp_path):
+    write_tfrecords(tmp_path / "a", [bytes(3997)])  # as long as the first record of golden/tfrecord/edge.tfrecord
+    assert (tmp_path / "a").read_bytes()[:12].hex() == "9d0f000000000000f375a3d8"
+
+
 def test_gzip_is_told_by_content_not_by_name(tmp_path):
     (tmp_path / "zipped").write_bytes(gzip.compress(framed(b"a", b"bc")))
     write_tfrecords(tmp_path / "plain", [bytes(0x8B1F)])

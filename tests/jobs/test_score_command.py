@@ -1,8 +1,8 @@
 import json
-import math
 
 import pytest
 from click.testing import CliRunner
+from safetensors.numpy import load_file, save_file
 
 from ipu.cli import main, score
 from support.gpt2 import write_tiny_gpt2
@@ -61,14 +61,15 @@ def test_one_long_line_does_not_pad_many_short_ones():
     assert [len(batch) for batch in score._batches([""] * 5000 + ["x" * 10**6] + [""] * 5000)] == [5000, 1, 5000]
 
 
-def test_the_table_has_each_line_and_the_files_perplexity(run):
-    content = "\n".join(LINES).encode()
-    tokens = [value for record in records(run(content, "--json")) for value in record["log_pplx_per_token"]]
-    table = run(content).stdout
-    overall = next(line.split() for line in table.splitlines() if line.split()[:1] == ["all"])
-    assert list(map(float, overall[1:])) == pytest.approx(
-        [len(tokens), sum(tokens), math.exp(sum(tokens) / len(tokens))], rel=1e-4
-    )
+def test_the_table_has_each_line_and_a_blind_guess_has_the_perplexity_of_its_choices(tmp_path):
+    weights = load_file(write_tiny_gpt2(tmp_path, context=16) / "model.safetensors")
+    weights["transformer.wte.weight"] *= 0  # all 257 tokens are then as likely, and each costs ln 257 = 5.549076
+    save_file(weights, str(tmp_path / "model.safetensors"))
+    arguments = ["score", "-", "--model", str(tmp_path), "--device", "sim"]
+    table = CliRunner().invoke(main, arguments, input="\n".join(LINES).encode()).stdout
+    rows = {words[0]: words[1:4] for words in map(str.split, table.splitlines()) if words}
+    assert rows["1"] == ["4", "22.196", "257.00"]
+    assert rows["all"] == ["35", "194.218", "257.00"]  # 30 bytes and 5 ends
     assert all(repr(line) in table for line in LINES)
 
 

@@ -94,11 +94,17 @@ def test_refusals(score, results, message):
 
 
 @given(st.integers(0, 400), st.integers(0, 400), st.integers(2, 101), st.sampled_from([np.float32, np.float64]))
-def test_cutoffs_are_those_of_a_walk_down_the_scores(matches, missed, points, real):
-    truths, recalls = real(matches + missed), np.linspace(0, 1, points).astype(real)
-    expected = []
-    for i in range(1, matches + 1):
-        recall = recalls[len(expected)]
-        if i == matches or real(i + 1) / truths - recall >= recall - real(i) / truths:
-            expected.append(-i)
+def test_each_cutoff_is_the_later_score_whose_recall_is_nearest(matches, missed, points, real):
+    recalls, expected = np.linspace(0, 1, points).astype(real), []
+    later = list(range(1, matches + 1))
+    for recall in recalls:
+        if later:
+            rank = min(later, key=lambda rank, recall=recall: abs(real(rank) / real(matches + missed) - recall))
+            expected.append(-rank)
+            later = later[later.index(rank) + 1 :]
     assert kitti_cutoffs(-np.arange(1, matches + 1), matches + missed, recalls).tolist() == expected
+
+
+def test_a_recall_halfway_between_two_scores_takes_the_higher():
+    # The scores reach recalls of 1/8 to 5/8. 5/16 is as near to 2/8 as to 3/8, and 1 is never reached.
+    assert kitti_cutoffs(np.array([50, 90, 70, 60, 80]), 8, np.array([0, 5 / 16, 1])).tolist() == [90, 80, 50]

@@ -29,15 +29,18 @@ def test_paddles_cases(golden):
 
 @settings(max_examples=12)
 @given(st.integers(1, 160), st.sampled_from([None, 255, 0, -100]))
-def test_equals_the_host_function(classes, ignore_label):
+def test_counts_are_the_sizes_of_sets(classes, ignore_label):
     rng = np.random.RandomState(classes)
     predictions, labels = rng.randint(classes, size=(2, 3, 200))
     predictions[0] = labels[0]
     if ignore_label is not None:
         labels[1], predictions[1, :5] = ignore_label, 999
-    mean, wrong, correct = ipu.metrics.mean_iou(predictions, labels, classes, ignore_label=ignore_label)
+    kept = labels != ignore_label
+    sets = [[set(np.flatnonzero(kept & (ids == k))) for ids in (predictions, labels)] for k in range(classes)]
+    ious = [len(a & b) / len(a | b) for a, b in sets if a | b]
+    mean, wrong, correct = np.mean(ious or np.nan), [len(a ^ b) for a, b in sets], [len(a & b) for a, b in sets]
     found = on_device(predictions, labels, classes, ignore_label=ignore_label)
-    assert found == (pytest.approx(mean, nan_ok=True), wrong.tolist(), correct.tolist())
+    assert found == (pytest.approx(mean, nan_ok=True), wrong, correct)
 
 
 def test_long_inputs_are_counted_in_parts(monkeypatch):

@@ -4,7 +4,6 @@ import numpy as np
 
 import ipu
 from ipu import builder as bF
-from ipu.ir.dtypes import device_dtype
 from ipu.nested import leaves
 
 
@@ -26,7 +25,7 @@ def assert_matches(function, reference, *arrays, tolerance=1e-5):
     assert len(results) == len(expected)
     for (_, result), (_, wanted) in zip(results, expected):
         wanted = np.asarray(wanted)
-        assert (result.shape, result.dtype) == (wanted.shape, device_dtype(wanted.dtype))
+        assert (result.shape, result.dtype.name) == (wanted.shape, wanted.dtype.name.replace("64", "32"))
         np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance)
 
 

@@ -42,7 +42,8 @@ def test_check_groups_every_problem_with_its_nodes_and_a_remedy(command):
     assert found == [("Det", ["a", "b"]), ("Reshape", ["c"]), ("NonZero", ["at"])]
     status, text = command("check", parse(BAD))
     assert status == 1 and "Det at 'a', 'b'" in text and "3 problems" in text
-    assert all(problem["remedy"] in text for problem in report["problems"])
+    for problem, advice in zip(report["problems"], ["as a custom op", "Make it a constant", "with Where"]):
+        assert advice in problem["remedy"] and problem["remedy"] in text
 
 
 def test_check_finds_unsupported_ops_even_behind_an_open_shape():
