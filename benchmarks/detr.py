@@ -86,7 +86,7 @@ def pipelined(photos: list[np.ndarray]) -> None:
         )
         found = load_architecture(DEFAULT_MODEL).detect(pixels, filled)
     before_nms = next(node.inputs for node in graph.model.module.graph.nodes if node.op == "Nms")
-    plain = ipu.Session(graph, list(map(bF.Tensor, before_nms)), device="sim")
+    plain = ipu.Session(graph, [bF.Tensor(value, graph) for value in before_nms], device="sim")
     feeds = [{"pixels": photo[None], "filled": np.array([[HEIGHT, WIDTH]], np.int32)} for photo in photos]
     with plain, ipu.Session(graph, found, device="sim", ipus=4) as session:
         runs: dict[str, Callable[[list[Any]], Any]] = {

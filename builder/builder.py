@@ -23,6 +23,7 @@ from ipu.ir.weights import Weight
 RECOMPUTE = "__recompute_output_in_backward_pass"
 _CHECKPOINT = 1  # popart.RecomputeType.Checkpoint
 _SHARED_CONSTANT_BYTES = 256
+MAX_DEPTH = 30  # of nested graphs. Protobuf parses 100 levels of messages, and a graph takes three.
 
 
 class Builder:
@@ -34,6 +35,7 @@ class Builder:
         existing = (*self.module.variables, *self.graph.values())
         self._values: MutableMapping[str, Value] = {value.name: value for value in existing}
         self._taken = dict.fromkeys(self._values, 0)
+        self.enclosing: list[Graph] = []  # the graphs around it that are still being built, outermost first
         self._closed: set[Value] = set()  # of nested graphs that are finished
         self._small_constants: dict[tuple[Info, bytes], str] = {}
         self._scope = ""
@@ -143,13 +145,19 @@ class Builder:
     @contextmanager
     def body(self, name: str, parameters: Sequence[Info]) -> Iterator[Graph]:
         """Nodes that are added in the block go to a new nested graph, and cannot be read after it."""
+        if len(self.enclosing) >= MAX_DEPTH:
+            raise ShapeError(
+                f"branches and loops nest at most {MAX_DEPTH} deep, as ONNX does. Halve the cases at each level", got=[]
+            )
         label = self.unique_name(name)
         own = label[len(self._scope) :]
         graph = Graph(label, [self._named(Value(f"{own}/input", info)) for info in parameters])
+        self.enclosing.append(self.graph)
         try:
             with self.adding_to(graph):
                 yield graph
         finally:
+            self.enclosing.pop()
             self._closed.update(graph.inputs, *(node.outputs for node in graph.nodes))
 
     def close(self, body: Graph) -> None:

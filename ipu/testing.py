@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ipu.builder.tensor import Tensor
-from ipu.compiler.passes.hoist_updates import without_assignments
 from ipu.errors import DataError, ShapeError
 from ipu.ir.dtypes import convert
+from ipu.ir.updates import without_assignments
 from ipu.runtime import Device, Session
 from ipu.runtime.feeds import by_name
 

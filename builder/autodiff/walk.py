@@ -15,6 +15,7 @@ from ipu.builder.tensor import Tensor, as_tensor, emit
 from ipu.errors import CompileError, ShapeError
 from ipu.ir.graph import PIPELINE_STAGE, Graph, Node, Value
 from ipu.ir.record import Flow, Lacking, record_of
+from ipu.ir.updates import assigns, without_effects
 from ipu.nested import leaves, map_leaves
 
 
@@ -85,7 +86,13 @@ def _terms(node: Node, dys: list[Tensor | None], wanted: set[Value]) -> Iterable
         raise no_gradient(node, node.op, rule.reason) if rule.reason else no_rule(node)
     if record.control:
         values = [value for value in dict.fromkeys(node.reads) if value in wanted]
-        return zip(values, rule(node, dys, values))
+        if not assigns(node):
+            return zip(values, rule(node, dys, values))
+        twin, results = without_effects(node)  # the rule runs the bodies again
+        given = dict(zip(results.values(), dys))
+        terms = zip(values, rule(twin, [given.get(value) for value in twin.outputs], values))
+        twin.discard()
+        return terms
     inputs = [Tensor(value) if value else None for value in node.inputs]
     if record.gradient_of_all:
         found = rule(node, dys, [Tensor(value) if value else None for value in node.outputs], *inputs)
@@ -96,10 +103,16 @@ def _terms(node: Node, dys: list[Tensor | None], wanted: set[Value]) -> Iterable
     return zip(node.inputs, [found] if isinstance(found, Tensor) else found)
 
 
-def differentiate(seeds: Sequence[tuple[Tensor, Tensor]], sources: Iterable[Value]) -> dict[Value, Tensor]:
-    """Add the gradients of the sum of y * dy over `seeds`. Returns them for every value between `sources` and a y."""
+def differentiate(
+    seeds: Sequence[tuple[Tensor, Tensor]], sources: Iterable[Value], enclosing: Sequence[Graph] = ()
+) -> dict[Value, Tensor]:
+    """Add the gradients of the sum of y * dy over `seeds`. Returns them for every value between `sources` and a y.
+
+    The walk covers the graph that is being built, and the `enclosing` ones.
+    """
     graph, sources = seeds[0][0].graph, list(sources)
-    path = backward_path(graph.builder.graph, [y.ir for y, _ in seeds], sources)
+    visible = Graph(nodes=[node for each in (*enclosing, graph.builder.graph) for node in each.nodes])
+    path = backward_path(visible, [y.ir for y, _ in seeds], sources)
     last_stage = max((node.attrs.get(PIPELINE_STAGE, 0) for node in path.nodes), default=0)
     terms: dict[Value, list[Tensor]] = defaultdict(list)
     totals: dict[Value, Tensor] = {}
@@ -150,10 +163,11 @@ def gradients(y: Tensor, xs: Any, grad_y: Any = None) -> Any:
             raise ShapeError(f"{tensor!r} is not a tensor of the graph that is differentiated")
         if tensor.info.dtype.kind != "f":
             raise ShapeError("only floats have gradients", got=[tensor])
+    y.graph.builder.check_visible(x.ir for x in (y, *wanted))
     with y.graph.builder.settings(latest_place([y])):
         seed = ones_like(y) if grad_y is None else as_tensor(grad_y, y.dtype)
     if seed.info != y.info:
         raise ShapeError("grad_y must have the shape and dtype of y", got=[y.info, seed.info])
-    found = differentiate([(y, seed)], [x.ir for x in wanted])
+    found = differentiate([(y, seed)], [x.ir for x in wanted], y.graph.builder.enclosing)
     with y.graph.builder.settings(latest_place([y])):
         return map_leaves(lambda x: found[x.ir] if x.ir in found else zeros_like(x), xs)

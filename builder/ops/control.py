@@ -16,13 +16,14 @@ from ipu.errors import ShapeError
 from ipu.ir import graph as ir
 from ipu.ir.dtypes import BOOL, Info
 from ipu.ir.inference import evaluate
-from ipu.ir.record import record_of
+from ipu.ir.loops import SMALL_ELEMENTS
+from ipu.ir.record import assignments
+from ipu.ir.updates import assigns, hoist
 from ipu.nested import leaves, map_leaves
 
 MAX_ITERATIONS = 2**31 - 1  # PopART counts them in an int32
 MAX_NODES = 100_000  # that a loop may be unrolled to
 LOOP_PARAMETERS = (Info((), np.dtype(np.int64)), Info((), BOOL))  # the number of the iteration, and "go on"
-_FOLDED_ELEMENTS = 64  # counters and the indices that follow from them
 
 
 def trace(name: str, parameters: Sequence[Info], function: Callable[..., Sequence[Tensor]]) -> ir.Graph:
@@ -30,8 +31,14 @@ def trace(name: str, parameters: Sequence[Info], function: Callable[..., Sequenc
     builder = current_graph().builder
     with builder.body(name, parameters) as body:
         results = function(*map(Tensor, body.inputs))
-        body.outputs = [result.ir for result in results]
-        builder.check_visible(body.outputs)
+        builder.check_visible(result.ir for result in results)
+    return _finished(body, results)
+
+
+def _finished(body: ir.Graph, results: Sequence[Tensor]) -> ir.Graph:
+    """Whatever a body assigns, it assigns whenever it runs."""
+    body.outputs = [result.ir for result in results]
+    body.effects = [node.outputs[0] for node in body.nodes if assigns(node)]
     body.prune()
     return body
 
@@ -44,7 +51,7 @@ def inline(
     twins.update((value, x.ir) for value, x in (*(others or {}).items(), *zip(body.inputs, arguments)))
     for node in body.nodes:
         twin = twins.node(node)
-        small = all(value.info.size <= _FOLDED_ELEMENTS for value in (*twin.inputs, *twin.outputs))
+        small = all(value.info.size <= SMALL_ELEMENTS for value in (*twin.inputs, *twin.outputs))
         result = None
         with suppress(ShapeError):  # such as an index out of range, in an iteration that may never run
             result = evaluate(twin) if small else None
@@ -64,38 +71,6 @@ def emit_if(predicate: Tensor, then_branch: ir.Graph, else_branch: ir.Graph) -> 
 def emit_loop(trips: int, going: Tensor, state: Sequence[Tensor], body: ir.Graph) -> list[Tensor]:
     """ONNX's Loop. The body takes LOOP_PARAMETERS and the state, and gives "go on", the state, and what is stacked."""
     return emit_many("Loop", [parameter(trips), going, *state], len(body.outputs) - 1, bodies={"body": body})
-
-
-def counted_trips(body: ir.Graph, given: Sequence[ir.Value], most: int) -> int | None:
-    """How often a Loop runs, up to `most`, from the `given` condition and state, if constants alone decide it."""
-    starts = dict(zip(body.inputs[1:], given))
-    ends = dict(zip(body.inputs[1:], body.outputs))
-    carried: set[ir.Value] = set()
-    read = {body.inputs[1]}
-    while not carried.issuperset(read & ends.keys()):
-        carried = read & ends.keys()
-        nodes = body.needed(ends[value] for value in carried)
-        read = {*carried, *(ends[value] for value in carried), *(value for node in nodes for value in node.reads)}
-    outer = read.difference(body.inputs, *(node.outputs for node in nodes))
-    sources = {**{value: value for value in outer if value}, **{value: starts[value] for value in carried}}
-    steps = [(node, record_of(node).compute) for node in nodes]
-    small = all(value.info.size <= _FOLDED_ELEMENTS for value in read)
-    if not (small and all(value.is_constant for value in sources.values()) and all(compute for _, compute in steps)):
-        return None
-    arrays = {value: source.weight.read() for value, source in sources.items()}
-    for trip in range(most):
-        if not arrays[body.inputs[1]]:
-            return trip
-        arrays[body.inputs[0]] = np.full(body.inputs[0].info.shape, trip, body.inputs[0].info.dtype)
-        for node, compute in steps:
-            shape, dtype = node.outputs[0].info
-            result = compute(node, *map(arrays.get, node.inputs))  # type: ignore[misc]
-            arrays[node.outputs[0]] = np.asarray(result).astype(dtype, copy=False).reshape(shape)
-        new = {value: arrays[ends[value]] for value in carried}
-        if body.inputs[0] not in read and all(new[value].tobytes() == arrays[value].tobytes() for value in carried):
-            break  # nothing changes any more
-        arrays.update(new)
-    return most
 
 
 def _flag(value: Any, what: str) -> Tensor:
@@ -144,21 +119,26 @@ def _matched(first: Mapping[str, Any], second: Mapping[str, Any], problem: str) 
 def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """The result of `if_true()` or of `if_false()`. Both are built now, and only the one taken runs.
 
-    They return a tensor or a nest of them, with the same structure, shapes and dtypes.
+    They return a tensor or a nest of them, with the same structure, shapes and dtypes. If both only assign, and
+    return None or a `group`, the result is a `group`.
     """
     flag, builder = _flag(predicate, "the predicate"), current_graph().builder
-    branches, nests, results = [], [], []
+    branches, nests = [], []
     for name, function in (("if_true", if_true), ("if_false", if_false)):
         with builder.body(name, []) as branch:
             nests.append(_call(function, name))
-            results.append(_by_path(nests[-1], f"the result of {name}"))
-            builder.check_visible(leaf.ir for leaf in results[-1].values() if isinstance(leaf, Tensor))
+            builder.check_visible(leaf.ir for _, leaf in leaves(nests[-1]) if isinstance(leaf, Tensor))
         branches.append(branch)
-    pairs = _matched(results[0], results[1], "the branches must agree, but if_true gives {} and if_false gives {}")
-    for branch, tensors in zip(branches, zip(*pairs)):
-        branch.outputs = [tensor.ir for tensor in tensors]
-        branch.prune()
-    return _refill(nests[0], emit_if(flag, *branches))
+    only_effects = all(nest is None or isinstance(nest, Operation) for nest in nests)
+    if only_effects and any(map(assignments, branches)):
+        grouped = [x.ir for nest in nests if nest for x in nest.tensors]
+        inner = {value for branch in branches for node in branch.nodes for value in node.outputs}
+        if not inner.issuperset(grouped):
+            raise ShapeError("a branch groups a tensor that was made outside it, and so would run either way", got=[])
+        return Operation(emit_if(flag, *(_finished(branch, [flag]) for branch in branches)))
+    first, second = _by_path(nests[0], "the result of if_true"), _by_path(nests[1], "the result of if_false")
+    pairs = _matched(first, second, "the branches must agree, but if_true gives {} and if_false gives {}")
+    return _refill(nests[0], emit_if(flag, *map(_finished, branches, zip(*pairs))))
 
 
 @op
@@ -181,8 +161,11 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], stat
     def step(number: Tensor, going: Tensor, *values: Tensor) -> list[Tensor]:
         results = _by_path(_call(body, "body", _refill(state, values)), "the result of body")
         new = [x for _, x in _matched(starts, results, "the state must keep its type, but body turns {} into {}")]
-        current_graph().builder.check_visible(x.ir for x in new)
-        return [*inline(tested, new), *new]
+        builder = current_graph().builder
+        builder.check_visible(x.ir for x in new)
+        if not assignments(builder.graph).keys().isdisjoint(tested.captured()):
+            hoist(builder.graph)  # so that the condition can read what this iteration assigned
+        return [*inline(tested, new, {x: Tensor(last) for x, last in assignments(builder.graph).items()}), *new]
 
     tested = trace("condition", infos, test)  # once, so that a variable which it makes is made once
     (going,) = inline(tested, list(starts.values()))

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from ipu.builder.autodiff.walk import through
-from ipu.builder.ops.control import MAX_NODES, counted_trips, emit_if, inline, trace
+from ipu.builder.ops.control import MAX_NODES, emit_if, inline, trace
 from ipu.builder.ops.creation import zeros
 from ipu.builder.ops.shapes import concat, moveaxis, reshape, stack
 from ipu.builder.opsets import method
@@ -20,6 +20,7 @@ from ipu.errors import CompileError
 from ipu.ir.dtypes import BOOL, INT32, Info
 from ipu.ir.graph import GRAPHCORE, Graph, Node, Value
 from ipu.ir.inference import normalize_axis, require
+from ipu.ir.loops import counted_trips
 from ipu.ir.record import Control, Cost, Lacking, define, record_of
 
 Others = Mapping[Value, Tensor]  # what an expansion reads in place of some of the node's inputs and captures

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Collection, NamedTuple, Sequence
 
 from ipu import instances
@@ -12,6 +13,7 @@ from ipu.compiler.bundle import Subgraph
 from ipu.compiler.compilation import prepare
 from ipu.compiler.training import compile_training
 from ipu.errors import Error
+from ipu.ir.record import assignments
 from ipu.runtime.device import Device
 from ipu.runtime.executable import Executable
 from ipu.runtime.feeds import Feeder
@@ -71,13 +73,21 @@ class Entries:
     def _start(self, names: Sequence[str]) -> None:
         subgraph = self._bundle.subgraph(names)
         executable = Executable(subgraph, self._device, self._request.replicas, self._request.batches_per_step)
+        if len(names) > 1 and executable.replicas > 1 and assignments(subgraph.module.graph):
+            warnings.warn(
+                "Each replica has its own variables, and a micro-batch runs on one replica. What one subgraph "
+                f"assigns reaches all {executable.replicas} only if you stream it as many micro-batches.",
+                stacklevel=2,
+            )
         executable.start()
         for turn, name in enumerate(subgraph.signatures):
             self.started[name] = Entry(executable, turn, self._feeder(subgraph, name), subgraph.anchors(name))
 
     def _feeder(self, subgraph: Subgraph, name: str) -> Feeder:
-        inputs = {value.name: value.info for value in subgraph.source.entries[name].inputs}
-        return Feeder(inputs, subgraph.signatures[name].feeds, self._unused)
+        offered = {value.name: value.info for value in subgraph.source.entries[name].inputs}
+        read = {value.name for value in subgraph.module.graph.inputs}  # unrolling can show that one is not needed
+        inputs = {key: info for key, info in offered.items() if key in read}
+        return Feeder(inputs, subgraph.signatures[name].feeds, [*self._unused, *offered])
 
     @property
     def executables(self) -> Collection[Executable]:

@@ -175,7 +175,8 @@ class Executable:
         source = self.subgraph.source
         used = {value for name in self.subgraph.signatures for value in source.entries[name].values()}
         weights = {value.name: value.weight for value in source.variables if value in used}
-        found = self.read(name for name in self._lasting() if name in weights)
+        held = self.variables if self._session and not self.execution.constant_weights else {}
+        found = self.read(name for name, weight in weights.items() if held.get(name) == weight.info)
         return {name: found[name] if name in found else np.array(weight.read()) for name, weight in weights.items()}
 
     def profile(self) -> dict[str, Any]:

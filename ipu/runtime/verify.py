@@ -131,7 +131,7 @@ def _table_sizes(indices: ir.Value) -> Iterator[int]:
     derived = [indices]
     for value in derived:
         for node in value.uses:
-            if node.op == "Gather" and node.inputs[1] is value:
+            if (node.domain, node.op) == ("", "Gather") and node.inputs[1] is value:
                 yield node.inputs[0].info.shape[node.attrs.get("axis", 0)]
             elif record_of(node).exact or record_of(node).result_type:
                 derived += (x for x in node.outputs if x.info.dtype.kind in "iu" and x not in derived)

@@ -222,3 +222,75 @@ def test_float16_converts_a_body_and_keeps_the_state():
     session = session_of(loop, x=x, options={"precision": "float16"})
     assert session.weights()["w"].dtype == np.float16
     np.testing.assert_allclose(session.run({"x": x}), x + 20 * np.tanh(x @ w), atol=0.05)
+
+
+@pytest.mark.parametrize("in_a_branch", [False, True])
+def test_the_condition_sees_what_the_body_assigned(in_a_branch):
+    def counting(step):
+        v = bF.variable(0.0, "v")
+
+        def body(trips):
+            bF.cond(step > 0, lambda: bF.assign(v, v + step), lambda: v) if in_a_branch else bF.assign(v, v + step)
+            return trips + 1
+
+        return bF.while_loop(lambda _: v < 3, body, 0, max_iterations=9)
+
+    session = session_of(counting, step=np.float32(1))
+    assert [session.run({"step": 1}) for _ in range(2)] == [3, 0] and session.weights()["v"] == 3
+
+
+def test_a_branch_may_only_assign():
+    def update(x):
+        v = bF.variable(1.0, "v")
+        return [bF.cond(x > 0, lambda: bF.group(bF.assign(v, v * x)), lambda: None)]
+
+    session = session_of(update, x=np.float32(0))
+    assert [session.run({"x": x}) for x in (2, -5, 3)] == [[None]] * 3 and session.weights()["v"] == 6
+
+
+def test_the_gradient_of_a_loop_that_assigns():
+    def factorial_times(x):
+        c = bF.variable(0.0, "c")
+        _, y = bF.while_loop(
+            lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] * bF.assign(c, c + 1)), (0, x), max_iterations=9
+        )
+        return y, bF.gradients(y, x)
+
+    session = session_of(factorial_times, x=np.float32(0))
+    assert [session.run({"x": 2}) for _ in range(2)] == [(12, 6), (240, 120)] and session.weights()["c"] == 6
+
+
+def test_a_gradient_inside_a_branch_follows_what_was_computed_outside():
+    def descend(x):
+        v = bF.variable(0.0, "v")
+        loss = (v - x) ** 2
+        return bF.cond(x > 0, lambda: bF.assign(v, v - bF.gradients(loss, v) / 4), lambda: v)
+
+    session = session_of(descend, x=np.float32(0))
+    assert [session.run({"x": x}) for x in (8, -1, 8)] == [4, 4, 6]
+
+
+@pytest.mark.parametrize("ipus", [None, 2])
+def test_an_input_that_only_unused_state_needs(ipus):
+    def two_states(x, z):
+        step = lambda s: (s[0] + 1, s[1] * s[1], s[2] + 1)  # noqa: E731
+        return bF.while_loop(lambda s: s[0] < 2, step, (0, x, z), max_iterations=5)[1]
+
+    feeds = {"x": np.float32(3), "z": np.float32(0)}
+    session = session_of(two_states, options={"ipus": ipus}, **feeds)
+    assert [session.run(feeds), *session.stream([feeds])] == [81, 81]
+
+
+def test_nesting_works_up_to_the_limit_and_is_refused_past_it(tmp_path):
+    def chain(x, depth):
+        return bF.cond(x == depth, lambda: x * 10, lambda: chain(x, depth - 1)) if depth else x
+
+    with bF.Graph() as graph:
+        x = bF.placeholder("int32", [], "x")
+        graph.add_subgraph("chain", chain(x, 30))
+        graph.add_subgraph("other", -x)
+        with pytest.raises(ipu.Error, match="at most 30 deep"):
+            chain(x, 31)
+    ipu.compile(graph).save(tmp_path)
+    session = ipu.Session(ipu.load(tmp_path), subgraph=["chain", "other"], device="sim")
+    assert session.run({"x": 1}, subgraph="chain") == 10

@@ -159,3 +159,29 @@ def test_mistakes_name_the_subgraphs():
         loss = bF.variable(1.0) * 2
     with pytest.raises(ipu.Error, match="trains takes only one"):
         ipu.Session(graph, subgraph=["a", "b"], loss=loss, optimizer=SGD(0.1), device="sim")
+
+
+def test_an_entry_point_without_stages_runs_where_its_variable_is():
+    with bF.Graph() as graph:
+        x, total = bF.placeholder("float32", [], "x"), bF.variable(0.0, "total")
+        with bF.stage(0):
+            square = x * x
+        with bF.stage(1):
+            graph.add_subgraph("add", bF.assign(total, total + square))
+        graph.add_subgraph("halve", bF.assign(total, total / 2) + x)
+    session = ipu.Session(graph, subgraph=["halve", "add"], device="sim")
+    assert [session.run({"x": 4}, subgraph=name) for name in ("add", "halve", "add")] == [16, 12, 24]
+
+
+def test_replicas_that_would_not_share_an_assignment_are_warned_of():
+    with pytest.warns(UserWarning, match="Each replica has its own variables"):
+        ipu.Session(ledger(), subgraph=NAMES, device="sim", replicas=2)
+
+
+def test_state_can_be_read_after_the_bundle_was_overwritten(tmp_path):
+    ipu.compile(ledger()).save(tmp_path)
+    session = ipu.Session(ipu.load(tmp_path), subgraph=NAMES, device="sim")
+    session.run({"x": np.ones(4)}, subgraph="add")
+    before = session.weights()
+    (tmp_path / "weights.bin").write_bytes(b"")
+    np.testing.assert_equal(session.weights(), before)

@@ -9,11 +9,11 @@ import numpy as np
 from ipu import builder as bF
 from ipu.builder.autodiff.walk import differentiate, latest_place
 from ipu.builder.tensor import Tensor, emit
-from ipu.compiler.passes.hoist_updates import without_assignments
 from ipu.compiler.passes.target import DUE, RATE, Target
 from ipu.errors import CompileError
 from ipu.ir.graph import GRAPHCORE, IPU_NUMBER, PIPELINE_STAGE, Module
 from ipu.ir.record import is_assignment, record_of
+from ipu.ir.updates import without_assignments
 
 
 def add_egdd(module: Module, target: Target) -> Module:

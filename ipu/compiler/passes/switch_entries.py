@@ -13,13 +13,13 @@ import numpy as np
 from ipu import builder as bF
 from ipu.builder.ops.control import LOOP_PARAMETERS
 from ipu.builder.tensor import Tensor, parameter
-from ipu.compiler.passes.hoist_updates import without_assignments
 from ipu.compiler.passes.target import TURN, Target
 from ipu.compiler.planning.execution import ENTRY
 from ipu.compiler.planning.stages import marked_split
 from ipu.ir.dtypes import INT32, Info
 from ipu.ir.graph import PIPELINE_STAGE, Graph, Module, Node, Value
 from ipu.ir.record import assignment, assignments
+from ipu.ir.updates import without_assignments
 
 
 def switch_entries(module: Module, target: Target) -> Module:

@@ -6,6 +6,7 @@ import itertools
 import re
 from typing import Container, Mapping, NamedTuple, Sequence, TypeVar
 
+from ipu.compiler.planning.execution import ENTRY
 from ipu.compiler.planning.order import running_order, static_nodes
 from ipu.compiler.planning.plan import PlanError
 from ipu.ir.graph import IPU_NUMBER, PIPELINE_STAGE, Graph, Node, Value
@@ -68,6 +69,19 @@ def places_within(node: Node) -> dict[int, int]:
     return {stage: each.attrs.get(IPU_NUMBER, stage) for stage, each in marked if stage is not None}
 
 
+def _following(nodes: Sequence[Node], marked: Mapping[Node, int]) -> dict[Node, int]:
+    """An entry point without stages of its own runs where the others keep its variables."""
+    staged = {node.attrs.get(ENTRY) for node in marked}
+    placed = spread([node for node in nodes if node.attrs.get(ENTRY) in staged], marked, min(marked.values()))
+    homes = {value: stage for node, stage in placed.items() for value in node.reads if value.is_variable}
+    stages = {}
+    for node in nodes:
+        if node.attrs.get(ENTRY) not in staged and not homes.keys().isdisjoint(node.reads):
+            stages[node] = max(homes.get(value, 0) for value in node.reads)
+            homes.update(dict.fromkeys(node.outputs, stages[node]))
+    return stages
+
+
 def split_by_marks(graph: Graph) -> Split:
     static = static_nodes(graph)
     nodes, marked, ipus = running_order(graph, static), {}, {}  # type: ignore[var-annotated]
@@ -81,7 +95,7 @@ def split_by_marks(graph: Graph) -> Split:
             marked[node] = stage
             if ipus.setdefault(stage, ipu) != ipu:
                 raise PlanError(f"Stage {stage} is on IPU {ipus[stage]}, but {node} puts it on IPU {ipu} as well.")
-    stages = spread(nodes, marked, min(ipus), static)
+    stages = spread(nodes, {**_following(nodes, marked), **marked}, min(ipus), static)
     for node in marked:
         for source in (value.producer for value in node.reads if value.producer):
             if stages[source] > stages[node]:

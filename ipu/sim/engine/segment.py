@@ -23,6 +23,7 @@ from ipu.sim.errors import NotSimulated, poplar_application_runtime_error
 _OPSET = 17
 _INLINE_BYTES = 1024  # larger constants reach ONNX Runtime as arrays, which saves serialising them
 _OWN_BYTES = 2**20  # of large constants that a session may hold for itself
+_THREADED_ELEMENTS = 2**15  # a session whose tensors are all smaller starts no threads of its own
 _FATAL = 4
 
 
@@ -35,12 +36,12 @@ def _share_one_arena() -> None:
     onnxruntime.create_and_register_allocator(cpu, onnxruntime.OrtArenaCfg({"arena_extend_strategy": 1}))
 
 
-def _ort_options() -> onnxruntime.SessionOptions:
+def _ort_options(threaded: bool = True) -> onnxruntime.SessionOptions:
     _share_one_arena()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
-    options.intra_op_num_threads = int(os.environ.get("IPU_SIM_THREADS") or cores)
+    options.intra_op_num_threads = int(os.environ.get("IPU_SIM_THREADS") or cores) if threaded else 1
     options.enable_mem_pattern = False  # it would take one block of its own size for each session
     options.add_session_config_entry("session.use_env_allocators", "1")
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
@@ -79,7 +80,8 @@ class Segment:
         if sum(weight.nbytes for weight in constants.values() if weight.nbytes >= LARGE_BYTES) > _OWN_BYTES:
             self._session = self._sharing(proto, constants)
         else:
-            self._session = _session(proto, constants, _ort_options())
+            threaded = any(value.info.size >= _THREADED_ELEMENTS for value in (*used, *made) if value)
+            self._session = _session(proto, constants, _ort_options(threaded))
         self._names = [value.name for value in graph.output]
 
     def _sharing(self, proto: onnx.ModelProto, constants: Mapping[str, Weight]) -> onnxruntime.InferenceSession:

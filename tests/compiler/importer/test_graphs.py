@@ -172,9 +172,9 @@ def test_a_loop_that_ends_early_on_the_data_keeps_its_state(start):
     assert_imports_faithfully(model, {"x": np.array(start, np.float32)})
 
 
-def test_a_loop_with_no_bound_is_refused():
-    with pytest.raises(ipu.Error, match="steps depends on the data"):
-        import_onnx(parse(DOUBLING, trips=np.int64(2**63 - 1), yes=True, limit=np.float32(10)))
+def test_a_while_loop_with_no_bound_runs_until_the_data_ends_it():
+    model = parse(DOUBLING, trips=np.int64(2**63 - 1), yes=True, limit=np.float32(10))
+    assert run_imported(model, {"x": np.array(0.75, np.float32)})["y"] == 12
 
 
 def test_scan_along_other_axes_and_directions():
@@ -229,3 +229,15 @@ def test_a_weight_that_the_model_overwrites_is_not_folded():
         assert [session.run({})["now"] for _ in range(3)] == [1, 2, 3]
     with pytest.raises(UnsupportedModel, match="the update would be lost"):
         import_onnx(parse(text % "next", 11, **weights))
+
+
+SQUARES = """g (float x) => (y) { total, z = Loop(trips, yes, zero, x) <body = b (int64 i, bool c, int64 s, float v)
+    => (bool on, int64 t, float w) { u = Mul(i, i)  t = Add(s, u)  w = Neg(v)  on = Identity(c) }>
+    wide = Cast<to=1>(total)  y = Mul(wide, z) }"""
+
+
+@pytest.mark.parametrize("trips", [100, 2000])
+def test_a_loops_constant_state_does_not_wrap_at_32_bits(trips):
+    model = parse(SQUARES, trips=np.int64(trips), yes=True, zero=np.int64(0))
+    expected = np.float32(sum(i * i for i in range(trips)))
+    assert_same(run_imported(model, {"x": np.array(1, np.float32)}), {"y": expected})

@@ -9,13 +9,14 @@ import onnx
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.builder.ops.control import LOOP_PARAMETERS, counted_trips, emit_if, emit_loop, trace
+from ipu.builder.ops.control import LOOP_PARAMETERS, emit_if, emit_loop, trace
 from ipu.builder.tensor import emit
 from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.registry import Context, Ints, lowering
 from ipu.compiler.importer.rules.sequences import join
 from ipu.compiler.importer.values import Known, Value, array_of, settle, tensor_of
 from ipu.ir.dtypes import INT32, onnx_code
+from ipu.ir.loops import counted_trips, overflows
 
 _NO_LIMIT = 2**31 - 1  # exporters write a `while` loop's trip count as the largest integer
 _MOST_COUNTED = 200_000  # iterations of such a loop that are followed at import, to find its length
@@ -81,11 +82,14 @@ def _kept(context: Context, count: int, going: Value, state: Sequence[Value], st
     infos = [value.info for value in body.outputs[1:]]
     if not (infos and all(info.size for info in infos)) or infos[: len(starts)] != [x.info for x in starts]:
         return None
-    if len(infos) > len(starts) or count >= _NO_LIMIT:  # PopART must know the length
-        counted = counted_trips(body, [x.ir for x in (flag, *starts)], _MOST_COUNTED if count >= _NO_LIMIT else count)
-        if counted is None or counted == _MOST_COUNTED < _NO_LIMIT <= count:
-            return None
-        count = counted
+    given, collects = [x.ir for x in (flag, *starts)], len(infos) > len(starts)
+    if collects or count >= _NO_LIMIT:
+        counted = counted_trips(body, given, _MOST_COUNTED if count >= _NO_LIMIT else count)
+        if (counted is None and collects) or counted == _MOST_COUNTED < _NO_LIMIT <= count:
+            return None  # PopART must know the length of what it collects
+        count = _NO_LIMIT if counted is None else counted
+    if overflows(body, given, min(count, _MOST_COUNTED)):  # unrolled, constants are folded in 64 bits
+        return None
     size = sum(1 for _ in body.walk())
     on_constants = not body.captured() and all(isinstance(value, Known) for value in (going, *state))
     if (count - 1) * max(size, 1) <= _LOOP_NODES or (on_constants and count <= _MOST_FOLDED):
