@@ -93,7 +93,8 @@ def prepare(
     else:
         graph, training = as_graph(source, fetches, shapes), target.training
         offered = offered or entries.offered_by(graph, fetches if graph is source else None, training is not None)
-        module, signatures = entries.extract(graph, offered, [training.loss] if training else [])
+        with passes.uncollected():
+            module, signatures = entries.extract(graph, offered, [training.loss] if training else [])
         training = training and replace(training, frozen={*training.frozen, *graph.frozen})
         target = replace(target, layers=find_layers(graph.layers, graph.module.graph), training=training)
     module, subgraphs = passes.run(passes.TO_SOURCE, module, target), {}

@@ -51,7 +51,8 @@ class Subgraph:
 
     @cached_property
     def program(self) -> Program:
-        return self._compile(self.target)
+        with passes.uncollected():
+            return self._compile(self.target)
 
     def _compile(self, target: Target) -> Program:
         module = passes.run(passes.TO_PROGRAM, self.source.copy(self.signatures), target)
