@@ -21,7 +21,9 @@ class NestedMap(Dict[str, Any]):
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply `function` to the leaves of nested mappings, lists and tuples. Mappings become NestedMaps."""
-    if isinstance(tree, Mapping):
+    if type(tree) is str:  # the commonest leaf, and asking Mapping is slow
+        return function(tree)
+    if isinstance(tree, (dict, Mapping)):
         return NestedMap({key: map_leaves(function, value) for key, value in tree.items()})
     if isinstance(tree, (list, tuple)):
         items = [map_leaves(function, value) for value in tree]

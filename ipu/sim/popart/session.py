@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from typing import Any, Iterator, Mapping, Union
+from typing import Any, Iterable, Iterator, Mapping, Union
 
 import numpy as np
 
@@ -187,9 +187,11 @@ class InferenceSession:
             require(device.type != DeviceType.Ipu, "The device is detached. Call attach() first.")
         if isinstance(stepio, PyStepIO) and stepio.asserts:
             self._check_buffers(stepio)
-        wanted = self._inputs.items()
-        inputs = ({name: stepio.read(name, info, index) for name, info in wanted} for index in range(self._transfers))
-        results = self._compute(engine, inputs)
+        results: Iterable[Arrays]
+        if self._transfers == 1 and not engine.collective:  # the usual case, without the cost of generators
+            results = [engine.run(self._read(stepio, 0), self._replica_weights[0])]
+        else:
+            results = self._compute(engine, (self._read(stepio, index) for index in range(self._transfers)))
         results = map(_finite, results) if self._options.enableFloatingPointChecks else results
         if self._all_of_each:
             for index, arrays in enumerate(results):
@@ -198,7 +200,10 @@ class InferenceSession:
         else:
             self._write_some(stepio, results)
 
-    def _write_some(self, stepio: StepIO, results: Iterator[Arrays]) -> None:
+    def _read(self, stepio: StepIO, index: int) -> Arrays:
+        return {name: stepio.read(name, info, index) for name, info in self._inputs.items()}
+
+    def _write_some(self, stepio: StepIO, results: Iterable[Arrays]) -> None:
         sums: dict[tuple[str, int], np.ndarray] = {}
         written, replicas = dict.fromkeys(self._anchors, 0), self.replicationFactor
         for index, arrays in enumerate(results):
