@@ -58,7 +58,8 @@ def _onnx_method(method: str, version: int) -> tuple[str, Method] | None:
         *(["num_outputs"] if schema.min_output != schema.max_output else []),
         *(name for name, attribute in attributes.items() if attribute.required),
     ]
-    floats = tuple(name for name, attribute in attributes.items() if attribute.type.name in ("FLOAT", "FLOATS"))
+    kinds = (schema.AttrType.FLOAT, schema.AttrType.FLOATS)
+    floats = tuple(name for name, attribute in attributes.items() if attribute.type in kinds)
     return schema.name, Method(dict.fromkeys([*required, *attributes]), tuple(required), schema.min_output, floats)
 
 

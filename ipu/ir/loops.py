@@ -18,7 +18,8 @@ def counted_trips(body: Graph, given: Sequence[Value], most: int) -> int | None:
     starts, nodes = _decided(body, given)
     if body.inputs[1] not in starts:
         return None
-    ends, carried, read = dict(zip(body.inputs[1:], body.outputs)), set(), {body.inputs[1]}
+    ends, read = dict(zip(body.inputs[1:], body.outputs)), {body.inputs[1]}
+    carried: set[Value] = set()
     while carried != read & ends.keys():
         carried = read & ends.keys()
         nodes = body.needed(ends[value] for value in carried)

@@ -187,11 +187,7 @@ class InferenceSession:
             require(device.type != DeviceType.Ipu, "The device is detached. Call attach() first.")
         if isinstance(stepio, PyStepIO) and stepio.asserts:
             self._check_buffers(stepio)
-        results: Iterable[Arrays]
-        if self._transfers == 1 and not engine.collective:  # the usual case, without the cost of generators
-            results = [engine.run(self._read(stepio, 0), self._replica_weights[0])]
-        else:
-            results = self._compute(engine, (self._read(stepio, index) for index in range(self._transfers)))
+        results = self._compute(engine, map(functools.partial(self._read, stepio), range(self._transfers)))
         results = map(_finite, results) if self._options.enableFloatingPointChecks else results
         if self._all_of_each:
             for index, arrays in enumerate(results):
@@ -220,8 +216,13 @@ class InferenceSession:
                     stepio.write(name, value, written[name])
                     written[name] += 1
 
-    def _compute(self, engine: Engine, inputs: Iterator[Arrays]) -> Iterator[Arrays]:
+    def _compute(self, engine: Engine, inputs: Iterator[Arrays]) -> Iterable[Arrays]:
         """The results for each micro-batch of a step, in the buffers' order: replicas fastest."""
+        if self._transfers == 1 and not engine.collective:  # the usual case, without the cost of a generator
+            return [engine.run(next(inputs), self._replica_weights[0])]
+        return self._compute_many(engine, inputs)
+
+    def _compute_many(self, engine: Engine, inputs: Iterator[Arrays]) -> Iterator[Arrays]:
         if engine.collective:
             for together in zip(*[inputs] * self.replicationFactor):
                 yield from engine.run_together(together, self._replica_weights)
