@@ -27,12 +27,12 @@ class Path(NamedTuple):
 
 
 def backward_path(graph: Graph, results: Iterable[Value], sources: Iterable[Value], *, zeros: bool = False) -> Path:
-    """With `zeros` it passes ops such as Floor, as PopART does: a weight before one gets a gradient of zeros."""
+    """With `zeros` it passes empty tensors and ops such as Floor, as PopART does: a weight before one gets zeros."""
     stops = (Flow.STOPPED,) if zeros else (Flow.STOPPED, Flow.ZERO)
-    varying, passing = {value for value in sources if value.info.size}, []
+    varying, passing = {value for value in sources if zeros or value.info.size}, []
     for node in graph.nodes:
         if not varying.isdisjoint(node.reads) and record_of(node).gradient not in stops:
-            varying.update(value for value in node.outputs if value.is_float and value.info.size)
+            varying.update(value for value in node.outputs if value.is_float and (zeros or value.info.size))
             passing.append(node)
     path = Path([], varying.intersection(results))
     for node in reversed(passing):

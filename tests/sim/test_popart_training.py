@@ -166,3 +166,13 @@ def test_running_needs_the_weights_on_the_device():
     session.prepareDevice()
     with pytest.raises(popart.popart_exception, match="weightsFromHost"):
         step(session, ONES)
+
+
+def test_a_weight_behind_an_empty_tensor_has_a_gradient_of_zeros():
+    builder = popart.Builder()
+    w, bound = builder.addInitializedInputTensor(ONES, "w"), builder.aiOnnx.constant(np.int64([4]))
+    loss = builder.aiGraphcore.identityloss([builder.aiOnnx.slice([w, bound, bound])], popart.ReductionType.Sum)
+    session = start(builder, loss, anchors=["Gradient___w"])
+    anchors = session.initAnchorArrays()
+    session.run(popart.PyStepIO({}, anchors))
+    assert anchors["Gradient___w"].tolist() == [0] * 4
