@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+from contextlib import suppress
 from typing import Mapping, Sequence
 
 import numpy as np
@@ -52,6 +54,9 @@ def release(weights: Sequence[Weight], *, needed_later: bool) -> None:
     places = spill(movable) if needed_later and movable else [Absent(weight.info, "released") for weight in movable]
     for weight, place in zip(movable, places):
         weight.source = place
+    if movable:
+        with suppress(AttributeError):  # glibc would keep the freed copies, several times the weights
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def resolve(module: Module) -> Module:
