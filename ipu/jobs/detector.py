@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections import defaultdict
 from typing import Any, Iterable, Iterator, NamedTuple, TypeVar
@@ -19,7 +18,7 @@ from ipu.models.architecture import Architecture
 from ipu.models.detr import Detr
 from ipu.runtime import Device, Session
 from ipu.weights import open_weights
-from ipu.weights.hub import fetch, weights_file
+from ipu.weights.hub import fetch, read_config, weights_file
 
 DEFAULT_MODEL = "facebook/detr-resnet-50"
 MIN_SIZE, MAX_SIZE = 32, 2048
@@ -41,12 +40,8 @@ def load_architecture(model: PathLike) -> Architecture:
         from ipu.jobs.model_files import load_faster_rcnn  # it imports pydantic, which DETR need not wait for
 
         return load_faster_rcnn(weights_file(model))
-    path = fetch(model, "config.json")
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise DataError(f"{path} is not JSON: {error}") from None
-    if not isinstance(config, dict) or config.get("model_type") != "detr":
+    config = read_config(fetch(model, "config.json"))
+    if config.get("model_type") != "detr":
         raise DataError(f"{model} is not a detector that is known here. Try {DEFAULT_MODEL}.")
     return Detr(config, open_weights(model))
 

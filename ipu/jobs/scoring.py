@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import reprlib
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from ipu.jobs.packing import Window, pack, windows
 from ipu.models.gpt2 import Gpt2
 from ipu.nested import NestedMap
 from ipu.weights import open_weights
-from ipu.weights.hub import fetch
+from ipu.weights.hub import fetch, read_config
 
 __all__ = ["LanguageModel"]
 
@@ -149,11 +148,8 @@ def _texts(feeds: Mapping[str, Any]) -> list[str]:
 
 
 def _read_config(path: Path, model: PathLike) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise DataError(f"{path} is not JSON: {error}") from None
-    if not isinstance(config, dict) or config.get("model_type") != "gpt2":
+    config = read_config(path)
+    if config.get("model_type") != "gpt2":
         raise DataError(f"{model} is not a GPT-2, the one language model that is known here. Try {DEFAULT_MODEL}.")
     for key in ("eos_token_id", "n_head", "n_layer"):
         if key in config and (type(config[key]) is not int or config[key] < 0):

@@ -15,7 +15,7 @@ from ipu.compiler.passes.target import RATE
 from ipu.compiler.training import SCALAR_SLOTS
 from ipu.errors import CompileError, DataError, DeviceError
 from ipu.ir.dtypes import FLOAT32, Info
-from ipu.ir.record import is_assignment, record_of
+from ipu.ir.record import assignments, record_of
 from ipu.nested import leaves
 from ipu.runtime.device import Device
 from ipu.runtime.executable import Arrays, Executable, Step
@@ -39,7 +39,7 @@ class Trainer(Executable):
         self.fetches, self.loss = subgraph.fetches
         self._weights = [value.name for value in subgraph.module.variables if not value.role]
         self._random = any(record_of(node).random for node in subgraph.source.graph.walk())
-        self._ordered = self._random or any(map(is_assignment, subgraph.source.graph.walk()))
+        self._ordered = self._random or bool(assignments(subgraph.source.graph))
         self._runs = 0  # since the last update
         self._pending = Step(self.inputs, 0)
 

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from ipu.errors import DataError
 from ipu.files import PathLike
 from ipu.weights.shards import read_index
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A model's config.json. JSON that is not an object has no settings."""
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise DataError(f"{path} is not JSON: {error}") from None
+    return config if isinstance(config, dict) else {}
 
 
 def fetch(name_or_folder: PathLike, filename: str) -> Path:
