@@ -38,6 +38,8 @@ MOVED: dict[str, list[str]] = {
     "ipu.runtime.graph_training": ["ipu.runtime.training"],
     "ipu.runtime.host": ["ipu.runtime.entries"],
     **{f"ipu.sim.{name}": [f"ipu.sim.popart.{name}"] for name in _POPART},
+    "ipu.sim.engine": ["ipu.engine"],
+    "ipu.sim.errors": ["ipu.engine.errors"],
     **{f"ipu.sim.{name}": ["ipu.builder.records.simulation"] for name in _SIMULATION},
     "ipu.models.detection_job": ["ipu.jobs.detection"],
     "ipu.models.detector": ["ipu.jobs.detector"],

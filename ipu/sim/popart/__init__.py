@@ -6,7 +6,7 @@ import logging
 from typing import Any
 
 from ipu.builder.opsets import ReductionType, ScatterReduction
-from ipu.sim.errors import (
+from ipu.engine.errors import (
     NotSimulated,
     OutOfMemoryException,
     popart_exception,

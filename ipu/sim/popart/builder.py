@@ -10,11 +10,11 @@ import onnx
 
 from ipu.builder import builder
 from ipu.builder.opsets import Opset
+from ipu.engine.errors import NotSimulated, as_popart_exception, require
 from ipu.errors import ShapeError
 from ipu.ir.graph import GRAPHCORE, IPU_NUMBER, PIPELINE_STAGE, Module, Value
 from ipu.ir.inference import give_types
 from ipu.ir.serde import Places, parse, to_onnx
-from ipu.sim.errors import NotSimulated, as_popart_exception, require
 from ipu.sim.popart.checks import check_opset
 from ipu.sim.popart.loading import read_model
 from ipu.sim.popart.stepio import host_array

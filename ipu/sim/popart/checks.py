@@ -6,10 +6,10 @@ from typing import Iterable, Iterator
 
 import numpy as np
 
+from ipu.engine.errors import NotSimulated, require
 from ipu.ir.dtypes import BOOL
 from ipu.ir.graph import Graph, Module, Node
 from ipu.ir.record import ANY, Lacking, is_assignment, record_of
-from ipu.sim.errors import NotSimulated, require
 from ipu.sim.popart.options import Patterns, SessionOptions
 
 _DEVICE_TYPES = {

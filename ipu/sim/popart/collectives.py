@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ipu import instances
-from ipu.sim.errors import require
+from ipu.engine.errors import require
 from ipu.sim.popart.options import SessionOptions
 
 

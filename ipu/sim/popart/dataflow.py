@@ -7,8 +7,8 @@ from typing import Any, Iterable, Mapping
 
 import numpy as np
 
+from ipu.engine.errors import as_popart_exception, popart_exception, require
 from ipu.ir.dtypes import Info, as_dtype
-from ipu.sim.errors import as_popart_exception, popart_exception, require
 
 
 class TensorInfo:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from enum import Enum
 from typing import Any, Mapping
 
+from ipu.engine.errors import NotSimulated, require
 from ipu.sdk import TILES
-from ipu.sim.errors import NotSimulated, require
 
 MODEL_TILES = 4  # popart: willow/include/popart/defaulttilecount.hpp
 

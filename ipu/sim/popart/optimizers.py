@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu.sim.errors import NotSimulated, require
+from ipu.engine.errors import NotSimulated, require
 
 
 class DataType(Enum):

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any, Iterable, Sequence
 
 from ipu.builder.opsets import ReductionType
-from ipu.sim.errors import NotSimulated, require
+from ipu.engine.errors import NotSimulated, require
 
 
 class VirtualGraphMode(Enum):

@@ -7,8 +7,8 @@ from collections import defaultdict
 from typing import Sequence
 
 from ipu.builder.builder import RECOMPUTE
+from ipu.engine.errors import require
 from ipu.ir.graph import IPU_NUMBER, PIPELINE_STAGE, Graph, Node, Value
-from ipu.sim.errors import require
 from ipu.sim.popart.devices import DeviceInfo
 from ipu.sim.popart.options import RecomputeType, SessionOptions, VirtualGraphMode
 

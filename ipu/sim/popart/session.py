@@ -9,19 +9,19 @@ from typing import Any, Iterable, Iterator, Mapping, Union
 
 import numpy as np
 
-from ipu.files import write_atomically
-from ipu.ir.dtypes import Info
-from ipu.ir.graph import Module, Value
-from ipu.ir.record import assignments, is_assignment
-from ipu.ir.weights import InFile, InMemory
-from ipu.sim.engine import STAGE, Engine
-from ipu.sim.errors import (
+from ipu.engine import STAGE, Engine
+from ipu.engine.errors import (
     NotSimulated,
     as_popart_exception,
     popart_exception,
     poplar_application_runtime_error,
     require,
 )
+from ipu.files import write_atomically
+from ipu.ir.dtypes import Info
+from ipu.ir.graph import Module, Value
+from ipu.ir.record import assignments, is_assignment
+from ipu.ir.weights import InFile, InMemory
 from ipu.sim.popart import checks, pipelines
 from ipu.sim.popart.builder import serialize
 from ipu.sim.popart.collectives import sum_over_instances

@@ -8,8 +8,8 @@ from typing import Any, Callable, Mapping
 
 import numpy as np
 
+from ipu.engine.errors import popart_exception, require
 from ipu.ir.dtypes import Info
-from ipu.sim.errors import popart_exception, require
 
 
 def host_array(array: Any, what: str) -> np.ndarray:

@@ -14,12 +14,12 @@ from ipu.builder.ops.creation import zeros
 from ipu.builder.opsets import ReductionType
 from ipu.builder.rewriting import rewrite
 from ipu.builder.tensor import Tensor
+from ipu.engine import Engine
+from ipu.engine.errors import NotSimulated, popart_exception, require
 from ipu.errors import CompileError
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Module, Node, Value
 from ipu.ir.record import assignments, record_of
-from ipu.sim.engine import Engine
-from ipu.sim.errors import NotSimulated, popart_exception, require
 from ipu.sim.popart import checks, pipelines, updates
 from ipu.sim.popart.collectives import sum_over_instances
 from ipu.sim.popart.dataflow import DataFlow, InputShapeInfo

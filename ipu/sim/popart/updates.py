@@ -12,7 +12,7 @@ from typing import Dict, Mapping
 
 import numpy as np
 
-from ipu.sim.errors import require
+from ipu.engine.errors import require
 from ipu.sim.popart.optimizers import (
     SGD,
     Adam,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import ipu.torch  # noqa: F401  (says how to install torch, if that is missing)
+from ipu.engine.errors import NotSimulated
 from ipu.sdk import MAX_IPUS
-from ipu.sim.errors import NotSimulated
 from ipu.sim.poptorch import optim
 from ipu.sim.poptorch.data import DataLoader
 from ipu.sim.poptorch.enums import (

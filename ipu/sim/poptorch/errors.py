@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ipu import errors
-from ipu.sim.errors import NotSimulated
+from ipu.engine.errors import NotSimulated
 
 
 class Error(errors.Error):

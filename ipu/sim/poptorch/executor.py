@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from ipu import errors
-from ipu.sim.errors import NotSimulated
+from ipu.engine.errors import NotSimulated
 from ipu.sim.poptorch import optim
 from ipu.sim.poptorch.enums import ConnectionType, OutputMode
 from ipu.sim.poptorch.errors import Error, FailedAssertion, require

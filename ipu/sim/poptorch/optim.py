@@ -8,8 +8,8 @@ from typing import Any, Callable, ClassVar, Mapping
 
 import torch
 
+from ipu.engine.errors import NotSimulated
 from ipu.sim import popart
-from ipu.sim.errors import NotSimulated
 from ipu.sim.poptorch.errors import BadValue, FailedAssertion, require
 
 __all__ = ["LAMB", "SGD", "Adam", "AdamW", "Optimizer", "RMSprop"]

@@ -11,8 +11,8 @@ from typing import Any, Mapping
 
 import torch
 
+from ipu.engine.errors import NotSimulated
 from ipu.sim import popart
-from ipu.sim.errors import NotSimulated
 from ipu.sim.poptorch import enums
 from ipu.sim.poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode, ReductionType
 from ipu.sim.poptorch.errors import BadValue, FailedAssertion, Frozen, Partial, require

@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ipu.compiler.importer.pytorch import mend_exporter
+from ipu.engine.errors import NotSimulated
 from ipu.ir.graph import GRAPHCORE
-from ipu.sim.errors import NotSimulated
 from ipu.sim.poptorch.errors import Error, require
 from ipu.sim.poptorch.strategies import PipelinedExecution
 from ipu.torch import traced_node

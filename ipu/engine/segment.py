@@ -12,13 +12,13 @@ import onnx
 import onnxruntime
 
 from ipu.builder.records.simulation import LARGE_BYTES, ORT_DOMAIN, Translator
+from ipu.engine import store
+from ipu.engine.errors import NotSimulated, poplar_application_runtime_error
 from ipu.ir import serde
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Node, Value
 from ipu.ir.weight_files import WeightsFile
 from ipu.ir.weights import Weight
-from ipu.sim.engine import store
-from ipu.sim.errors import NotSimulated, poplar_application_runtime_error
 
 _OPSET = 17
 _INLINE_BYTES = 1024  # larger constants reach ONNX Runtime as arrays, which saves serialising them

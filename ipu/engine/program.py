@@ -8,10 +8,10 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from ipu.builder.records.simulation import Run
+from ipu.engine.errors import NotSimulated, poplar_application_runtime_error
+from ipu.engine.segment import Segment
 from ipu.ir.graph import Graph, Node, Value
 from ipu.ir.record import assignments, record_of
-from ipu.sim.engine.segment import Segment
-from ipu.sim.errors import NotSimulated, poplar_application_runtime_error
 
 STAGE = "__simulated_stage"  # the attribute that keeps the nodes of different stages apart
 Arrays = Mapping[str, np.ndarray]
