@@ -16,6 +16,7 @@ from ipu.ir.dtypes import Info, as_dtype, fixed_sizes
 from ipu.ir.flat import Model
 from ipu.ir.graph import GRAPHCORE, IPU_NUMBER, OPSET, PIPELINE_STAGE, UNKNOWN, Graph, Module, Node, Twins, Value
 from ipu.ir.inference import UnknownShape, give_parameter_types, give_types, infer
+from ipu.ir.names import resolve
 from ipu.ir.record import record_of
 from ipu.ir.serde import bind_by_name, to_onnx
 from ipu.ir.weights import Weight
@@ -124,9 +125,9 @@ class Builder:
     ) -> list[str]:
         """`emit` for ids. An attribute that is a builder gives a nested graph."""
         for tensor in inputs:
-            if not isinstance(tensor, str) or (tensor and tensor not in self._values):
+            if not isinstance(tensor, str) or (tensor and not self.lookup(tensor)):
                 raise ShapeError(f"{tensor!r} is not the id of a tensor in this graph", op=op)
-        values = [self._values[tensor] if tensor else Value("") for tensor in inputs]
+        values = [self.lookup(tensor) or Value("") for tensor in inputs]
         nested = {key: value.graph for key, value in attrs.items() if isinstance(value, Builder)}
         bodies = {key: graph.copy(Twins(lambda value: value)) for key, graph in nested.items()}
         if op == "If":
@@ -187,11 +188,11 @@ class Builder:
             self._settings = outer
 
     def lookup(self, tensor: str) -> Value | None:
-        return self._values.get(tensor)
+        return self._values.get(resolve(tensor, self._values))
 
     def typed(self, tensor: str | Value) -> Value:
         """The value with this id, which must have a known shape."""
-        value = tensor if isinstance(tensor, Value) else self._values.get(tensor)
+        value = tensor if isinstance(tensor, Value) else self.lookup(tensor)
         if value is None or value.info is UNKNOWN:
             if value and value.producer:
                 infer(value.producer)  # raises with the reason
@@ -338,7 +339,7 @@ class Builder:
         return self.info(id).dtype.name
 
     def isInitializer(self, id: str) -> bool:
-        return id in self._values and self._values[id].is_variable
+        return (self.lookup(id) or Value("")).is_variable
 
     def getInputTensorIds(self) -> list[str]:
         return [value.name for value in (*self._home.inputs, *self.module.variables)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, TypeVar, cast
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -22,6 +22,18 @@ _open_graphs: ContextVar[tuple[Graph, ...]] = ContextVar("open_graphs", default=
 _inside_op: ContextVar[bool] = ContextVar("inside_op", default=False)
 
 
+class Imported(NamedTuple):
+    """The model that a graph began as.
+
+    Attributes:
+        outputs: the name of each one's tensor. Whatever computes one also has the effects of the graph's module.
+        in_training: the same model as it runs in training if that differs, or why it cannot be trained.
+    """
+
+    outputs: Mapping[str, str] = {}
+    in_training: Graph | Error | None = None
+
+
 class Graph:
     """A model under construction. Inside `with graph:`, this thread's bF calls add to it."""
 
@@ -32,6 +44,7 @@ class Graph:
         self.layers: list[str] = []  # the names given to `layer`, in order
         self.subgraphs: dict[str, tuple[Any, Any]] = {}  # name to (fetches, feeds)
         self.host_subgraphs: dict[str, HostSubgraph] = {}
+        self.imported = Imported()
 
     @property
     def module(self) -> Module:
@@ -69,6 +82,7 @@ class Graph:
         twin = Graph(self.module.copy())
         twin.frozen, twin.infeeds, twin.layers = set(self.frozen), list(self.infeeds), list(self.layers)
         twin.subgraphs, twin.host_subgraphs = dict(self.subgraphs), dict(self.host_subgraphs)
+        twin.imported = self.imported
         return twin
 
 

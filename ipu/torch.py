@@ -1,6 +1,6 @@
-"""Non-maximum suppression for torch modules, with the arguments and results of `bF.nms` and `bF.batched_nms`.
+"""For torch modules: writing trained weights back, and NMS with the arguments of `bF.nms` and `bF.batched_nms`.
 
-The same call runs the op's C++ program on the CPU, becomes an `ai.graphcore.Nms` node when the module is exported
+The same NMS call runs the op's C++ program on the CPU, becomes an `ai.graphcore.Nms` node when the module is exported
 to ONNX, and becomes `poptorch.custom_op` when PopTorch compiles it.
 """
 
@@ -12,18 +12,49 @@ import warnings
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence
 
+import numpy as np
+
 from ipu import custom_ops, sdk
-from ipu.errors import ShapeError, import_extra
+from ipu.errors import DataError, ShapeError, import_extra
+from ipu.ir.names import resolve
 
 if TYPE_CHECKING:
     import torch
 else:
     torch = import_extra("torch", "torch")
 
-__all__ = ["Detections", "batched_nms", "nms"]
+__all__ = ["Detections", "batched_nms", "load_weights", "nms"]
 
 _DOMAIN, _OP = "ai.graphcore", "Nms"
+_SCHEMA_ORDER = ("threshold", "numDetections", "sigma", "scoreThreshold")
 _ATTRIBUTE_KINDS = {int: "i", bool: "i", float: "f", str: "s"}  # as torch's tracing exporter spells them
+
+
+def load_weights(module: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+    """Copy `session.weights()` into the module that the graph was imported from. If any does not fit, none is copied.
+
+    A parameter that is not among them keeps its value. A variable that was added to the graph is left out with a
+    warning.
+    """
+    module = getattr(module, "_orig_mod", module)  # from torch.compile
+    held = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+    pairs = {name: held[resolve(name, held)] for name in weights if resolve(name, held) in held}
+    strangers = [name for name in weights if name not in pairs]
+    listed = ", ".join(map(repr, strangers[:5])) + (f" and {len(strangers) - 5} more" if len(strangers) > 5 else "")
+    if strangers and not pairs:
+        raise DataError(
+            f"{type(module).__name__} has none of these weights: {listed}. Give the module that was imported."
+        )
+    values = {name: torch.tensor(np.asarray(weights[name]), device="cpu") for name in pairs}
+    for name, tensor in pairs.items():
+        if tensor.is_meta or values[name].shape != tensor.shape:
+            own = "is on the meta device" if tensor.is_meta else f"has {list(tensor.shape)}"
+            raise DataError(f"The weight {name!r} has the shape {list(values[name].shape)}, but the module's {own}.")
+    if strangers:
+        warnings.warn(f"{type(module).__name__} has no {listed}, so that is not loaded.", stacklevel=2)
+    with torch.no_grad():
+        for name, tensor in pairs.items():
+            tensor.copy_(values[name])
 
 
 class Detections(NamedTuple):
@@ -60,9 +91,7 @@ def batched_nms(
     attributes = {"threshold": float(threshold), "numDetections": int(max_detections), "sigma": float(sigma)}
     if score_threshold is not None:
         attributes["scoreThreshold"] = float(score_threshold)
-    rows = (fixed_shape(inputs[0])[0], int(max_detections))
-    outputs = [(rows, torch.int32), (rows, real), ((*rows, 4), real), (rows, torch.int32), (rows[:1], torch.int32)]
-    return Detections(*_call(inputs, attributes, outputs))
+    return Detections(*_call(inputs, attributes, _outputs(inputs[0], int(max_detections))))
 
 
 def nms(
@@ -121,7 +150,27 @@ def _call(inputs: list[torch.Tensor], attributes: dict[str, Any], outputs: list[
         return torch.onnx.ops.symbolic_multi_out(
             f"{_DOMAIN}::{_OP}", inputs, attributes, dtypes=dtypes, shapes=shapes, version=1
         )
-    return _run(inputs, attributes)
+    if not hasattr(torch.library, "custom_op"):  # before torch 2.4
+        return _run(inputs, attributes)
+    return torch.ops.ipu.nms(inputs, *map(attributes.get, _SCHEMA_ORDER))
+
+
+def _register() -> None:
+    """As an op of torch's own, NMS passes through torch.export whole."""
+
+    def run(inputs: Sequence[torch.Tensor], *values: Any) -> list[torch.Tensor]:
+        return _run(inputs, {name: value for name, value in zip(_SCHEMA_ORDER, values) if value is not None})
+
+    def shapes(inputs: Sequence[torch.Tensor], threshold: float, count: int, *others: Any) -> list[torch.Tensor]:
+        return [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in _outputs(inputs[0], count)]
+
+    schema = "(Tensor[] inputs, float threshold, int count, float sigma, float? least) -> Tensor[]"
+    torch.library.custom_op("ipu::nms", run, mutates_args=(), schema=schema).register_fake(shapes)
+
+
+def _outputs(scores: torch.Tensor, count: int) -> list[tuple]:
+    rows, real = (fixed_shape(scores)[0], count), scores.dtype
+    return [(rows, torch.int32), (rows, real), ((*rows, 4), real), (rows, torch.int32), (rows[:1], torch.int32)]
 
 
 def _run(inputs: Sequence[torch.Tensor], attributes: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -165,3 +214,7 @@ def traced_node(
 
     results = Node.apply(*inputs)
     return results if len(types) > 1 else (results,)
+
+
+if hasattr(torch.library, "custom_op"):
+    _register()

@@ -9,7 +9,7 @@ from typing import Any
 from ipu.compiler.compilation import compile
 from ipu.compiler.importer.model import lower
 from ipu.compiler.importer.problems import Problem
-from ipu.compiler.importer.pytorch import as_examples, export_torch
+from ipu.compiler.importer.pytorch import call_of, is_torch, lower_torch
 from ipu.compiler.importer.reading import Source, read_model
 from ipu.compiler.planning.plan import Plan, PlanError
 from ipu.errors import CompileError
@@ -47,8 +47,7 @@ def check(source: Source, shapes: Any = None, *, ipus: int | str = "auto", **opt
     `shapes` fixes the sizes of inputs. For a torch module, example inputs may stand in its place.
     `options` go to `compile`. A file that cannot be read as a model still raises.
     """
-    is_torch = hasattr(source, "state_dict")
-    lowered = lower(export_torch(source, as_examples(shapes))) if is_torch else lower(read_model(source), shapes)
+    lowered = lower_torch(call_of(source, shapes, None)) if is_torch(source) else lower(read_model(source), shapes)
     outputs, inputs = ({name: x.info for name, x in group.items()} for group in lowered.graph.subgraphs["default"])
     found = Findings(inputs, outputs, lowered.problems, list(map(str, lowered.notes)), lowered.unchecked)
     if found.problems:

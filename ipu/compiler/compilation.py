@@ -126,6 +126,7 @@ def as_graph(source: Any, example_inputs: Any, shapes: Any) -> Graph:
     if isinstance(source, Graph):
         return source
     from ipu.compiler import importer
+    from ipu.compiler.importer.pytorch import call_of, lower_torch
 
     if isinstance(source, (str, os.PathLike, onnx.ModelProto)):
         if example_inputs is not None:
@@ -134,7 +135,7 @@ def as_graph(source: Any, example_inputs: Any, shapes: Any) -> Graph:
     if hasattr(source, "state_dict"):
         if shapes and example_inputs is not None:
             raise CompileError("Give a torch module example inputs or `shapes`, not both.")
-        return importer.import_torch(source, importer.zeros_like_shapes(shapes) if shapes else example_inputs)
+        return lower_torch(call_of(source, example_inputs, None, shapes)).require()
     raise CompileError(
         f"Cannot compile a {type(source).__name__}. Give a bF.Graph, an ONNX path or ModelProto, a torch module "
         "or a Bundle."

@@ -74,6 +74,10 @@ def _entry(graph: Graph, fetches: Any, keep: Sequence[str], twins: ir.Twins) -> 
     if effects and not anchors:  # PopART refuses a model without an anchor
         anchors[min(effects, key=lambda value: value.info.nbytes)] = None
     nodes = whole.needed((*anchors, *effects))
+    if whole.effects:
+        reached = {value.name for value in (*anchors, *effects, *(value for node in nodes for value in node.reads))}
+        effects += () if reached.isdisjoint(graph.imported.outputs.values()) else whole.effects
+        nodes = whole.needed((*anchors, *effects))
     read = {*anchors, *effects, *(value for node in nodes for value in node.reads)}
     entry = ir.Graph("main", filter(read.__contains__, whole.inputs), nodes, anchors, effects).copy(twins)
     for index, value in enumerate(entry.outputs):

@@ -11,8 +11,10 @@ from ipu.builder.tensor import Tensor
 from ipu.compiler.bundle import Subgraph
 from ipu.compiler.compilation import prepare
 from ipu.compiler.entries import find
+from ipu.compiler.modes import in_training
 from ipu.compiler.planning.training import Training
 from ipu.errors import CompileError
+from ipu.ir.names import resolve
 from ipu.ir.record import assignments
 
 SCALAR_SLOTS = ("counter", "lr_scale")
@@ -28,12 +30,15 @@ def compile_training(
         raise CompileError(f"The loss must be a float tensor with one element, not {loss!r}. Try bF.mean.")
     if fetches is None and name != "default" and name not in graph.subgraphs:
         raise CompileError(f"The graph has no subgraph {name!r}. It has: {', '.join(map(repr, graph.subgraphs))}.")
+    graph = in_training(graph)
     fetches, feeds = graph.subgraphs.get(name, ({}, None)) if fetches is None else (fetches, None)
     whole, variables = graph.module.graph, {value.name: value for value in graph.module.variables}
-    for unknown in sorted({*graph.frozen, *getattr(optimizer.optimizer, "no_decay", ())} - variables.keys()):
+    listed = {resolve(name, variables) for name in graph.frozen}
+    undecayed = {resolve(name, variables) for name in getattr(optimizer.optimizer, "no_decay", ())}
+    for unknown in sorted((listed | undecayed) - variables.keys()):
         raise CompileError(f"{unknown!r} is listed as frozen or in no_decay, but is not a variable of the graph.")
     assigned = assignments(whole)
-    free = [x for x in variables.values() if x.is_float and x.name not in graph.frozen and x not in assigned]
+    free = [x for x in variables.values() if x.is_float and x.name not in listed and x not in assigned]
     trained = backward_path(whole, [find(graph, loss)], free).values.intersection(free)
     states = sum(slot not in SCALAR_SLOTS for slot in optimizer.optimizer.slots)
     frozen = {name for name, value in variables.items() if value not in trained}

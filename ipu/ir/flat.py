@@ -9,6 +9,7 @@ import onnx
 
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import UNKNOWN, Module, Node, Value
+from ipu.ir.names import ByName
 from ipu.ir.serde import to_onnx
 
 
@@ -25,7 +26,7 @@ class _Arrays(Mapping[str, np.ndarray]):
     """Reads a weight only when it is asked for."""
 
     def __init__(self, values: Iterable[Value]) -> None:
-        self._weights = {value.name: value.weight for value in values}
+        self._weights = ByName((value.name, value.weight) for value in values)
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._weights[name].read()
@@ -92,7 +93,7 @@ class Model:
     @property
     def info(self) -> dict[str, Info]:
         values = (*self.module.variables, *self.module.graph.values())
-        return {value.name: value.info for value in values if value.info is not UNKNOWN}
+        return ByName((value.name, value.info) for value in values if value.info is not UNKNOWN)
 
     def to_onnx(self) -> onnx.ModelProto:
         return to_onnx(self.module)

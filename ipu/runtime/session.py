@@ -16,6 +16,7 @@ from ipu.builder.tensor import Tensor
 from ipu.compiler import Bundle, Plan
 from ipu.errors import Error
 from ipu.infeed import prefetch
+from ipu.ir.names import ByName
 from ipu.nested import leaves, map_leaves
 from ipu.runtime.device import Device
 from ipu.runtime.entries import Entries, Entry, Request
@@ -192,7 +193,7 @@ class Session:
         """The present value of each variable that the fetches use, by name."""
         with self._lock:
             self._check_open()
-            return {name: value for executable in self._executables for name, value in executable.weights().items()}
+            return ByName(item for executable in self._executables for item in executable.weights().items())
 
     def _trainer(self) -> Trainer:
         self._check_open()
@@ -219,7 +220,7 @@ class Session:
     def optimizer_state(self) -> Any:
         """For each weight that is trained, the optimizer's slots by name, such as "momentum"."""
         with self._lock:
-            return map_leaves(np.asarray, self._trainer().optimizer_state())
+            return ByName(map_leaves(np.asarray, self._trainer().optimizer_state()))
 
     def state(self) -> dict[str, np.ndarray]:
         """All that training has changed: weights, the optimizer's slots, the step, and any partial step."""

@@ -17,6 +17,7 @@ from ipu.errors import CompileError, DataError, DeviceError
 from ipu.ir.dtypes import FLOAT32, Info
 from ipu.ir.record import assignments, record_of
 from ipu.nested import leaves
+from ipu.runtime import older_states
 from ipu.runtime.device import Device
 from ipu.runtime.executable import Arrays, Executable, Step
 
@@ -146,6 +147,12 @@ class Trainer(Executable):
             state["progress"] = np.array([self._runs, count, self.accumulation, self.replicas])
         return state
 
+    def _starts(self) -> dict[str, np.ndarray]:
+        """The tensors of `state` before the first step."""
+        weights = {value.name: value.weight for value in self.subgraph.module.variables}
+        tensors = {key: name for key, name in self._tensors().items() if name not in self.subgraph.weight_copies}
+        return {key: weights[x].read() if x in weights else np.zeros(*self.variables[x]) for key, x in tensors.items()}
+
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
         if "step" not in state or not np.array_equal(state.get("version", 0), STATE_VERSION):
             raise DataError(f"This is not a training state of version {STATE_VERSION}, as Session.state() returns.")
@@ -155,6 +162,8 @@ class Trainer(Executable):
                 f"The state was saved in the middle of a step with accum_steps={layout[0]} and replicas={layout[1]}, "
                 "so it loads only into a session with the same."
             )
+        if older_states.is_older(state, self.subgraph.source):
+            state = older_states.renamed(state, self.subgraph.source, self.slots, self._starts())
         arrays, copies = {}, self.subgraph.weight_copies
         for key, name in self._tensors().items():
             info = self.variables[name]
@@ -221,7 +230,7 @@ class PopartTrainer(Trainer):
         return options
 
     def _popart_optimizer(self) -> Any:
-        return self.optimizer.to_popart(self.popart, self._rate, self.step_size * self.job.count)
+        return self.optimizer.to_popart(self.popart, self._rate, self.step_size * self.job.count, self.variables)
 
     def create(self, device_info: Any) -> Any:
         arguments = self._arguments(device_info)

@@ -1,14 +1,14 @@
-"""Fixing the shapes of a model's inputs."""
+"""Fixing the shapes of a model's inputs, and the values of some."""
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import onnx
 
 from ipu.compiler.importer.problems import Refusal
-from ipu.compiler.importer.values import plain_dtype
+from ipu.compiler.importer.values import fixed_shape, plain_dtype
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import Info
 
@@ -19,6 +19,35 @@ def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     """Older files list their weights among the inputs; those are not fed."""
     stored = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in stored]
+
+
+def constant_inputs(graph: onnx.GraphProto, constants: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    inputs, arrays = {value.name: value.type.tensor_type for value in fed_inputs(graph)}, {}
+    for name, value in constants.items():
+        if name not in inputs:
+            known = ", ".join(map(repr, inputs)) or "none"
+            raise ShapeError(f"A constant is given for {name!r}, but the model's inputs are {known}.")
+        declared = inputs[name]
+        shape = fixed_shape(declared) or (None if np.ndim(value) else (1,) * len(declared.shape.dim))
+        arrays[name] = constant_array(f"The constant {name!r}", value, plain_dtype(declared.elem_type), shape)
+    return arrays
+
+
+def constant_array(what: str, value: Any, dtype: Any, shape: tuple[int, ...] | None) -> np.ndarray:
+    """The value of an input of this type. One number fills it."""
+    given = np.asarray(value)
+    if given.dtype.kind not in "biuf":
+        raise ShapeError(f"{what} is {value!r}, where numbers are needed.")
+    with np.errstate(over="ignore", invalid="ignore"):
+        array = given.astype(dtype)
+    lost = np.isinf(array) != np.isinf(given) if array.dtype.kind == "f" else array != given
+    if lost.any():
+        raise ShapeError(f"{what} holds {given[lost].flat[0]}, which does not fit that input's type, {array.dtype}.")
+    if shape is None or array.shape == shape:
+        return array
+    if array.size != 1:
+        raise ShapeError(f"{what} has the shape [{_spell(array.shape)}], and that input [{_spell(shape)}].")
+    return np.broadcast_to(array.reshape(()), shape)
 
 
 def _declared(value: onnx.ValueInfoProto) -> list[int | str]:

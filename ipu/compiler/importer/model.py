@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import onnx
 
 from ipu import builder as bF
+from ipu.builder.graph import Imported
 from ipu.builder.tensor import emit, parameter
-from ipu.compiler.importer.inputs import InputShapes, Shapes, fed_inputs
+from ipu.compiler.importer.inputs import InputShapes, Shapes, constant_inputs, fed_inputs
 from ipu.compiler.importer.problems import Problem, Refusal, UnsupportedModel, grouped
 from ipu.compiler.importer.reading import Original, Source, SourceNode, all_nodes, opset_of, read_model
 from ipu.compiler.importer.scope import Ledger, Scope, TooLarge
 from ipu.compiler.importer.values import Known, Missing, Value, tensor_of
 from ipu.compiler.importer.walk import Walk
 from ipu.errors import CompileError, DataError
-from ipu.ir.graph import Module
+from ipu.ir import graph as ir
 from ipu.ir.record import operands
 
 
@@ -39,29 +40,59 @@ class Lowered:
         return self.graph
 
 
-def import_onnx(source: Source, shapes: Shapes | None = None) -> bF.Graph:
+class Outside(NamedTuple):
+    """What a model that an exporter made for us leaves to its module.
+
+    Attributes:
+        reads: for some of its names, what gives the value.
+        writes: for some of its outputs, what assigns it to a variable.
+    """
+
+    reads: Mapping[str, Callable[[], Value]] = {}
+    writes: Mapping[str, Callable[[bF.Tensor], bF.Tensor]] = {}
+    training: bool = False
+
+
+NOTHING_OUTSIDE = Outside()
+
+
+def import_onnx(
+    source: Source, shapes: Shapes | None = None, *, constants: Mapping[str, Any] | None = None
+) -> bF.Graph:
     """Lower an ONNX file or ModelProto to the ops that PopART has.
 
     The graph's "default" subgraph has the model's inputs and outputs under their own names. `shapes` fixes the
-    open sizes of inputs. If the model cannot be lowered, one error lists every reason.
+    open sizes of inputs, and `constants` the values of some, which are then not fed. If the model cannot be
+    lowered, one error lists every reason.
     """
-    return lower(read_model(source), shapes).require()
+    return lower(read_model(source), shapes, constants).require()
 
 
-def lower(original: Original, shapes: Shapes | None = None) -> Lowered:
+def lower(
+    original: Original,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    *,
+    outside: Outside = NOTHING_OUTSIDE,
+) -> Lowered:
     """Import a model, collecting its problems instead of raising."""
-    ledger = Ledger(keeps_loops=True)
+    fixed = constant_inputs(original.proto.graph, constants or {})
+    shapes = {**(shapes or {}), **{name: array.shape for name, array in fixed.items()}}
+    ledger = Ledger(keeps_loops=True, training=outside.training)
     try:
-        lowered = _lower(original, shapes, ledger)
+        lowered = _lower(original, shapes, fixed, outside, ledger)
     except TooLarge as error:
         raise CompileError(f"{original.name} is too large to import: {error}.") from None
     if lowered.problems and ledger.kept_loops:  # a later node may need a result of the loop now, as a shape
         with suppress(TooLarge):
-            return min(_lower(original, shapes, Ledger(keeps_loops=False)), lowered, key=lambda x: len(x.problems))
+            unrolled = _lower(original, shapes, fixed, outside, Ledger(keeps_loops=False, training=outside.training))
+            return min(unrolled, lowered, key=lambda x: len(x.problems))
     return lowered
 
 
-def _lower(original: Original, shapes: Shapes | None, ledger: Ledger) -> Lowered:
+def _lower(
+    original: Original, shapes: Shapes, fixed: Mapping[str, np.ndarray], outside: Outside, ledger: Ledger
+) -> Lowered:
     model, source, weights = original
     walk = Walk(model, ledger)
     scope = Scope(ledger, walk.run, opset_of(model.opset_import))
@@ -69,7 +100,8 @@ def _lower(original: Original, shapes: Shapes | None, ledger: Ledger) -> Lowered
     with bF.Graph() as graph:
         try:
             scope.load(model.graph, weights)
-            feeds = _add_inputs(model.graph, shapes or {}, scope)
+            feeds = _add_inputs(model.graph, shapes, fixed, scope)
+            scope.values.update((name, read()) for name, read in outside.reads.items())
             _add_state(model, scope)
             values = walk.run(model.graph.node, names, scope)
         except DataError as error:
@@ -78,26 +110,48 @@ def _lower(original: Original, shapes: Shapes | None, ledger: Ledger) -> Lowered
             if node.op_type == "CopyVarUpdate" and node.output[0] not in scope.values:
                 reason, remedy = "no output depends on it, so the update would be lost", "Make its result an output."
                 ledger.problems.append(Problem(node.op_type, reason, remedy, (node.name or node.output[0],)))
-        fetches = {}
+        fetches, updates = {}, []
         for name, value in zip(names, values):
             if not isinstance(value, Missing):
                 with ledger.noting("Output", name):
-                    fetches[name] = _output(value)
-    live = _finish(graph.module, fetches, feeds, ledger)
-    graph = bF.Graph(graph.module)  # which knows the new names
+                    if name in outside.writes:
+                        updates.append(outside.writes[name](output_tensor(value)))
+                    else:
+                        fetches[name] = output_tensor(value)
+    return finished(source, graph, fetches, feeds, ledger, updates, walk.tensors)
+
+
+def finished(
+    source: str,
+    built: bF.Graph,
+    fetches: dict[str, bF.Tensor],
+    feeds: dict[str, bF.Tensor],
+    ledger: Ledger,
+    updates: Sequence[bF.Tensor],
+    tensors: Mapping[str, tuple[bF.Tensor, SourceNode]] | None = None,
+) -> Lowered:
+    """The import, with its "default" subgraph. `updates` are assignments, which happen whenever an output is computed."""
+    built.module.graph.effects = [x.ir for x in updates]
+    live = _tidy(built.module, fetches, feeds, ledger)
+    graph = bF.Graph(built.module)  # which knows the new names
+    graph.frozen = built.frozen & {value.name for value in graph.module.variables}
 
     def moved(x: bF.Tensor) -> bF.Tensor:
         return bF.Tensor(x.ir, graph)
 
     graph.add_subgraph("default", *({name: moved(x) for name, x in group.items()} for group in (fetches, feeds)))
-    kept = {name: (moved(x), node) for name, (x, node) in walk.tensors.items() if x.ir in live}
+    graph.imported = Imported({name: x.ir.name for name, x in fetches.items()})
+    kept = {name: (moved(x), node) for name, (x, node) in (tensors or {}).items() if x.ir in live}
     return Lowered(source, graph, grouped(ledger.problems), grouped(ledger.notes), ledger.unchecked, kept)
 
 
-def _add_inputs(graph: onnx.GraphProto, shapes: Shapes, scope: Scope) -> dict[str, bF.Tensor]:
+def _add_inputs(
+    graph: onnx.GraphProto, shapes: Shapes, constants: Mapping[str, np.ndarray], scope: Scope
+) -> dict[str, bF.Tensor]:
     inputs = fed_inputs(graph)
     fixed, feeds = InputShapes(inputs, shapes), {}
-    for value in inputs:
+    scope.values.update((name, Known(array, name)) for name, array in constants.items())
+    for value in (value for value in inputs if value.name not in constants):
         scope.values[value.name] = Missing()
         with scope.ledger.noting("Input", value.name):
             shape, dtype = fixed.info(value)
@@ -115,7 +169,7 @@ def _add_state(model: onnx.ModelProto, scope: Scope) -> None:
             scope.values[value.name] = bF.variable(value.contents, value.name)
 
 
-def _output(value: Value) -> bF.Tensor:
+def output_tensor(value: Value) -> bF.Tensor:
     if value is None or isinstance(value, list):
         raise Refusal("it is a sequence or an optional", "Export the model with plain tensors as outputs.")
     if isinstance(value, Known) and not value.size:  # PopART drops empty constants, but slices to nothing
@@ -125,7 +179,7 @@ def _output(value: Value) -> bF.Tensor:
     return tensor_of(value)
 
 
-def _finish(module: Module, fetches: dict[str, bF.Tensor], feeds: dict[str, bF.Tensor], ledger: Ledger) -> set[Any]:
+def _tidy(module: ir.Module, fetches: dict[str, bF.Tensor], feeds: dict[str, bF.Tensor], ledger: Ledger) -> set[Any]:
     """Drop what no output needs, such as tensors that served only for their shapes. Returns the values left.
 
     Computed outputs get their own names, for whoever reads the ONNX.
@@ -133,6 +187,7 @@ def _finish(module: Module, fetches: dict[str, bF.Tensor], feeds: dict[str, bF.T
     graph = module.graph
     graph.outputs = [x.ir for x in fetches.values()]
     module.prune(keep={x.ir for x in feeds.values()})
+    _update_early(graph)
     live = {*graph.values(), *module.variables}
     graph.constants, graph.outputs = graph.own_constants(), []
     for node in graph.walk():
@@ -144,3 +199,19 @@ def _finish(module: Module, fetches: dict[str, bF.Tensor], feeds: dict[str, bF.T
         if x.ir.producer and name not in taken:
             x.ir.name = name
     return live
+
+
+def _update_early(graph: ir.Graph) -> None:
+    """Put each update just after what it needs and the variable's readers, since no cut may fall between them."""
+    updates = set(graph.nodes).difference(graph.needed(graph.outputs)) if graph.effects else set()
+    places: dict[ir.Value, int] = {}
+    positions = {}
+    for index, node in enumerate(graph.nodes):
+        if node not in updates:
+            places.update(dict.fromkeys((*node.outputs, *(x for x in node.reads if x.is_variable)), index))
+            positions[node] = index
+    for node in graph.nodes:
+        if node in updates:
+            positions[node] = max((places[x] for x in node.reads if x in places), default=0)
+            places.update(dict.fromkeys((*node.outputs, *(x for x in node.reads if x.is_variable)), positions[node]))
+    graph.nodes.sort(key=lambda node: (positions[node], node in updates))

@@ -34,7 +34,8 @@ class Incomplete(Exception):
 class Ledger:
     """What cannot be lowered, and how large the model has grown."""
 
-    def __init__(self, keeps_loops: bool) -> None:
+    def __init__(self, keeps_loops: bool, training: bool = False) -> None:
+        self.training = training  # whether the graph is only for a Session that trains
         self.problems: list[Problem] = []
         self.notes: list[Problem] = []  # differences from ONNX that the user should know of
         self.unchecked = 0  # nodes whose inputs a problem left unknown

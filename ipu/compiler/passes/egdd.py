@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Iterable, Sequence
 
 import numpy as np
 
 from ipu import builder as bF
 from ipu.builder.autodiff.walk import differentiate, latest_place
+from ipu.builder.rewriting import rewrite
 from ipu.builder.tensor import Tensor, emit
 from ipu.compiler.passes.target import DUE, RATE, Target
 from ipu.errors import CompileError
-from ipu.ir.graph import GRAPHCORE, IPU_NUMBER, PIPELINE_STAGE, Module
+from ipu.ir.dtypes import FLOAT32, Info, onnx_code
+from ipu.ir.graph import GRAPHCORE, IPU_NUMBER, PIPELINE_STAGE, Module, Node
 from ipu.ir.record import is_assignment, record_of
 from ipu.ir.updates import without_assignments
 
@@ -26,10 +28,10 @@ def add_egdd(module: Module, target: Target) -> Module:
     if training.recompute:
         raise CompileError("PopART recomputes only in a backward pass of its own, so EGDD cannot take recompute=True.")
     for node in graph.walk():
-        record = record_of(node)
-        if record.in_training and (record.random or record.writes(node)) and not is_assignment(node):
+        if record_of(node).writes(node) and not is_assignment(node):
             raise CompileError(f"{node} trains only in PopART's TrainingSession, which lacks EGDD. Use SGD or Adam.")
         node.attrs.pop(PIPELINE_STAGE, None)
+    rewrite(module, _drawing)
     homes = {value: node.place for node in graph.nodes for value in node.reads}
     trained = sorted(filter(training.changes, module.variables), key=lambda x: homes[x].get(IPU_NUMBER, 0))
     with bF.Graph(module) as scope, bF.name_scope(scope.builder.unique_name("optimizer")):
@@ -49,6 +51,17 @@ def add_egdd(module: Module, target: Target) -> Module:
                 graph.effects.append(bF.assign(old, bF.where(ready, new, old)).ir)
     module.prune()
     return module
+
+
+def _drawing(node: Node) -> Sequence[Tensor] | None:
+    """An op such as Dropout, which does nothing in an inference session, with a mask of its own."""
+
+    def draw(info: Info, ratio: float) -> Tensor:
+        chances = emit("RandomUniform", shape=[info.size], dtype=onnx_code(FLOAT32)).reshape(info.shape)
+        return (chances >= ratio).cast(info.dtype) / (1 - ratio)
+
+    record = record_of(node)
+    return record.in_training(node, draw, *map(Tensor, node.inputs)) if record.random and record.in_training else None
 
 
 def _changes(weight: Tensor, gradient: Tensor, rate: Tensor, due: Tensor, target: Any) -> list[tuple[Tensor, Tensor]]:

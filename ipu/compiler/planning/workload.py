@@ -165,11 +165,12 @@ class Workload:
         return (entries < 0) | (entries == np.bincount(entries + 1, cycles * (entries >= 0), minlength=1).argmax() - 1)
 
     def is_live(self, value: Value) -> bool:
-        """Whether it takes memory for its span alone. A weight that passes an op which PopART removes is the weight."""
-        node = value.producer
-        return value.weight is None and not (
-            node and node.inputs and node.inputs[0].weight is not None and record_of(node).removed
-        )
+        """Whether it takes memory for its span alone. A view of a weight, such as its transpose, is the weight."""
+        while (
+            (node := value.producer) and (record_of(node).removed or record_of(node).view) and len(operands(node)) == 1
+        ):
+            value = node.inputs[0]
+        return value.weight is None
 
     def _add_tensors(self) -> None:
         count = len(self.nodes)

@@ -11,7 +11,7 @@ from ipu.builder.ops.elementwise import arithmetic, widen
 from ipu.builder.tensor import emit
 from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.registry import Context, Ints, choose, lowering
-from ipu.compiler.importer.values import Known, Value, plain_dtype, tensor_of
+from ipu.compiler.importer.values import Known, Value, array_of, plain_dtype, tensor_of
 from ipu.ir.dtypes import device_dtype, onnx_code
 from ipu.ir.graph import GRAPHCORE
 
@@ -195,9 +195,13 @@ def identity(x: Value) -> Value:
 
 
 @lowering("Dropout")
-def dropout(x: Value, ratio: Value = None, training_mode: bool = False, *, seed: int = 0) -> Tuple[Any, ...]:
+def dropout(
+    x: Value, ratio: Value = None, training_mode: bool = False, *, context: Context, seed: int = 0
+) -> Tuple[Any, ...]:
     if training_mode and not (isinstance(ratio, Known) and not ratio.array):
-        raise Refusal("it is in training mode", "Call model.eval() before exporting.")
+        if not context.scope.ledger.training:
+            raise Refusal("it is in training mode", "Call model.eval() before exporting.")
+        return (emit("Dropout", tensor_of(x), ratio=float(array_of(ratio, "ratio"))),)
     return x, np.broadcast_to(True, x.shape)  # type: ignore[union-attr]
 
 

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ipu.compiler.importer.torch_weights import held_tensors
+from ipu.compiler.importer.pytorch.borrowing import held_tensors
 
 _ATEN = torch.ops.aten
 
@@ -34,7 +34,7 @@ class WithoutValues(TorchDispatchMode):
     def stand_in(self, module: torch.nn.Module) -> torch.nn.Module:
         """A copy of the module that shares its real tensors, and has stand-ins for the others."""
         replacements: dict[int, Any] = {}
-        for name, tensor in held_tensors(torch, module):
+        for name, tensor in held_tensors(module):
             new = self._hollow(tensor, name) if tensor.is_meta else tensor
             if tensor.is_meta and isinstance(tensor, torch.nn.Parameter):
                 new = torch.nn.Parameter(new, tensor.requires_grad)

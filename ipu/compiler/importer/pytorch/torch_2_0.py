@@ -32,7 +32,10 @@ def _attention(g: GraphContext, query: Any, key: Any, value: Any, mask: Any, dro
     elif not mask.node().mustBeNone():
         is_bool = mask.type().scalarType() == "Bool"
         scores = g.op("Where", mask, scores, like_query(-math.inf)) if is_bool else g.op("Add", scores, mask)
-    return g.op("MatMul", g.op("Softmax", scores, axis_i=-1), value)
+    weights = g.op("Softmax", scores, axis_i=-1)
+    if ratio := _parse_arg(dropout, "f"):
+        weights = g.op("Dropout", weights, *(g.op("Constant", value_t=torch.tensor(x)) for x in (ratio, True)))
+    return g.op("MatMul", weights, value)
 
 
 def _unflatten(g: GraphContext, x: Any, dim: Any, sizes: Any) -> Any:

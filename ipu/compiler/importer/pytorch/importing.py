@@ -1,0 +1,164 @@
+"""From a module to a checked graph: the routes in order, and what is said when none leads there."""
+
+from __future__ import annotations
+
+import io
+import logging
+import traceback
+import warnings
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Callable, Iterator, NamedTuple
+
+import torch
+
+from ipu import builder as bF
+from ipu.compiler.importer.aten.origins import users_line
+from ipu.compiler.importer.model import Lowered
+from ipu.compiler.importer.pytorch import branches, exporting, gradients, tracing
+from ipu.compiler.importer.pytorch.calling import Call
+from ipu.compiler.importer.pytorch.checking import Comparison, Inconclusive
+from ipu.compiler.importer.pytorch.parameters import Copies
+from ipu.compiler.importer.pytorch.watching import Eager, Run, Site
+from ipu.compiler.importer.scope import TooLarge
+from ipu.errors import CompileError
+
+
+class Attempt(NamedTuple):
+    """`assumes` if the route took something for granted that only a comparison can confirm."""
+
+    lowered: Lowered
+    baked: set[Site]
+    assumes: bool = False
+
+
+def lower_call(call: Call, *, check: bool = True, trains: bool = False) -> Lowered:
+    """`trains` also prepares what a Session needs to train the graph."""
+    copies, doubts = Copies(call), []  # type: ignore[var-annotated]
+    eager = Eager(call, training=False)
+    with torch.inference_mode(False):
+        run = _first_run(eager)
+        with _quiet():
+            lowered = _lower(eager, run, copies, check, doubts)
+            if trains and not lowered.problems:
+                refusal = gradients.refusal(eager, run, lowered.graph) if check else None
+                lowered.graph.imported = lowered.graph.imported._replace(
+                    in_training=refusal or _for_training(call, run, copies, check)
+                )
+    if doubts and not lowered.problems:
+        warnings.warn(
+            f"The import of {call.name} is not fully checked: {'; '.join(dict.fromkeys(doubts))}.", stacklevel=4
+        )
+    return lowered
+
+
+def _for_training(call: Call, in_evaluation: Run, copies: Copies, check: bool) -> bF.Graph | CompileError | None:
+    """The graph of the module in its own mode. Inference does not need it, so an error waits for a Session."""
+    if not (in_evaluation.changed or any(part.training for part in call.module.modules())):
+        return None
+    eager = Eager(call, training=True)
+    try:
+        return _lower(eager, _first_run(eager), copies, check, []).require()
+    except CompileError as error:
+        return CompileError(
+            f"In training mode, {error}\nTo train it as it runs in evaluation mode, call its eval() first."
+        )
+
+
+def _first_run(eager: Eager) -> Run:
+    try:
+        run = eager.run()
+        trained = (name for name, x in eager.call.module.named_parameters() if x.requires_grad and eager.training)
+        eager.state = {*run.changed, *trained}
+        return eager.run() if eager.state and run.reads else run
+    except Exception as error:  # the module is the user's code, and may raise anything
+        raise CompileError(f"{eager.call.name} fails on the example inputs{_place(error)}: {error}") from error
+
+
+def _lower(eager: Eager, run: Run, copies: Copies, check: bool, doubts: list[str]) -> Lowered:
+    attempt = _first_success(eager, run, copies)
+    tests = {} if attempt.lowered.problems else branches.examine(eager, run, attempt.baked)
+    answers = {site: branch.answer for site, branch in tests.items() if branch.answer is not None}
+    if any(read.varies and read.value != answer for site, answer in answers.items() for read in run.reads[site]):
+        attempt = _first_success(eager, eager.run(answers), copies)
+    lowered, baked = attempt.lowered, attempt.baked
+    if lowered.problems or not check:
+        return lowered
+    problem, agreed = None, []
+    try:
+        if lowered.notes:
+            raise Inconclusive("its results are padded to a fixed size")
+        comparison = Comparison(eager, lowered.graph, run)
+        agreed = comparison.runs
+        problem = comparison.problem(thorough=bool(baked) or attempt.assumes)
+        doubts += comparison.doubts
+    except Inconclusive as reason:
+        doubts.append(str(reason))
+    suspects = branches.deciding(tests, agreed) or (
+        [] if problem is None else [x for x in baked if x not in tests or tests[x].matters] or baked
+    )
+    if suspects:
+        problem = branches.problem(suspects, f". So {problem.reason}" if problem else "")
+    elif unexplained := sorted(site.line for site in baked - tests.keys()):
+        doubts.append(f"Python reads a tensor's value at {', '.join(unexplained)}, and the graph keeps the example's")
+    lowered.problems += [problem] if problem else []
+    return lowered
+
+
+def _routes(eager: Eager, run: Run, copies: Copies) -> Iterator[Callable[[], Attempt]]:
+    def exported(insists: bool) -> Attempt:
+        lowered, stand = exporting.export(eager, run, copies, insists=insists)
+        return Attempt(lowered, stand.baked, insists)
+
+    scripted = any(isinstance(part, torch.jit.ScriptModule) for part in eager.call.module.modules())
+    is_for_tracing = scripted or any(hasattr(function, "symbolic") for function in run.functions)
+    if is_for_tracing:
+        yield lambda: Attempt(*tracing.trace(eager, run, copies, dynamo=False))
+    if torch.__version__ >= exporting.OLDEST:
+        yield lambda: exported(False)
+        if run.selects or any(read.varies for reads in run.reads.values() for read in reads):
+            yield lambda: exported(True)
+    if not is_for_tracing:
+        yield lambda: Attempt(*tracing.trace(eager, run, copies, dynamo=False))
+    if tracing.HAS_DYNAMO:
+        yield lambda: Attempt(*tracing.trace(eager, run, copies, dynamo=True))
+
+
+def _first_success(eager: Eager, run: Run, copies: Copies) -> Attempt:
+    """Failing that, the first attempt that could list its problems."""
+    refused, errors = [], []
+    for route in _routes(eager, run, copies):
+        try:
+            attempt = route()
+        except TooLarge as error:
+            raise CompileError(f"{eager.call.name} is too large to import: {error}.") from None
+        except Exception as error:  # torch's exporters share no base class
+            errors.append(error)
+            continue
+        if not attempt.lowered.problems:
+            return attempt
+        refused.append(attempt)
+    if refused:
+        return refused[0]
+    cause = " ".join(str(errors[0]).strip().split("\n\n")[0].split())[:500]
+    raise CompileError(
+        f"{eager.call.name} could not be exported by torch{_place(errors[0])}: {cause}\n"
+        "Write that part with torch's ops on tensors of fixed shapes, or move it out of the module to the host."
+    ) from errors[0]
+
+
+def _place(error: BaseException) -> str:
+    line = users_line((frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__))
+    return f" at {line}" if line else ""
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters print whole graphs. What the module itself says has shown in its first run."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)

@@ -1,0 +1,174 @@
+"""Running a module eagerly, to see what it gives and what an exporter would miss."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import sys
+from dataclasses import dataclass, field
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ipu.compiler.importer.aten.origins import users_line
+from ipu.compiler.importer.aten.tensors import same_values
+from ipu.compiler.importer.pytorch.borrowing import borrowed, held_tensors, storage_of, tensors_in, written_by
+from ipu.compiler.importer.pytorch.calling import Call
+
+# The ways in which Python gets at a tensor's values.
+TESTS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
+READS = (*TESTS, "item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__")
+_SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty")
+
+
+class Site(NamedTuple):
+    line: str
+    how: str
+
+
+class Read(NamedTuple):
+    value: Any
+    varies: bool  # it depends on an input, or on something else that changes from call to call
+
+
+class Runaway(Exception):
+    """A loop whose test was answered for it does not end."""
+
+
+@dataclass
+class Run:
+    """What one call did.
+
+    Attributes:
+        storages: where each output lay.
+        changed: the names of the parameters and buffers that it wrote to or replaced.
+        functions: the autograd Functions that it called, each with a line that does.
+        selects: whether it chose rows by a mask that varies.
+    """
+
+    outputs: dict[str, Any] = field(default_factory=dict)
+    storages: dict[str, int] = field(default_factory=dict)
+    reads: dict[Site, list[Read]] = field(default_factory=dict)
+    changed: set[str] = field(default_factory=set)
+    functions: dict[type, str] = field(default_factory=dict)
+    dtypes: set[Any] = field(default_factory=set)
+    selects: bool = False
+    ops: int = 0
+
+
+def _frames() -> Iterator[Any]:
+    """Those inside the module's call, innermost first."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code is not Call.__call__.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def current_line(frames: Any = None) -> str:
+    return users_line([(frame.f_code.co_filename, frame.f_lineno) for frame in frames or _frames()][::-1])
+
+
+def in_function() -> bool:
+    """Whether this is the `forward` of an autograd Function, the only place with both kinds of gradient off."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+class Tracker(TorchDispatchMode):  # type: ignore[misc]
+    """Follows which tensors vary."""
+
+    def __init__(self, run: Run, varying: Sequence[Any], limit: float = float("inf")) -> None:
+        super().__init__()
+        self.run, self._limit = run, limit
+        self._varying = set(map(storage_of, tensors_in(varying)))
+
+    def varies(self, values: Any) -> bool:
+        return not self._varying.isdisjoint(map(storage_of, tensors_in(values)))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.run.ops += 1
+        if self.run.ops > self._limit:
+            raise Runaway
+        name, kwargs = op.overloadpacket.__name__, kwargs or {}
+        varies = self.varies((args, kwargs)) and name not in _SHAPE_ONLY
+        varies |= torch.Tag.nondeterministic_seeded in op.tags
+        result = self.compute(op, args, kwargs, varies)
+        results = {*map(storage_of, tensors_in(result)), *map(storage_of, written_by(op, args, kwargs))}
+        (self._varying.update if varies else self._varying.difference_update)(results)
+        self.run.dtypes.update(x.dtype for x in tensors_in(result))
+        masks = [x for x in tensors_in(args[1]) if x.dtype == torch.bool] if name == "index" else []
+        self.run.selects |= self.varies(args if name == "nonzero" else masks)
+        return result
+
+    def compute(self, op: Any, args: Any, kwargs: Any, varies: bool) -> Any:
+        return op(*args, **kwargs)
+
+
+class _Reader(TorchFunctionMode):  # type: ignore[misc]
+    """Notes what Python reads. With it entered, torch's transformer layers also leave their fused path."""
+
+    def __init__(self, tracker: Tracker, answers: Mapping[Site, bool]) -> None:
+        super().__init__()
+        self._tracker, self._answers = tracker, answers
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, run, name = function(*args, **(kwargs or {})), self._tracker.run, getattr(function, "__name__", "")
+        if in_function():
+            inner = list(itertools.dropwhile(lambda frame: frame.f_code.co_name != "apply", _frames()))
+            if inner and "cls" in inner[0].f_locals:
+                run.functions.setdefault(inner[0].f_locals["cls"], current_line(inner))
+        if name in READS:
+            site, varies = Site(current_line(), name), self._tracker.varies((args, kwargs))
+            result = self._answers.get(site, result) if varies else result
+            run.reads.setdefault(site, []).append(Read(copy.copy(result), varies))
+        return result
+
+
+class Eager:
+    """Calls of the module in one mode. Each `runs` starts from the module as the user gave it."""
+
+    def __init__(self, call: Call, *, training: bool) -> None:
+        self.call, self.training = call, training
+        self.state: set[str] = set()  # the names of the held tensors that count as varying
+
+    def borrowed(self) -> Any:
+        return borrowed(self.call.module, training=self.training, has_values=not self.call.meta)
+
+    def runs(
+        self, batches: Sequence[Sequence[Any]], answers: Mapping[Site, bool] | None = None, last: Any = Tracker
+    ) -> list[Run]:
+        """One call after another. `answers` stand in for what Python's tests of tensors give, and `last` for the
+        Tracker of the last call.
+        """
+        trackers = [*[Tracker] * (len(batches) - 1), last]
+        with self.borrowed() as loan, self.call.running():
+            return [self._run(loan, batch, answers or {}, tracker) for batch, tracker in zip(batches, trackers)]
+
+    def run(self, answers: Mapping[Site, bool] | None = None, tracker: Any = Tracker) -> Run:
+        return self.runs([self.call.examples()], answers, tracker)[0]
+
+    def _run(self, loan: Any, batch: Sequence[Any], answers: Mapping[Site, bool], tracker: Any) -> Run:
+        module, run, tensors = self.call.module, Run(), [x.clone() for x in batch]
+        before, written = dict(held_tensors(module)), set(loan.saved)
+        versions = {name: x._version for name, x in before.items() if not x.is_inference()}
+        following = tracker(run, [*tensors, *(before[name] for name in self.state & before.keys())])
+        with torch.no_grad(), loan, following, _Reader(following, answers):
+            outputs = self.call(tensors)
+        run.outputs = {name: x if self.call.meta else x.detach().clone() for name, x in outputs.items()}
+        run.storages = {name: storage_of(x) for name, x in outputs.items() if x.layout == torch.strided}
+        parameters = dict(module.named_parameters())
+        for name, x in (*parameters.items(), *module.named_buffers()):
+            if x.layout != torch.strided:
+                continue
+            is_new = x is not before.get(name) or x._version != versions.get(name, 0) if not x.is_inference() else False
+            is_written = storage_of(x) in loan.saved.keys() - written or (
+                name not in parameters and loan.has_changed(x)
+            )
+            if name in before and (is_new or is_written):
+                run.changed.add(name)
+        return run
+
+
+def same_outputs(a: Run, b: Run) -> bool:
+    return a.outputs.keys() == b.outputs.keys() and all(map(same_values, a.outputs.values(), b.outputs.values()))
