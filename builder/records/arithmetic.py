@@ -59,17 +59,13 @@ def binary(domain: str, name: str, passes: int, range: Any, gradient: Any, funct
     define(domain, name, range=range, gradient=gradient, **{**family, **facts})
 
 
-def _sum_range(node: Node, inputs: Sequence[Range]) -> Range:
-    return ranges.derived(math.hypot(*(x.size for x in inputs)), inputs)
-
-
 def _divide(a: Any, b: Any) -> np.ndarray:
     return np.divide(a, b) if a.dtype.kind == "f" else np.floor_divide(np.subtract(a, np.fmod(a, b)), b)
 
 
 _PLAIN: dict[str, Any] = {"folded": True, "narrowest": 4}
-binary("", "Add", 1, _sum_range, lambda node, dy, y, a, b: (dy, dy), np.add, saves=saves_nothing, **_PLAIN)
-binary("", "Sub", 1, _sum_range, lambda node, dy, y, a, b: (dy, -dy), np.subtract, saves=saves_nothing, **_PLAIN)
+binary("", "Add", 1, ranges.total, lambda node, dy, y, a, b: (dy, dy), np.add, saves=saves_nothing, **_PLAIN)
+binary("", "Sub", 1, ranges.total, lambda node, dy, y, a, b: (dy, -dy), np.subtract, saves=saves_nothing, **_PLAIN)
 binary(
     "",
     "Mul",
@@ -82,7 +78,7 @@ binary(
 )
 # It divides last, since a reciprocal alone may overflow float16.
 binary("", "Div", 2, ranges.quotient, lambda node, dy, y, a, b: (dy / b, -(dy / b) * y), _divide, **_PLAIN)
-binary("", "Sum", 1, _sum_range, lambda node, dy, y, *xs: [dy] * len(xs), floats_only=True, saves=saves_nothing)
+binary("", "Sum", 1, ranges.total, lambda node, dy, y, *xs: [dy] * len(xs), floats_only=True, saves=saves_nothing)
 binary("", "Mean", 1, ranges.same, lambda node, dy, y, *xs: [dy / len(xs)] * len(xs), floats_only=True)
 binary(
     "",
@@ -138,7 +134,7 @@ def _power_range(node: Node, inputs: Sequence[Range]) -> Range:
     exponent = node.inputs[1].weight
     known = exponent is not None and exponent.present
     power = float(exponent.read().max(initial=-math.inf)) if known else inputs[-1].size
-    return Range(math.exp(min(power * math.log(inputs[0].size or 1), math.log(ranges.HUGE))), True)
+    return ranges.power(node, inputs, power)._replace(precise=True)
 
 
 binary("", "Pow", 4, _power_range, _power_gradient)

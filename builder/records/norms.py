@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ipu.builder.tensor import Tensor, emit_many
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import GRAPHCORE, Node
 from ipu.ir.inference import require
-from ipu.ir.record import Cost, Range, define
+from ipu.ir.record import Cost, define
 
 
 def _like(gradients: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
@@ -141,11 +141,7 @@ def _storing(node: Node, draw: Any, *inputs: Tensor) -> list[Tensor] | None:
     return results
 
 
-def _range(node: Node, inputs: Sequence[Range]) -> Range:
-    return Range(max(ranges.ORDINARY, 16 * inputs[1].size))
-
-
-_NORM: dict[str, Any] = {"range": _range, "floats_only": True, "rounds": True}
+_NORM: dict[str, Any] = {"range": ranges.norm, "floats_only": True, "rounds": True}
 _GROUPS: dict[str, Any] = {**_NORM, "gradient": _group_gradient, "cost": costs.exchanging(6)}
 _BATCH: dict[str, Any] = {
     **_NORM,

@@ -29,7 +29,7 @@ from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import BOOL, INT32, Info
 from ipu.ir.graph import Node
 from ipu.ir.inference import normalize_axis, require
-from ipu.ir.record import Flow, Range, define
+from ipu.ir.record import Flow, Need, Range, define
 
 
 def _shape(node: Node, x: Info) -> list[Info]:
@@ -96,13 +96,20 @@ def _terms(node: Node) -> float:
 
 
 def _total(power: int) -> Callable[[Node, Sequence[Range]], Range]:
-    return lambda node, inputs: ranges.derived(inputs[0].size ** power * _terms(node), inputs)
+    def rule(node: Node, inputs: Sequence[Range]) -> Range:
+        x, terms = inputs[0], _terms(node)
+        counts_far = terms > ranges.INPUT
+        return Range(x.size**power * terms, x.precise or counts_far, fragile=True, gain=terms)
+
+    return rule
 
 
 def _mean_range(node: Node, inputs: Sequence[Range]) -> Range:
     """PopART holds the sum and the count in the tensor's dtype (popx/op/reducemeanx.cpp)."""
-    x = inputs[0]
-    return Range(x.size, x.precise or not Range(max(x.size, 1) * _terms(node)).fits)
+    result = ranges.derived(inputs[0].size, inputs)
+    if Range(max(result.size, 1) * _terms(node)).fits:
+        return result
+    return result._replace(precise=True, stays="the sum inside a mean may leave float16's range")
 
 
 def _product(node: Node, x: Any) -> np.ndarray:
@@ -144,8 +151,9 @@ def _arg_extreme(t: Translator, node: Node, x: str) -> str:
     return t.cast(t(node.op, x, **node.own_attrs), INT32)
 
 
-reduction("ArgMax", ranges.same, Flow.ZERO, shape=_with_indices, simulate=_arg_extreme, natural=True)
-reduction("ArgMin", ranges.same, Flow.ZERO, shape=_with_indices, simulate=_arg_extreme, natural=True)
+_ranking = ranges.needing(Need.DIGITS, ranges.same)  # probabilities near 0 or 1 would tie
+reduction("ArgMax", _ranking, Flow.ZERO, shape=_with_indices, simulate=_arg_extreme, natural=True)
+reduction("ArgMin", _ranking, Flow.ZERO, shape=_with_indices, simulate=_arg_extreme, natural=True)
 
 
 def _topk_gradient(node: Node, dy: Tensor, y: Tensor, x: Tensor, k: Tensor) -> Tensor:
@@ -165,7 +173,7 @@ def _upgrade_topk(node: Node) -> None:
 
 reduction(
     "TopK",
-    ranges.same,
+    _ranking,
     _topk_gradient,
     shape=_with_indices,
     simulate=_topk,
@@ -183,7 +191,7 @@ def _cumsum_gradient(node: Node, dy: Tensor, y: Tensor, x: Tensor, axis: Tensor)
 
 reduction(
     "CumSum",
-    lambda node, inputs: Range(inputs[0].size, True),
+    lambda node, inputs: Range(inputs[0].size, True, fragile=True, gain=1),
     _cumsum_gradient,
     shape=same_shape,
     cost=costs.exchanging(8),

@@ -16,7 +16,7 @@ from ipu.builder.records.simulation import ORT_DOMAIN, Translator, carrier, floa
 from ipu.builder.tensor import Tensor, as_tensor
 from ipu.ir.dtypes import BOOL, FLOAT32, Info, from_onnx_code
 from ipu.ir.graph import GRAPHCORE, Node
-from ipu.ir.record import Flow, Range, define
+from ipu.ir.record import Flow, Need, Range, define
 
 _SELU_ALPHA, _SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
 
@@ -81,22 +81,28 @@ def _round_away_from_zero(t: Translator, node: Node, x: str) -> str:
     return t("Mul", t("Sign", x), t("Add", whole, up))
 
 
+def _softplus_range(node: Node, inputs: Sequence[Range]) -> Range:
+    return ranges.activation(node, inputs)._replace(fragile=True)
+
+
 def _root(node: Node, inputs: Sequence[Range]) -> Range:
-    return ranges.derived(math.sqrt(inputs[0].size), inputs)
+    return ranges.power(node, inputs, 0.5)
 
 
-same, bounded, unknown = ranges.same, ranges.bounded, ranges.unknown
+same, bounded, unknown, activation = ranges.same, ranges.bounded, ranges.unknown, ranges.activation
+whole, inverse = (ranges.needing(Need.DIGITS, rule) for rule in (same, bounded))
+periodic = ranges.needing(Need.ANGLE, bounded)
 _SIGNED: dict[str, Any] = {"floats_only": False, "narrowest": 4}
 _STEPS: dict[str, Any] = {"gradient": Flow.ZERO}
 
 unary("", "Abs", 1, same, lambda x, y: F.sign(x), compute=lambda node, x: np.abs(x), **_SIGNED)
 unary("", "Neg", 1, same, lambda x, y: -1, compute=lambda node, x: np.negative(x), saves=saves_nothing, **_SIGNED)
 unary("", "Sign", 1, bounded, **_STEPS, **_SIGNED)
-unary("", "Ceil", 1, same, **_STEPS)
-unary("", "Floor", 1, same, compute=lambda node, x: np.floor(x), folded=True, **_STEPS)
-unary("", "Round", 1, same, simulate=_round_away_from_zero, **_STEPS)
-unary(GRAPHCORE, "Round", 1, same, simulate=_round_away_from_zero, **_STEPS)
-unary(GRAPHCORE, "NearbyInt", 1, same, simulate=lambda t, node, x: t("Round", x), floats_only=False, **_STEPS)
+unary("", "Ceil", 1, whole, **_STEPS)
+unary("", "Floor", 1, whole, compute=lambda node, x: np.floor(x), folded=True, **_STEPS)
+unary("", "Round", 1, whole, simulate=_round_away_from_zero, **_STEPS)
+unary(GRAPHCORE, "Round", 1, whole, simulate=_round_away_from_zero, **_STEPS)
+unary(GRAPHCORE, "NearbyInt", 1, whole, simulate=lambda t, node, x: t("Round", x), floats_only=False, **_STEPS)
 unary("", "IsNaN", 1, same, shape=by_onnx, **_STEPS)
 unary("", "IsInf", 1, unknown, shape=by_onnx, floats_only=False, **_STEPS)
 unary(
@@ -121,11 +127,11 @@ unary(GRAPHCORE, "Expm1", 4, ranges.exponential, lambda x, y: y + 1, simulate=_n
 unary(GRAPHCORE, "Log1p", 4, ranges.logarithm, gradient=lambda node, dy, y, x: dy / (1 + x), simulate=_near_zero)
 unary("", "Erf", 4, bounded, lambda x, y: 2 / math.sqrt(math.pi) * F.exp(-(x * x)))
 
-unary("", "Sin", 4, bounded, lambda x, y: F.cos(x))
-unary("", "Cos", 4, bounded, lambda x, y: -F.sin(x))
-unary("", "Tan", 4, unknown, lambda x, y: 1 + y * y)
-unary("", "Asin", 4, bounded, lambda x, y: F.rsqrt((1 - x) * (1 + x)))
-unary("", "Acos", 4, bounded, lambda x, y: -F.rsqrt((1 - x) * (1 + x)))
+unary("", "Sin", 4, periodic, lambda x, y: F.cos(x))
+unary("", "Cos", 4, periodic, lambda x, y: -F.sin(x))
+unary("", "Tan", 4, ranges.needing(Need.ANGLE, unknown), lambda x, y: 1 + y * y)
+unary("", "Asin", 4, inverse, lambda x, y: F.rsqrt((1 - x) * (1 + x)))
+unary("", "Acos", 4, inverse, lambda x, y: -F.rsqrt((1 - x) * (1 + x)))
 unary("", "Atan", 4, bounded, lambda x, y: 1 / (1 + x * x))
 unary("", "Sinh", 4, ranges.exponential, lambda x, y: F.cosh(x))
 unary("", "Cosh", 4, ranges.exponential, lambda x, y: F.sinh(x))
@@ -134,12 +140,12 @@ unary("", "Asinh", 4, unknown, lambda x, y: 1 / F.cosh(y))
 unary("", "Acosh", 4, unknown, lambda x, y: F.rsqrt(x - 1) * F.rsqrt(x + 1))
 unary("", "Atanh", 4, unknown, lambda x, y: 1 / ((1 - x) * (1 + x)))
 
-unary("", "Relu", 1, same, lambda x, y: indicator(y > 0, y), saves=saves_result, exact=True)
-unary("", "LeakyRelu", 1, same, lambda x, y, alpha=0.01: F.where(x > 0, as_tensor(1, x.dtype), alpha))
+unary("", "Relu", 1, activation, lambda x, y: indicator(y > 0, y), saves=saves_result, exact=True)
+unary("", "LeakyRelu", 1, activation, lambda x, y, alpha=0.01: F.where(x > 0, as_tensor(1, x.dtype), alpha))
 unary("", "ThresholdedRelu", 1, same, lambda x, y, alpha=1.0: indicator(x > alpha, x), floats_only=False)
 unary("", "Shrink", 1, same, lambda x, y, bias=0.0, lambd=0.5: indicator(abs(x) > lambd, x), floats_only=False)
-unary("", "Elu", 4, same, lambda x, y, alpha=1.0: F.where(x > 0, 1.0, y + alpha))
-unary("", "Selu", 4, same, _selu_slope, floats_only=False)
+unary("", "Elu", 4, activation, lambda x, y, alpha=1.0: F.where(x > 0, 1.0, y + alpha))
+unary("", "Selu", 4, activation, _selu_slope, floats_only=False)
 unary("", "Sigmoid", 2, bounded, lambda x, y: y * (1 - y), saves=saves_result)
 unary(
     "",
@@ -149,20 +155,21 @@ unary(
     lambda x, y, alpha=0.2, beta=0.5: indicator((y > 0) & (y < 1), x) * alpha,
     floats_only=False,
 )
-unary("", "Softplus", 4, same, lambda x, y: sigmoid(x))
+unary("", "Softplus", 4, _softplus_range, lambda x, y: sigmoid(x))
 unary("", "Softsign", 4, bounded, lambda x, y: F.square(1 / (1 + abs(x))), floats_only=False)
-unary(GRAPHCORE, "Gelu", 4, same, lambda x, y: _gelu_slope(x), simulate=_gelu)
-unary(GRAPHCORE, "GeluErf", 4, same, _gelu_erf_slope, simulate=_gelu)
-unary(GRAPHCORE, "Swish", 4, same, _swish_slope, simulate=_swish)
+unary(GRAPHCORE, "Gelu", 4, activation, lambda x, y: _gelu_slope(x), simulate=_gelu)
+unary(GRAPHCORE, "GeluErf", 4, activation, _gelu_erf_slope, simulate=_gelu)
+unary(GRAPHCORE, "Swish", 4, activation, _swish_slope, simulate=_swish)
 
 
 def _cast_range(node: Node, inputs: Sequence[Range]) -> Range:
     """float16 holds whole numbers only up to 2,048, and a model's own cast to float32 has its reason."""
     source = node.inputs[0].info.dtype
     if source.kind == "f":
-        return Range(inputs[0].size, True)
+        return Range(inputs[0].size, True, fragile=inputs[0].fragile, need=Need.DIGITS)
     # 16-bit integers are samples that use their whole range. 32-bit ones are mostly indices and masks.
-    return Range(1 if source == BOOL else 2.0**15 if source.itemsize == 2 else ranges.ORDINARY, source.itemsize > 1)
+    size = 1 if source == BOOL else 2.0**15 if source.itemsize == 2 else ranges.ORDINARY
+    return Range(size, source.itemsize > 1, fragile=True)
 
 
 unary(
@@ -184,7 +191,8 @@ unary(
 def _clip_range(node: Node, inputs: Sequence[Range]) -> Range:
     limits = ranges.limits(node)
     size = max(x.size for x in (*inputs, *limits))
-    return ranges.derived(min(size, max(x.size for x in limits)) if len(limits) == 2 else size, [*inputs, *limits])
+    result = ranges.derived(min(size, max(x.size for x in limits)) if len(limits) == 2 else size, [*inputs, *limits])
+    return result._replace(stays="" if all(x.fits for x in limits) else ranges.OUT_OF_RANGE)
 
 
 def _clip_limits(node: Node, patterns: Any) -> Iterator[str]:

@@ -39,6 +39,8 @@ def _print(model: Path, found: Findings) -> None:
     if found.ok and found.plan:
         groups = (("input", found.inputs), ("output", found.outputs))
         print_table(["", "name", "on the IPU"], [[role, *item] for role, infos in groups for item in infos.items()])
+        if found.plan.float32:
+            click.echo(f"\n{report.float32_nodes(found.plan)}")
         click.echo(f"\n{model} has no problems.\n{report.summary(found.plan)}")
         return
     for problem in found.problems:
@@ -55,6 +57,8 @@ def _print(model: Path, found: Findings) -> None:
 @model_options.chip_option
 @options.precision_option
 @model_options.keep_option
+@model_options.calibrate_option
+@model_options.tolerance_option
 @model_options.ops_option
 @json_option
 def command(model: Path, ops: Sequence[Path], ipus: int | str | None, as_json: bool, **settings: Any) -> None:

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import click
 
+from ipu.cli.arrays import read_arrays
+from ipu.compiler.samples import NamedFeeds
+
 
 def _numbers(text: str) -> tuple[int, ...] | None:
     """Reads 1,3,224,224 and also 1x3x224x224 and [1, 3, 224, 224]."""
@@ -33,6 +36,10 @@ def _layers(ctx: click.Context, param: click.Parameter, value: str | None) -> tu
     return counts
 
 
+def _samples(ctx: click.Context, param: click.Parameter, paths: tuple[Path, ...]) -> list[NamedFeeds] | None:
+    return [NamedFeeds(str(path), read_arrays(path)) for path in paths] or None
+
+
 model_argument = click.argument("model", type=click.Path(exists=True, path_type=Path))
 shape_option = click.option(
     "--shape",
@@ -52,6 +59,20 @@ layers_option = click.option(
 )
 keep_option = click.option(
     "--keep-float32", metavar="NODE", multiple=True, help="A node, scope or * pattern that float16 must leave alone."
+)
+calibrate_option = click.option(
+    "--calibrate",
+    "calibration",
+    metavar="IN.npz",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    callback=_samples,
+    help="One micro-batch on which float16's ranges and errors are measured; repeat it for more.",
+)
+tolerance_option = click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0),
+    help="The error that --calibrate allows, as a share of an output's largest value. [default: 2e-2]",
 )
 trust_option = click.option("--trust-ops", is_flag=True, help="Compile and run the C++ of ops that a bundle carries.")
 ops_option = click.option(

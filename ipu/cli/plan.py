@@ -25,6 +25,8 @@ def compile_options(function: Callable[..., None]) -> Callable[..., None]:
         model_options.chip_option,
         options.precision_option,
         model_options.keep_option,
+        model_options.calibrate_option,
+        model_options.tolerance_option,
         model_options.ops_option,
         model_options.trust_option,
     ]
@@ -61,6 +63,8 @@ def print_plan(plan: compiler.Plan) -> None:
         click.echo()
         print_table(*report.memory_table(plan))
         click.echo()
+    if plan.float32:
+        click.echo(f"{report.float32_nodes(plan)}\n")
     click.echo(report.summary(plan))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zipfile
-import zlib
 from contextlib import closing
 from pathlib import Path
 from typing import Generator, Iterable, Iterator, Mapping
@@ -13,6 +12,7 @@ import numpy as np
 
 from ipu import compiler
 from ipu.cli import model_options, options
+from ipu.cli.arrays import read_arrays
 from ipu.cli.output import json_option, note, print_json, print_table, track
 from ipu.compiler.bundle import Subgraph
 from ipu.errors import DataError, ShapeError
@@ -82,16 +82,6 @@ class Batches:
         for key in by_rows:
             stacks[key] = stacks[key].reshape(len(self) * (size or 1), *outputs[key].shape[1:])[: self.length]
         return stacks if self.varying else {key: stack[0, ...] for key, stack in stacks.items()}
-
-
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    if not zipfile.is_zipfile(path):
-        raise DataError(f"{path} is not an .npz file. Write one with numpy.savez(path, input_name=array).")
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            return {key: np.asarray(archive[key]) for key in archive.files}
-    except (EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise DataError(f"{path} cannot be read as arrays of numbers: {error}") from None
 
 
 def _write(path: Path, arrays: Arrays) -> None:

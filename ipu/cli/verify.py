@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -10,20 +11,27 @@ import click
 
 from ipu import custom_ops
 from ipu.cli import model_options, options
+from ipu.cli.arrays import read_arrays
 from ipu.cli.output import json_option, print_json, print_table
-from ipu.cli.run import read_arrays
 from ipu.runtime.verify import Comparison, verify
 
 
-def _describe(first: Comparison, precision: str) -> str:
+def _describe(first: Comparison, keep: Sequence[str]) -> str:
     tensor = f"{first.tensor!r}" + (f", from the {first.op} node {first.node!r}" if first.node else "")
     if first.overflow is not None:
         finding = f"The first tensor to overflow float16 is {tensor}: it reaches {first.overflow:.6g}."
+    elif keep:
+        finding = f"The outputs diverge because float16 rounds {tensor}."
     elif math.isinf(first.difference):
         finding = f"The first tensor to diverge is {tensor}: it is NaN, infinite or missing on one side only."
     else:
         finding = f"The first tensor to diverge is {tensor}: it is off by {first.difference:.3g}."
-    return finding + (f"\nTry --keep-float32 {first.node!r}." if precision == "float16" and first.node else "")
+    if not keep:
+        return finding
+    options = " ".join(
+        f"--keep-float32 {repr(node) if shlex.quote(node) == node else shlex.quote(node)}" for node in keep
+    )
+    return f"{finding}\nTry {options}\nOr let --calibrate choose the nodes, from real input."
 
 
 @click.command("verify")
@@ -43,6 +51,7 @@ def _describe(first: Comparison, precision: str) -> str:
 )
 @options.precision_option
 @model_options.keep_option
+@model_options.calibrate_option
 @options.ipus_option
 @options.device_option
 @model_options.ops_option
@@ -50,7 +59,7 @@ def _describe(first: Comparison, precision: str) -> str:
 def command(model: Path, source: Path | None, ops: Sequence[Path], as_json: bool, **settings: Any) -> None:
     """Run MODEL, an ONNX file, as it is and as compiled, and compare them.
 
-    If they differ, the first tensor that diverges or overflows float16 is named, and the status is 1.
+    If they differ or float16 overflows, the node that causes it is named, and the status is 1.
     """
     for folder in ops:
         custom_ops.load(folder)
@@ -62,6 +71,6 @@ def command(model: Path, source: Path | None, ops: Sequence[Path], as_json: bool
         rows = [[output.tensor, f"{output.difference:.3g}", f"{output.error:.3g}"] for output in result.outputs]
         print_table(["output", "largest difference", "as a share of the largest value"], rows)
         matching = f"Every output matches to {result.tolerance:g}. The reference is {result.reference}."
-        click.echo("\n" + (_describe(result.first, settings["precision"]) if result.first else matching))
+        click.echo("\n" + (_describe(result.first, result.keep_float32) if result.first else matching))
     if not result.ok:
         raise SystemExit(1)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from numbers import Integral
-from typing import Any, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, Iterable, Mapping, Sequence
 
 import onnx
 
@@ -17,6 +17,7 @@ from ipu.compiler.planning.chips import DEFAULT_CHIP, Chip, find_chip
 from ipu.compiler.planning.plan import PlanError
 from ipu.compiler.planning.stages import find_layers
 from ipu.compiler.planning.training import Training
+from ipu.compiler.samples import read_samples
 from ipu.errors import CompileError
 
 
@@ -28,6 +29,8 @@ def compile(
     ipus: int | str | None = None,
     precision: str = "float32",
     keep_float32: Sequence[str] = (),
+    calibration: Iterable[Mapping[Any, Any]] | Mapping[Any, Any] | None = None,
+    tolerance: float | None = None,
     chip: str | Chip | None = None,
     layers_per_ipu: Sequence[int] | None = None,
     training: Training | None = None,
@@ -42,6 +45,8 @@ def compile(
             With None nothing is refused, and the model keeps the stages that it has.
         precision: "float16" converts the model, keeping its inputs and outputs as they are.
         keep_float32: nodes that the conversion leaves alone, each a name, a scope or a pattern with `*`.
+        calibration: feeds, one micro-batch each, on which the conversion measures ranges and errors.
+        tolerance: the error that calibration allows, as a share of each output's largest value; 2e-2 by default.
         chip: "gc200", "bow" (the default) or "c600".
         layers_per_ipu: how many of the `bF.layer` blocks each IPU takes, instead of letting the planner choose.
         training: plan for the backward pass as well.
@@ -53,6 +58,8 @@ def compile(
         ipus=ipus,
         precision=precision,
         keep_float32=keep_float32,
+        calibration=calibration,
+        tolerance=tolerance,
         chip=chip,
         layers_per_ipu=layers_per_ipu,
         training=training,
@@ -70,6 +77,7 @@ def prepare(
     precision: str = "float32",
     chip: str | Chip | None = None,
     offered: Mapping[str, tuple[Any, Any]] | None = None,
+    calibration: Any = None,
     **options: Any,
 ) -> Bundle:
     """`compile`, which leaves each program until it is asked for. `options` are fields of a Target.
@@ -84,12 +92,13 @@ def prepare(
     was, chip = (source.precision, chip or source.chip) if isinstance(source, Bundle) else ("float32", chip)
     target = Target(find_chip(chip or DEFAULT_CHIP), float16=precision == "float16" != was, **options)
     _check_target(target)
+    _check_calibration(target, calibration is not None)
     if isinstance(source, Bundle):
         if fetches is not None:
             raise CompileError("A bundle's fetches are fixed. Choose one of its subgraphs by name instead.")
         module = source.subgraph(source.main).source.copy(source.subgraphs)
         signatures = {name: subgraph.signatures[name] for name, subgraph in source.subgraphs.items()}
-        target = replace(target, layers=source.layers)
+        target = replace(target, layers=source.layers, float32=dict(source.subgraph(source.main).target.float32))
     else:
         graph, training = as_graph(source, fetches, shapes), target.training
         offered = offered or entries.offered_by(graph, fetches if graph is source else None, training is not None)
@@ -97,7 +106,9 @@ def prepare(
             module, signatures = entries.extract(graph, offered, [training.loss] if training else [])
         training = training and replace(training, frozen={*training.frozen, *graph.frozen})
         target = replace(target, layers=find_layers(graph.layers, graph.module.graph), training=training)
-    module, subgraphs = passes.run(passes.TO_SOURCE, module, target), {}
+    unused = () if isinstance(source, Bundle) else (value.name for value in graph.module.graph.inputs)
+    samples = {} if calibration is None else read_samples(calibration, module, signatures, unused)
+    module, subgraphs = passes.run(passes.TO_SOURCE, module, replace(target, calibration=samples)), {}
     for name, signature in signatures.items():
         entries.warn_of_large_streams(module.entries[name])
         keeps = isinstance(source, Bundle) and target.ipus is None and target.layers_per_ipu is None
@@ -152,3 +163,12 @@ def _check_target(target: Target) -> None:
         raise PlanError(f"One replica spans at most {chip.max_ipus} {chip.name} IPUs.")
     if target.keep_float32 and not target.float16:
         raise CompileError('keep_float32 applies while a float32 model is converted, with precision="float16".')
+
+
+def _check_calibration(target: Target, has_data: bool) -> None:
+    if has_data and not target.float16:
+        raise CompileError('calibration applies while a float32 model is converted, with precision="float16".')
+    if target.tolerance is not None and not has_data:
+        raise CompileError("tolerance is the error that calibration allows, so give calibration data too.")
+    if target.tolerance is not None and not (isinstance(target.tolerance, Real) and target.tolerance >= 0):
+        raise CompileError(f"tolerance must be a number from 0 up, such as 0.02, not {target.tolerance!r}")

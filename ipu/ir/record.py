@@ -41,12 +41,40 @@ class Cost(NamedTuple):
     in_place: bool = False  # whether its result can take over the memory of an input
 
 
+class Need(enum.Enum):
+    """What an op needs kept in float32 of the arithmetic before it. Each value is the reason that users see."""
+
+    DIGITS = "a logarithm, a division or the like needs the digits that float16 would lose"
+    ANGLE = "an angle needs its low bits, however large it is"
+    LAYER = "a norm subtracts a mean that is far larger than its deviation"
+
+
+class Deviation(NamedTuple):
+    """The least and the greatest of a norm's stored standard deviations."""
+
+    least: float
+    most: float
+    divides: bool  # whether the tensor holds their reciprocals
+    scale: float = 1  # of what else it has been multiplied by
+
+
 class Range(NamedTuple):
-    """The typical size of a tensor's values."""
+    """The typical size of a tensor's values, and what float16 would do to them."""
 
     size: float
     precise: bool = False  # its float32 digits matter, until a layer or a bounded function has taken it
     fixed: bool = False  # a weight, or computed from weights alone
+    fragile: bool = False  # rounding may take it to 0, to 1 or to another whole number
+    offset: bool = False  # a mask so large that what is added to it loses its digits
+    gate: bool = False  # it comes from an activation function
+    extremes: tuple[float, float] | None = None  # of a small weight: its least size but 0, and its greatest
+    deviation: Deviation | None = None  # those that it holds or, unless it is fixed, was just divided by
+
+    # What a rule says of its node.
+    gain: float = 0  # by how much the result follows its operands in size, or 0 if it does not
+    need: Need | None = None
+    expects: tuple[float, float] | None = None  # the sizes of its smallest and largest channel, by stored statistics
+    stays: str = ""  # why the node is float32 whatever the data
 
     @property
     def fits(self) -> bool:

@@ -221,6 +221,7 @@ def _read_subgraphs(
         signatures[record["name"]] = read_signature(record, graph)
     source.variables = list(variables.values())
     subgraphs = {record["name"]: program_of(record) for record in fields["subgraphs"]}
+    target.float32.update({name: dict(subgraph.plan.float32) for name, subgraph in subgraphs.items()})
     return subgraphs, list(map(program_of, fields["merged"]))
 
 

@@ -73,11 +73,11 @@ class Subgraph:
 
     def _estimate(self, program: Program, refusal: str = "") -> Plan:
         conditions = replace(self.target.conditions, execution=program.execution)
+        kept = {node: why for name in self.signatures for node, why in self.target.float32.get(name, {}).items()}
         if not self.target.trains_in_graph:
-            return estimate(program.module.graph, conditions, refusal=refusal)
-        return replace(
-            estimate(program.module.graph, replace(conditions, training=None), refusal=refusal), training=True
-        )
+            return replace(estimate(program.module.graph, conditions, refusal=refusal), float32=kept)
+        plan = estimate(program.module.graph, replace(conditions, training=None), refusal=refusal)
+        return replace(plan, training=True, float32=kept)
 
     @cached_property
     def plan(self) -> Plan:

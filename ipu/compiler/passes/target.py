@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Hashable, Mapping, Sequence
+from typing import Any, Hashable, Mapping, Sequence
 
 from ipu.builder.optimizers import EGDD, Accumulator
 from ipu.compiler.planning.chips import Chip
@@ -24,6 +24,8 @@ class Target:
     """The arguments of `ipu.compile`, and what a Session adds to them.
 
     Attributes:
+        calibration: for each entry point that has any, the samples from which float16's ranges are measured.
+        float32: for each entry point, the nodes that the conversion kept and why, by label. The pass fills it.
         places: stages to keep from an earlier plan, as the marks of each node by its label.
         optimizer, replicas: for a session that trains, with the replicas of all instances.
     """
@@ -35,6 +37,9 @@ class Target:
     training: Training | None = None
     float16: bool = False
     keep_float32: Sequence[str] = ()
+    calibration: Mapping[str, Sequence[dict[str, Any]]] = field(default_factory=dict, repr=False, compare=False)
+    tolerance: float | None = None
+    float32: dict[str, dict[str, str]] = field(default_factory=dict, repr=False, compare=False)
     places: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     optimizer: Accumulator | None = None
     replicas: int = 1

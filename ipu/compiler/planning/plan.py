@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Mapping
 
 from ipu.compiler.planning.workload import Memory
@@ -42,6 +42,7 @@ class Plan:
     stages: list[Stage]
     ipus: list[Ipu]
     pipelined: bool = True  # otherwise the stages take turns on one micro-batch
+    float32: Mapping[str, str] = field(default_factory=dict)  # the nodes that the float16 conversion kept, and why
 
     @property
     def fits(self) -> bool:
@@ -74,6 +75,7 @@ class Plan:
                 {"index": ipu.index, "bytes": ipu.memory.total, "memory": ipu.memory._asdict(), "largest": ipu.largest}
                 for ipu in self.ipus
             ],
+            "float32": [{"node": node, "reason": reason} for node, reason in self.float32.items()],
         }
 
     @classmethod
@@ -83,7 +85,8 @@ class Plan:
             Ipu(ipu["index"], Memory(**ipu["memory"]), [(name, info, nbytes) for name, info, nbytes in ipu["largest"]])
             for ipu in record["ipus"]
         ]
-        return cls(record["chip"], record["capacity"], record["training"], stages, ipus, record.get("pipelined", True))
+        pipelined, kept = record.get("pipelined", True), {x["node"]: x["reason"] for x in record.get("float32", ())}
+        return cls(record["chip"], record["capacity"], record["training"], stages, ipus, pipelined, kept)
 
 
 class PlanError(CompileError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from ipu.files import PathLike, atomic_path
 
 PICTURE_FORMATS = ("png", "svg", "pdf")
 _NAME_WIDTH = 32
+_LISTED_NODES = 12  # for each reason
 
 
 def duration(seconds: float) -> str:
@@ -26,6 +28,20 @@ def summary(plan: Plan) -> str:
         f"Estimate for {count} {plan.chip} IPU{'s' * (count > 1)}: {'fits' if plan.fits else 'DOES NOT FIT'}, "
         f"{1 / plan.interval:,.1f} micro-batches a second, latency {duration(plan.latency)}"
     )
+
+
+def float32_nodes(plan: Plan) -> str:
+    """The nodes that the conversion to float16 left alone, by reason, with the rarest reason first."""
+    groups: dict[str, list[str]] = {}
+    for node, reason in plan.float32.items():
+        groups.setdefault(reason, []).append(node)
+    lines = [f"Kept in float32: {len(plan.float32):,} node{'s' * (len(plan.float32) != 1)}"]
+    for reason, nodes in sorted(groups.items(), key=lambda group: len(group[1])):
+        more = len(nodes) - _LISTED_NODES
+        names = ", ".join(nodes[:_LISTED_NODES]) + f", and {more:,} more, which --json lists" * (more > 0)
+        lines.append(f"  {len(nodes):,} because {reason}:")
+        lines += (f"    {line}" for line in textwrap.wrap(names, 112, break_long_words=False, break_on_hyphens=False))
+    return "\n".join(lines)
 
 
 def stage_table(plan: Plan) -> tuple[list[str], list[list[Any]]]:

@@ -10,7 +10,7 @@ import ipu
 from ipu.cli import main
 from ipu.compiler.check import check
 from ipu.compiler.importer.rules import elementwise
-from ipu.runtime import verify as verification
+from ipu.engine import probe
 from ipu.runtime.verify import verify
 from support.onnx_models import one_node, parse
 
@@ -78,7 +78,7 @@ def test_verify_passes_a_good_model_on_random_input(command, options):
 @pytest.mark.parametrize("traced_bytes", [2**29, 1])
 def test_verify_names_the_first_tensor_that_a_faulty_rule_spoils(monkeypatch, traced_bytes):
     monkeypatch.setitem(elementwise._UNARY, "Sigmoid", ipu.builder.tanh)
-    monkeypatch.setattr(verification, "_TRACED_BYTES", traced_bytes)
+    monkeypatch.setattr(probe, "PORTION_BYTES", traced_bytes)
     result = verify(parse(GOOD, **WEIGHTS), shapes={"ids": (2, 4)}, device="sim", ipus=2)
     assert not result.ok and result.outputs[0].error > 0.1
     assert (result.first.tensor, result.first.op, result.first.overflow) == ("b", "Sigmoid", None)
