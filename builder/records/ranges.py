@@ -120,12 +120,18 @@ def power(node: Node, inputs: Sequence[Range], exponent: float) -> Range:
 def total(node: Node, inputs: Sequence[Range]) -> Range:
     """A sum of tensors. One that is rounded already leaves the others no small differences to keep."""
     result, live = derived(math.hypot(*(x.size for x in inputs)), inputs), [x for x in inputs if not x.fixed]
-    shift = max((x.extremes[1] for x in inputs if x.extremes), default=0)
-    centres = len(live) == 1 and live[0].deviation is not None and shift > _CANCELLING
+    shift = max((x.extremes[1] for x in inputs if x.fixed and x.extremes and len(live) == 1), default=0)
+    centres = shift > _CANCELLING and (
+        live[0].deviation or (shift > ORDINARY and any(x.producer and _is_folded_norm(x.producer) for x in node.inputs))
+    )
+    tiny = [x for x in inputs if x.fixed and 0 < x.size < SMALLEST]
+    is_bias = all(value.info.size > 1 for value in node.inputs)  # a tiny one is as good as 0, unlike an epsilon
+    precise = any(x.precise for x in inputs if not (is_bias and x in tiny))
     return result._replace(
-        precise=result.precise or (bool(live) and any(x.offset for x in inputs)),
-        fragile=result.fragile and all(x.fragile or x.precise for x in live),
+        precise=precise or (bool(live) and any(x.offset for x in inputs)),
+        fragile=bool(tiny) or (result.fragile and all(x.fragile or x.precise for x in live)),
         gate=result.gate and len(live) == 1,
+        shift=shift,
         need=Need.LAYER if centres else None,
     )
 
@@ -141,7 +147,11 @@ def _readers(value: Value) -> list[Node]:
 def _normalised(x: Range, deviation: Deviation) -> Range:
     """`x` divided by the deviations that were measured on it, which tell how large it is."""
     result = derived(max(ORDINARY, SIGMAS * deviation.scale), [x], 0)
-    return result._replace(deviation=deviation, expects=(deviation.least, SIGMAS * deviation.most))
+    return result._replace(
+        deviation=deviation,
+        need=Need.LAYER if x.shift > _CANCELLING * deviation.most else None,
+        expects=(deviation.least, SIGMAS * deviation.most),
+    )
 
 
 def _scaled(node: Node, x: Range, factor: Range, size: float) -> Range:
@@ -154,8 +164,9 @@ def _scaled(node: Node, x: Range, factor: Range, size: float) -> Range:
     if x.fixed:
         only = [(a.deviation, b.size) for a, b in ((x, factor), (factor, x)) if a.deviation and not b.deviation]
         return result._replace(deviation=only[0][0]._replace(scale=only[0][0].scale * only[0][1])) if only else result
-    if size and not 1 / ORDINARY < size < 1 / SMALLEST and _is_folded_norm(node):
-        return result._replace(expects=(1 / size, SIGMAS / size))
+    if size and factor.extremes and _is_folded_norm(node):
+        widest = min(SIGMAS / factor.extremes[0], ORDINARY)  # the least factor may be a dead channel's
+        return result._replace(expects=(1 / size, max(SIGMAS / size, widest)))
     return result
 
 

@@ -68,6 +68,7 @@ class Range(NamedTuple):
     offset: bool = False  # a mask so large that what is added to it loses its digits
     gate: bool = False  # it comes from an activation function
     extremes: tuple[float, float] | None = None  # of a small weight: its least size but 0, and its greatest
+    shift: float = 0  # the greatest size of the small weight that was just added to it
     deviation: Deviation | None = None  # those that it holds or, unless it is fixed, was just divided by
 
     # What a rule says of its node.

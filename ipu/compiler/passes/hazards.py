@@ -175,10 +175,9 @@ class _Survey:
         elif verdict.need is Need.LAYER and guessed:
             layers = self.layers.get(guessed[0], 0)
             self._keep_before(node, guessed, Need.LAYER, lambda value: self.layers.get(value, 0) == layers)
-        for size in verdict.expects or ():
-            for value in self._out_of_range(guessed, size):
-                for each in filter(None, (value.producer, *value.uses)):
-                    self.kept.setdefault(each, _STATISTICS)
+        for value in self._out_of_range(guessed, *verdict.expects) if verdict.expects else ():
+            for each in filter(None, (value.producer, *value.uses)):
+                self.kept.setdefault(each, _STATISTICS)
 
     def _is_near_the_inputs(self, value: Value) -> bool:
         """After a second layer, an angle is no more exact than any other activation."""
@@ -200,14 +199,17 @@ class _Survey:
             if self.verdicts[producer].gain or (need is Need.LAYER and not record_of(producer).rounds):
                 waiting += filter(matters, _floats(producer))
 
-    def _out_of_range(self, values: list[Value], size: float) -> Iterator[Value]:
-        """Of these values, which have this size, and of those that they are computed from."""
-        waiting, seen = [(value, size) for value in values], set()
-        for value, size in waiting:
-            if value in seen or SMALLEST <= size <= LARGEST / ranges.SIGMAS:
+    def _out_of_range(self, values: list[Value], least: float, most: float) -> Iterator[Value]:
+        """Of these values, whose channels have these sizes, and of those that they are computed from."""
+        waiting, seen = [(value, least, most) for value in values], set()
+        for value, least, most in waiting:
+            if value in seen or (least >= SMALLEST and most <= LARGEST / ranges.SIGMAS):
                 continue
             seen.add(value)
-            if not Range(size).fits:
+            if least < SMALLEST or most > LARGEST:
                 yield value
             if value.producer and (gain := self.verdicts[value.producer].gain):
-                waiting += ((x, size / gain) for x in _floats(value.producer) if not self.range_of(x).fixed)
+                if record_of(value.producer).rounds:  # it mixes the channels
+                    least = most / ranges.SIGMAS
+                sources = (x for x in _floats(value.producer) if not self.range_of(x).fixed)
+                waiting += ((x, least / gain, most / gain) for x in sources)
