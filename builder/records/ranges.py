@@ -12,7 +12,7 @@ from typing import Callable, Sequence
 import numpy as np
 
 from ipu.ir.graph import Node, Value
-from ipu.ir.record import SMALLEST, Deviation, Need, Range, record_of
+from ipu.ir.record import LARGEST, SMALLEST, Deviation, Need, Range, record_of
 from ipu.ir.weights import Weight
 
 ORDINARY = 256.0  # an activation; the product of two overflows
@@ -89,6 +89,11 @@ def bounded(node: Node, inputs: Sequence[Range]) -> Range:
     return Range(1, fragile=True, gate=True)
 
 
+def shares(node: Node, inputs: Sequence[Range]) -> Range:
+    """Probabilities. A layer that reads them may add up small ones."""
+    return Range(1, fragile=True)
+
+
 def needing(need: Need, rule: Rule) -> Rule:
     return lambda node, inputs: rule(node, inputs)._replace(need=need)
 
@@ -124,9 +129,9 @@ def total(node: Node, inputs: Sequence[Range]) -> Range:
     centres = shift > _CANCELLING and (
         live[0].deviation or (shift > ORDINARY and any(x.producer and _is_folded_norm(x.producer) for x in node.inputs))
     )
-    tiny = [x for x in inputs if x.fixed and 0 < x.size < SMALLEST]
+    tiny = [x for x in inputs if x.fixed and 0 < (x.extremes[0] if x.extremes else x.size) < SMALLEST]
     is_bias = all(value.info.size > 1 for value in node.inputs)  # a tiny one is as good as 0, unlike an epsilon
-    precise = any(x.precise for x in inputs if not (is_bias and x in tiny))
+    precise = any(x.precise for x in inputs if not (is_bias and x in tiny and x.size < SMALLEST))
     return result._replace(
         precise=precise or (bool(live) and any(x.offset for x in inputs)),
         fragile=bool(tiny) or (result.fragile and all(x.fragile or x.precise for x in live)),
@@ -161,6 +166,8 @@ def _scaled(node: Node, x: Range, factor: Range, size: float) -> Range:
     vanishes = not x.fixed and x.size <= INPUT and size < _VANISHING
     result = derived(size if vanishes else x.size * size, [x, factor], size)
     result = result._replace(fragile=x.fragile or not x.fixed, offset=factor.offset and size >= _OFFSET)
+    if size > LARGEST:
+        result = result._replace(need=Need.DIGITS)  # what had underflowed comes back into sight
     if x.fixed:
         only = [(a.deviation, b.size) for a, b in ((x, factor), (factor, x)) if a.deviation and not b.deviation]
         return result._replace(deviation=only[0][0]._replace(scale=only[0][0].scale * only[0][1])) if only else result
@@ -214,11 +221,14 @@ def layer(node: Node, inputs: Sequence[Range], flops: float) -> Range:
     bias = inputs[2].size if len(inputs) > 2 else 0
     # With no weight, as in attention, training is trusted to have kept the product in range.
     gain = min((x.size * scale for x in (a, b) if x.fixed), default=1)
+    if 0 < gain < _VANISHING and all(x.size <= INPUT for x in (a, b)):
+        return Range(math.hypot(gain, bias), gain=gain)
     if not (a.fits and b.fits) or (a.precise and b.precise):  # out of range already, or raw data on both sides
         return Range(math.hypot(a.size * b.size * scale, bias), gain=gain)
     raw = max((x.size for x in (a, b) if x.precise), default=0)  # no layer has brought it to an ordinary size yet
     reach = max(raw, min(ORDINARY, SIGMAS * raw)) or ORDINARY  # a norm leaves less than an ordinary size
-    return Range(math.hypot(max(ORDINARY, raw, reach * gain), bias), gain=gain)
+    sums_shares = any(x.size == 1 and x.fragile and not (x.gate or x.precise or x.fixed) for x in (a, b))
+    return Range(math.hypot(max(ORDINARY, raw, reach * gain), bias), fragile=sums_shares, gain=gain)
 
 
 def norm(node: Node, inputs: Sequence[Range]) -> Range:

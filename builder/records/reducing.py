@@ -215,5 +215,5 @@ def _softmax(t: Translator, node: Node, x: str) -> str:
 
 
 _SOFTMAX: dict[str, Any] = {**_ONNX, "simulate": _softmax, "cost": costs.exchanging(5), "saves": saves_result}
-reduction("Softmax", ranges.bounded, _softmax_gradient, **_SOFTMAX)
+reduction("Softmax", ranges.shares, _softmax_gradient, **_SOFTMAX)
 reduction("LogSoftmax", ranges.same, _softmax_gradient, **_SOFTMAX)

@@ -61,8 +61,7 @@ def compare(
 ) -> Verification:
     """`bundle` was compiled from `imported`. The reference's inner tensors are run only if float16 is not to blame."""
     subgraph = bundle.subgraph()
-    halved = any(value.info.dtype == FLOAT16 for value in subgraph.source.graph.values())
-    limit = TOLERANCES["float16" if halved else "float32"] if tolerance is None else tolerance
+    limit = TOLERANCES["float16" if _has_float16(subgraph.source) else "float32"] if tolerance is None else tolerance
     expected = reference.run(list(subgraph.fetches))
     with Device(device) as chosen, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # of overflows, which are reported, and of a trace's large streams
@@ -72,9 +71,13 @@ def compare(
         result = Verification(outputs, None, limit, reference.description)
         if bundle.precision == "float16":
             result.first, result.keep_float32 = _blame_float16(imported, bundle, inputs, reference, expected, result)
-        if result.first is None and (failed or (halved and bundle.precision != "float16")):
+        if result.first is None and (failed or _has_float16(imported.module)):
             result.first = _blame_by_trace(bundle, inputs, reference, chosen, failed, limit)
     return result
+
+
+def _has_float16(module: ir.Module) -> bool:
+    return any(value.info.dtype == FLOAT16 for value in module.graph.values())
 
 
 def _compared(reference: Reference, expected: Arrays, actual: Mapping[str, np.ndarray]) -> Iterator[Comparison]:

@@ -62,6 +62,22 @@ AFTER_A_LAYER = {
         lambda x: bF.log(bF.clip(bF.sigmoid(x * 0.6), 1e-12, 1.0)),
         lambda x: np.log(expit(x * 0.6)),
     ),
+    "log of summed classes": (
+        lambda x: bF.log(bF.softmax(x) @ np.float32([[1, 0], [0, 1], [0, 1], [1, 0]])),
+        lambda x: np.log(softmax(x, -1) @ [[1, 0], [0, 1], [0, 1], [1, 0]]),
+    ),
+    "an epsilon for some channels": (
+        lambda x: bF.log(bF.relu(x) + np.float32([1, 1e-12, 1e-9, 1e-12])),
+        lambda x: np.log(np.maximum(x, 0) + np.float32([1, 1e-12, 1e-9, 1e-12])),
+    ),
+    "tiny factors for some channels": (
+        lambda x: x * np.float32([1, 1e-9, 1e-9, 1]) * np.float32([1, 1e9, 1e9, 1]),
+        lambda x: x,
+    ),
+    "tiny weights and large ones": (
+        lambda x: bF.relu(x @ bF.variable(np.eye(4) * 1e-7)) @ bF.variable(np.eye(4) * 1e7),
+        lambda x: np.maximum(x, 0),
+    ),
     "log of softplus": (lambda x: bF.log(bF.softplus(x)), lambda x: np.log(np.logaddexp(x, 0))),
     "log of the rest of a clamp": (
         lambda x: bF.log(1 - bF.clip(x, 1e-7, NEAR_ONE)),
@@ -208,11 +224,12 @@ def test_batch_norms(name, form):
     assert matrices(bundle)["stem"] == "float16" and (matrices(bundle)["head"] == "float16" or form == "folded")
 
 
-def test_a_counter_goes_past_2048():
+@pytest.mark.parametrize("calibration", [None, [{}]])
+def test_a_counter_goes_past_2048(calibration):
     with bF.Graph() as graph:
         count = bF.variable(np.float32([2047]), "count")
-        y = bF.assign(count, count + 1) * 1
-    with ipu.Session(graph, y, device="sim", precision="float16") as session:
+        y = bF.assign(count, count + 1)
+    with ipu.Session(ipu.compile(graph, y, precision="float16", calibration=calibration), device="sim") as session:
         assert [session.run({}).item() for _ in range(4)] == [2048, 2049, 2050, 2051]
 
 

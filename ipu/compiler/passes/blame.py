@@ -16,7 +16,9 @@ from ipu.ir.graph import Node
 from ipu.ir.record import operands, record_of
 
 MARGIN = 0.8  # of the tolerance, so that the remedy does not rest on one lucky rounding
-PRUNING_TRIALS = 48
+_PRUNING_TRIALS = 48  # a small model gets more, until they have handled _PRUNING_WORK elements
+_PRUNING_WORK = 2**29
+_NODE_WORK = 2**14  # elements that take as long as setting up a node
 _DECAY = 0.6  # of a node's suspicion, which passes to those before it
 
 
@@ -33,7 +35,8 @@ def find_causes(trials: Trials, kept: AbstractSet[Node], tolerance: float) -> li
         if count >= len(suspects):
             return None
         count *= 4
-    causes, last = suspects[:count], trials.runs + PRUNING_TRIALS
+    work = sum(_NODE_WORK + len(trials.samples) * value.info.size for value in trials.graph.values())
+    causes, last = suspects[:count], trials.runs + max(_PRUNING_TRIALS, _PRUNING_WORK // work)
     static = static_nodes(trials.graph)
     heavy = [node for node in causes if _matrix_bytes(node, static)]
     for group in (heavy, [node for node in causes if node not in heavy]):  # a weight in float32 costs the most

@@ -157,11 +157,11 @@ class _Survey:
         if node in self.small and not record.view:
             return _ONCE
         results = [self.known[value] for value in node.outputs if value and value.is_float]
-        measured = not self.peaks.keys().isdisjoint((*node.inputs, *node.outputs))
+        measured = not self.peaks.keys().isdisjoint(node.outputs if results else node.inputs)
         if not all(x.fits for x in (*inputs, *results)):
             return _MEASURED if measured else _SIZE
-        precise = verdict.precise or (not record.rounds and any(x.precise for x in inputs))
-        return _PRECISE if precise and not measured else ""
+        precise = (verdict.precise and not measured) or (not record.rounds and any(x.precise for x in inputs))
+        return _PRECISE if precise else ""
 
     def follow_back(self, node: Node, verdict: Range) -> None:
         """Keep what the node needs of those before it."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ipu.compiler.differences import difference
 from ipu.compiler.passes.halving import halve
+from ipu.compiler.planning.order import static_nodes
 from ipu.engine.probe import Probe, portions
 from ipu.ir.dtypes import BOOL, FLOAT32, Info
 from ipu.ir.graph import Graph, Module, Node, Twins, Value
@@ -66,7 +67,8 @@ class Trials:
 
     def errors_inside(self, kept: Iterable[Node], values: Iterable[Value]) -> dict[Value, tuple[float, float]]:
         """The difference and the error of values outside nested graphs, for the sample that fares worst."""
-        kept, found = frozenset(kept), {}
+        kept = frozenset(kept)
+        found: dict[Value, tuple[float, float]] = {}
         worst = [self.samples[int(np.argmax(self._errors_by_sample(kept)))]]
         for portion in portions(values):
             (expected,), (actual,) = (self._run(portion, nodes, worst) for nodes in (None, kept))
@@ -79,12 +81,8 @@ class Trials:
         found: dict[Value, float] = {}
         for value in filter(_is_measured, graph.inputs):
             found[value] = max((_peak(sample[value.name]) for sample in self.samples), key=abs)
-        static: set[Value] = set()
-        for node in graph.nodes:  # fetching the transpose of a weight would copy it
-            if node.inputs and all(x in static or x.weight is not None or not x for x in node.reads):
-                static.update(node.outputs)
-        last = assignments(graph)
-        values = (x for node in graph.nodes for x in node.outputs if _is_measured(x) and (last or x not in static))
+        static = static_nodes(graph)  # fetching the transpose of a weight would copy it
+        values = (x for node in graph.nodes if node not in static for x in node.outputs if _is_measured(x))
         for portion in portions(values):
             for arrays in self._run(portion, None, self.samples):
                 found.update((x, max(found.get(x, 0.0), _peak(array), key=abs)) for x, array in zip(portion, arrays))
@@ -100,10 +98,10 @@ class Trials:
         for body in list(graph.graphs())[:-1]:
             for value in filter(_is_measured, [*body.inputs, *(x for node in body.nodes for x in node.outputs)]):
                 gauges[originals[value]] = _gauge(body, value)
-        hoist(graph)
-        last = assignments(graph)
         if not gauges:
             return {}
+        hoist(graph)
+        last = assignments(graph)
         probe = Probe(graph, [last[gauge] for gauge in gauges.values()])
         *_, arrays = map(probe, self.samples)
         peaks = {value: arrays[last[gauge]].item() for value, gauge in gauges.items()}
