@@ -169,8 +169,10 @@ def _scaled(node: Node, x: Range, factor: Range, size: float) -> Range:
     if size > LARGEST:
         result = result._replace(need=Need.DIGITS)  # what had underflowed comes back into sight
     if x.fixed:
-        only = [(a.deviation, b.size) for a, b in ((x, factor), (factor, x)) if a.deviation and not b.deviation]
-        return result._replace(deviation=only[0][0]._replace(scale=only[0][0].scale * only[0][1])) if only else result
+        for one, other in ((x, factor), (factor, x)):
+            if one.deviation and not other.deviation:
+                return result._replace(deviation=one.deviation._replace(scale=one.deviation.scale * other.size))
+        return result
     if size and factor.extremes and _is_folded_norm(node):
         widest = min(SIGMAS / factor.extremes[0], ORDINARY)  # the least factor may be a dead channel's
         return result._replace(expects=(1 / size, max(SIGMAS / size, widest)))

@@ -172,7 +172,8 @@ def test_the_plan_lists_the_nodes_wherever_it_goes(command, tmp_path):
         assert re.search(
             "3 because on the calibration data.*\n +d/MatMul, e/Relu", command(name, GROWING, *data).output
         )
-    listed = json.loads(command("compile", GROWING, *data, "-o", tmp_path / "b", "--json").stdout)["plan"]["float32"]
+    printed = command("compile", GROWING, *data, "-o", tmp_path / "b", "--json").stdout
+    listed = json.loads(printed.splitlines()[0])["plan"]["float32"]  # an older click adds stderr
     reasons = {each["node"]: each["reason"] for each in listed}
     loaded = ipu.load(tmp_path / "b")
     assert list(reasons) == ["d/MatMul", "e/Relu", "f/MatMul"]
