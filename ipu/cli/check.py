@@ -62,7 +62,11 @@ def _print(model: Path, found: Findings) -> None:
 @model_options.ops_option
 @json_option
 def command(model: Path, ops: Sequence[Path], ipus: int | str | None, as_json: bool, **settings: Any) -> None:
-    """List everything that keeps MODEL, an ONNX file, off an IPU. If there is anything, the status is 1."""
+    """List everything that keeps MODEL off an IPU. If there is anything, the status is 1.
+
+    MODEL is an ONNX file, a .pt2 file, or FILE.py:FACTORY for a function that returns a torch module or
+    (module, example inputs).
+    """
     for folder in ops:
         custom_ops.load(folder)
     found = check(model, ipus=ipus or "auto", **settings)

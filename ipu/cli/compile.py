@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ipu import sdk
+from ipu.cli.model_options import model_path
 from ipu.cli.options import replicas_option
 from ipu.cli.output import json_option, note, print_json
 from ipu.cli.plan import compile_model, compile_options, print_plan
@@ -22,12 +23,12 @@ from ipu.files import refuse_overwrite
 @replicas_option
 @json_option
 def command(output: Path, offline: bool, replicas: int, as_json: bool, **settings: Any) -> None:
-    """Turn MODEL, an ONNX file or a bundle, into a bundle that PopART loads.
+    """Turn MODEL into a bundle that PopART loads.
 
-    Without --ipus it gets the fewest that fit.
+    MODEL is an ONNX file, a .pt2 file, FILE.py:FACTORY or a bundle. Without --ipus it gets the fewest that fit.
     """
     for written in (output, output / model_file(0)):
-        refuse_overwrite(written, [settings["model"]])
+        refuse_overwrite(written, [model_path(settings["model"])])
     if offline:
         sdk.import_popart()  # fail now if there is none
     elif replicas != 1:

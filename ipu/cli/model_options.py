@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from pathlib import Path
+from typing import Any, Callable
 
 import click
 
@@ -40,7 +42,49 @@ def _samples(ctx: click.Context, param: click.Parameter, paths: tuple[Path, ...]
     return [NamedFeeds(str(path), read_arrays(path)) for path in paths] or None
 
 
-model_argument = click.argument("model", type=click.Path(exists=True, path_type=Path))
+def _constants(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, Any] | None:
+    constants: dict[str, Any] = {}
+    for value in values:
+        name, equals, text = (part.strip() for part in value.partition("="))
+        if not (name and equals and text):
+            raise click.BadParameter(f"{value!r} is not of the form sr=16000")
+        try:
+            constant = ast.literal_eval(text.title() if text.lower() in ("true", "false", "none") else text)
+        except (ValueError, SyntaxError):
+            constant = text
+        if constants.setdefault(name, constant) != constant:
+            raise click.BadParameter(f"{name!r} is given two values")
+    return constants or None
+
+
+def model_path(model: Path) -> Path:
+    """The file or folder that MODEL names, without a factory's name."""
+    return Path(re.sub(r"(?<=\.py):\w*$", "", str(model)))
+
+
+def _model(ctx: click.Context, param: click.Parameter, model: Path) -> Path:
+    click.Path(exists=True).convert(str(model_path(model)), param, ctx)
+    return model
+
+
+def model_argument(function: Callable[..., None]) -> Callable[..., None]:
+    """MODEL, with the options of its import."""
+    function = click.option(
+        "--check/--no-check",
+        default=True,
+        help="Compare the import of a torch module with the module. [default: check]",
+    )(function)
+    function = click.option(
+        "--constant",
+        "constants",
+        metavar="NAME=VALUE",
+        multiple=True,
+        callback=_constants,
+        help="Fix the value of an input, which is then not fed; repeat it for each.",
+    )(function)
+    return click.argument("model", type=click.Path(path_type=Path), callback=_model)(function)
+
+
 shape_option = click.option(
     "--shape",
     "shapes",

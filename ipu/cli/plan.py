@@ -17,7 +17,7 @@ from ipu.files import refuse_overwrite
 
 def compile_options(function: Callable[..., None]) -> Callable[..., None]:
     """The arguments of `compile_model`."""
-    shared = [
+    shared: list[Any] = [
         model_options.model_argument,
         model_options.shape_option,
         options.ipus_option,
@@ -36,7 +36,7 @@ def compile_options(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def compile_model(model: Path, ops: Sequence[Path], trust_ops: bool, **settings: Any) -> compiler.Bundle:
-    """Compile an ONNX file, or a bundle again. With no split given, the model gets the fewest IPUs that fit."""
+    """Compile a model, or a bundle again. With no split given, the model gets the fewest IPUs that fit."""
     for folder in ops:
         custom_ops.load(folder)
     source = compiler.load(model, trust_ops=trust_ops) if model.is_dir() else model
@@ -78,7 +78,7 @@ def print_plan(plan: compiler.Plan) -> None:
 )
 @json_option
 def command(subgraph: str | None, picture: Path | None, as_json: bool, **settings: Any) -> None:
-    """Split MODEL, an ONNX file or a bundle, over IPUs, and estimate its memory and speed.
+    """Split MODEL, a bundle or what `ipu check` takes, over IPUs, and estimate its memory and speed.
 
     Without --ipus it gets the fewest that fit. If it does not fit, the nearest split is shown and the status is 1.
     """
@@ -92,7 +92,7 @@ def command(subgraph: str | None, picture: Path | None, as_json: bool, **setting
             print_plan(plan)
 
     if picture:
-        refuse_overwrite(picture, [settings["model"]])
+        refuse_overwrite(picture, [model_options.model_path(settings["model"])])
     try:
         bundle = compile_model(**settings)
     except compiler.PlanError as error:

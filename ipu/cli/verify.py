@@ -57,8 +57,9 @@ def _describe(first: Comparison, keep: Sequence[str]) -> str:
 @model_options.ops_option
 @json_option
 def command(model: Path, source: Path | None, ops: Sequence[Path], as_json: bool, **settings: Any) -> None:
-    """Run MODEL, an ONNX file, as it is and as compiled, and compare them.
+    """Run MODEL as it is and as compiled, and compare them.
 
+    MODEL is an ONNX file, a .pt2 file or FILE.py:FACTORY.
     If they differ or float16 overflows, the node that causes it is named, and the status is 1.
     """
     for folder in ops:

@@ -1,16 +1,16 @@
-"""Everything that keeps an ONNX model off an IPU, found in one pass."""
+"""Everything that keeps a model off an IPU, found in one pass."""
 
 from __future__ import annotations
 
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Iterator, Mapping
 
 from ipu.compiler.compilation import compile
-from ipu.compiler.importer.model import lower
 from ipu.compiler.importer.problems import Problem
-from ipu.compiler.importer.pytorch import call_of, is_torch, lower_torch
-from ipu.compiler.importer.reading import Source, read_model
+from ipu.compiler.importer.pytorch import is_shapes, is_torch
+from ipu.compiler.importer.sources import lower_source
 from ipu.compiler.planning.plan import Plan, PlanError
 from ipu.errors import CompileError
 from ipu.ir.dtypes import Info
@@ -41,23 +41,41 @@ class Findings:
         return not self.problems
 
 
-def check(source: Source, shapes: Any = None, *, ipus: int | str = "auto", **options: Any) -> Findings:
-    """Import and plan an ONNX file, a ModelProto or a torch module, listing problems instead of raising.
+def check(
+    source: Any,
+    shapes: Any = None,
+    *,
+    ipus: int | str = "auto",
+    constants: Mapping[str, Any] | None = None,
+    check: bool = True,
+    **options: Any,
+) -> Findings:
+    """Import and plan an ONNX or a torch model, as `compile` takes them, listing problems instead of raising.
 
     `shapes` fixes the sizes of inputs. For a torch module, example inputs may stand in its place.
     `options` go to `compile`. A file that cannot be read as a model still raises.
     """
-    lowered = lower_torch(call_of(source, shapes, None)) if is_torch(source) else lower(read_model(source), shapes)
+    examples, shapes = (shapes, None) if is_torch(source) and not is_shapes(shapes) else (None, shapes)
+    with _noting_warnings() as doubts:
+        lowered = lower_source(source, examples, shapes, constants, check=check)
     outputs, inputs = ({name: x.info for name, x in group.items()} for group in lowered.graph.subgraphs["default"])
-    found = Findings(inputs, outputs, lowered.problems, list(map(str, lowered.notes)), lowered.unchecked)
+    found = Findings(inputs, outputs, lowered.problems, [*map(str, lowered.notes), *doubts], lowered.unchecked)
     if found.problems:
         return found
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
+    with _noting_warnings() as caught:
         try:
             found.plan = compile(lowered.graph, ipus=ipus, **options).plan
         except CompileError as error:
             reason, advice = (error.reason, error.advice) if isinstance(error, PlanError) else (str(error), "")
             found.problems.append(Problem("Plan", reason.rstrip("."), advice or "`ipu plan` shows more.", ()))
-    found.warnings += [str(warning.message) for warning in caught]
+    found.warnings += caught
     return found
+
+
+@contextmanager
+def _noting_warnings() -> Iterator[list[str]]:
+    messages: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield messages
+    messages += (str(warning.message) for warning in caught if issubclass(warning.category, UserWarning))

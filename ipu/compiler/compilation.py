@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Iterable, Mapping, Sequence
 
-import onnx
-
 from ipu.builder.graph import Graph
 from ipu.compiler import entries, passes
 from ipu.compiler.bundle import Bundle, Subgraph
+from ipu.compiler.modes import in_training
 from ipu.compiler.passes.target import Target
 from ipu.compiler.planning.chips import DEFAULT_CHIP, Chip, find_chip
 from ipu.compiler.planning.plan import PlanError
@@ -34,11 +32,14 @@ def compile(
     chip: str | Chip | None = None,
     layers_per_ipu: Sequence[int] | None = None,
     training: Training | None = None,
+    constants: Mapping[str, Any] | None = None,
+    check: bool = True,
 ) -> Bundle:
     """Make a model ready for PopART, split over IPUs. The source is not changed, and its weights are not copied.
 
     Args:
-        source: a Graph, an ONNX path or ModelProto, a torch module, or a Bundle to plan again.
+        source: a Graph, an ONNX path or ModelProto, a Bundle to plan again, or a torch model: a module, an
+            ExportedProgram, a .pt2 file or "file.py:factory".
         fetches: for a Graph, the nested tensors of its "default" subgraph; for a torch module, example inputs.
         shapes: the shape of each input that an ONNX model leaves open, or of a torch module's float32 inputs.
         ipus: how many IPUs to split over, or "auto" for the fewest that fit. A model that does not fit is refused.
@@ -50,7 +51,16 @@ def compile(
         chip: "gc200", "bow" (the default) or "c600".
         layers_per_ipu: how many of the `bF.layer` blocks each IPU takes, instead of letting the planner choose.
         training: plan for the backward pass as well.
+        constants: values for some of an imported model's inputs, which are then not fed.
+        check: compare the import of a torch module with the module, and refuse a value that is shown to be wrong.
     """
+    if not isinstance(source, (Bundle, Graph)):
+        from ipu.compiler.importer.sources import lower_source
+
+        source = lower_source(source, fetches, shapes, constants, check=check, trains=training is not None).require()
+        fetches = shapes = None
+    elif constants:
+        raise CompileError(f"The inputs of a {type(source).__name__} are fixed; `constants` is for imported models.")
     bundle = prepare(
         source,
         fetches,
@@ -70,7 +80,7 @@ def compile(
 
 
 def prepare(
-    source: Any,
+    source: Graph | Bundle,
     fetches: Any = None,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -80,14 +90,14 @@ def prepare(
     calibration: Any = None,
     **options: Any,
 ) -> Bundle:
-    """`compile`, which leaves each program until it is asked for. `options` are fields of a Target.
+    """`compile` without an import, leaving each program until it is asked for. `options` are fields of a Target.
 
     Args:
         offered: the fetches and feeds of a graph's entry points, in place of its own.
     """
     if precision not in ("float32", "float16"):
         raise CompileError(f"precision must be 'float32' or 'float16', not {precision!r}")
-    if isinstance(source, (Bundle, Graph)) and shapes:
+    if shapes:
         raise CompileError(f"The shapes of a {type(source).__name__} are fixed; `shapes` is for ONNX models.")
     was, chip = (source.precision, chip or source.chip) if isinstance(source, Bundle) else ("float32", chip)
     target = Target(find_chip(chip or DEFAULT_CHIP), float16=precision == "float16" != was, **options)
@@ -100,8 +110,8 @@ def prepare(
         signatures = {name: subgraph.signatures[name] for name, subgraph in source.subgraphs.items()}
         target = replace(target, layers=source.layers, float32=dict(source.subgraph(source.main).target.float32))
     else:
-        graph, training = as_graph(source, fetches, shapes), target.training
-        offered = offered or entries.offered_by(graph, fetches if graph is source else None, training is not None)
+        graph, training = in_training(source) if target.training else source, target.training
+        offered = offered or entries.offered_by(graph, fetches, training is not None)
         with passes.uncollected():
             module, signatures = entries.extract(graph, offered, [training.loss] if training else [])
         training = training and replace(training, frozen={*training.frozen, *graph.frozen})
@@ -111,9 +121,10 @@ def prepare(
     module, subgraphs = passes.run(passes.TO_SOURCE, module, replace(target, calibration=samples)), {}
     for name, signature in signatures.items():
         entries.warn_of_large_streams(module.entries[name])
-        keeps = isinstance(source, Bundle) and target.ipus is None and target.layers_per_ipu is None
+        earlier = source.subgraphs[name] if isinstance(source, Bundle) else None
+        keeps = target.ipus is None and target.layers_per_ipu is None
         subgraphs[name] = Subgraph(
-            module, {name: signature}, _keeping(source.subgraphs[name], target) if keeps else target
+            module, {name: signature}, _keeping(earlier, target) if earlier and keeps else target
         )
     hosted = {name: run for name, run in getattr(source, "host_subgraphs", {}).items() if name not in subgraphs}
     return Bundle(
@@ -131,26 +142,6 @@ def _keeping(subgraph: Subgraph, target: Target) -> Target:
         return replace(target, ipus=subgraph.stages)
     places = {node.label: node.place for node in nodes}
     return replace(target, places=places, layers_per_ipu=subgraph.target.layers_per_ipu)
-
-
-def as_graph(source: Any, example_inputs: Any, shapes: Any) -> Graph:
-    if isinstance(source, Graph):
-        return source
-    from ipu.compiler import importer
-    from ipu.compiler.importer.pytorch import call_of, lower_torch
-
-    if isinstance(source, (str, os.PathLike, onnx.ModelProto)):
-        if example_inputs is not None:
-            raise CompileError("An ONNX model's fetches are its outputs, so give none.")
-        return importer.import_onnx(source, shapes)
-    if hasattr(source, "state_dict"):
-        if shapes and example_inputs is not None:
-            raise CompileError("Give a torch module example inputs or `shapes`, not both.")
-        return lower_torch(call_of(source, example_inputs, None, shapes)).require()
-    raise CompileError(
-        f"Cannot compile a {type(source).__name__}. Give a bF.Graph, an ONNX path or ModelProto, a torch module "
-        "or a Bundle."
-    )
 
 
 def _check_target(target: Target) -> None:

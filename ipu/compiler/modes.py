@@ -54,8 +54,8 @@ def _paired(graph: Graph, other: Graph) -> dict[str, str]:
         name = theirs.get(key, nearest)
         if not name or graph.builder.info(ours[key]) != other.builder.info(name):
             raise CompileError(
-                f"In training mode the module has no output like its {key!r} ({graph.builder.info(ours[key])}). Wrap it "
-                "in one that gives the same outputs in both modes, or call its eval() before the import."
+                f"In training mode the module has no output like its {key!r} ({graph.builder.info(ours[key])}). "
+                "Wrap it in one that gives the same outputs in both modes, or call its eval() before the import."
             )
         pairs[ours[key]] = name
     return pairs

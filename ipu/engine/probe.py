@@ -35,6 +35,7 @@ class Probe:
             value.name = value.name and f"{value.name}#{number}"
         self._values, self._inputs = list(values), {value.name: twins[value] for value in graph.inputs}
         self._engine = Engine(copy, _OPTIONS, TILES, lambda arrays: arrays)
+        self._engine.seed(0)
         self.variables = {x.name: np.asarray(x.weight.read(), order="C") for x in copy.values() if x.is_variable}
 
     def __call__(self, feeds: Mapping[str, np.ndarray]) -> dict[Value, np.ndarray]:

@@ -1,9 +1,9 @@
-"""What a compiled model is compared with, and the reference for an ONNX model."""
+"""What a compiled model is compared with, and the references for ONNX and torch models."""
 
 from __future__ import annotations
 
 import functools
-from typing import Callable, Dict, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import onnx
@@ -56,6 +56,13 @@ def onnx_reference(original: Original, lowered: Lowered, inputs: Arrays) -> Refe
         return Reference("ONNX Runtime", functools.partial(_run_in_onnxruntime, original, inputs), origins, trim)
     description = "the simulator's run of the unconverted model, since ONNX Runtime lacks its custom ops"
     return Reference(description, functools.partial(_run_imported, lowered, inputs), origins, trim)
+
+
+def torch_reference(call: Any, inputs: Arrays) -> Reference:
+    from ipu.compiler.importer.pytorch.checking import eager_outputs
+
+    outputs = eager_outputs(call, inputs)
+    return Reference(f"{call.name}, run by torch", lambda names: {name: outputs[name] for name in names}, {})
 
 
 def _run_imported(lowered: Lowered, inputs: Arrays, names: Sequence[str]) -> Arrays:

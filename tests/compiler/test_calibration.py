@@ -129,9 +129,9 @@ def test_each_entry_point_takes_the_samples_that_have_its_inputs():
         half(graph, calibration=[{"x": X}])
 
 
-def test_a_model_that_draws_random_numbers_gets_ranges_only():
-    with pytest.warns(UserWarning, match="only ranges were measured"):
-        half(parse("g (float[1,4] x) => (y) { n = RandomNormalLike(x)  y = Add(x, n) }"), calibration=[{"x": X}])
+def test_both_runs_of_a_random_model_draw_the_same_numbers():
+    model = parse("g (float[1,4] x) => (y) { n = RandomNormalLike(x)  y = Add(x, n) }")
+    assert not any("calibration" in reason for reason in half(model, calibration=[{"x": X}]).plan.float32.values())
 
 
 @pytest.mark.parametrize(

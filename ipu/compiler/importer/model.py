@@ -130,7 +130,7 @@ def finished(
     updates: Sequence[bF.Tensor],
     tensors: Mapping[str, tuple[bF.Tensor, SourceNode]] | None = None,
 ) -> Lowered:
-    """The import, with its "default" subgraph. `updates` are assignments, which happen whenever an output is computed."""
+    """The import, with its "default" subgraph. `updates` are made whenever an output is computed."""
     built.module.graph.effects = [x.ir for x in updates]
     live = _tidy(built.module, fetches, feeds, ledger)
     graph = bF.Graph(built.module)  # which knows the new names

@@ -48,8 +48,6 @@ def calibrate(module: Module, named: Mapping[Node, str], target: Target) -> dict
 def _meet_tolerance(trials: Trials, kept: dict[Node, str], tolerance: float) -> str:
     """Add to `kept`. Returns what the user should know."""
     nodes = list(trials.graph.walk())
-    for node in (node for node in nodes if record_of(node).random and not record_of(node).in_training):
-        return f"{node} draws random numbers, so only ranges were measured, and no errors."
     for index, arrays in enumerate(trials.expected):
         for value in (value for value, array in zip(trials.results, arrays) if np.isnan(array).any()):
             raise DataError(

@@ -152,5 +152,10 @@ def running_norm(
 
 @aten("ipu::nms")
 def nms(inputs: Sequence[Tensor], threshold: float, count: int, sigma: float, least: float | None) -> list[Tensor]:
-    attributes = {"threshold": threshold, "numDetections": count, "sigma": sigma, "scoreThreshold": least}
+    attributes: dict[str, Any] = {
+        "threshold": threshold,
+        "numDetections": count,
+        "sigma": sigma,
+        "scoreThreshold": least,
+    }
     return emit_many("Nms", inputs, 5, GRAPHCORE, **attributes)

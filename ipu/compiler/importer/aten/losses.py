@@ -17,7 +17,7 @@ _NEVER = -1e30  # a log probability. With -inf, the gradient would be NaN.
 def ctc_loss(
     scores: Tensor, targets: Tensor, steps: Any, lengths: Any, blank: int, reduction: int, zero_infinity: bool
 ) -> Tensor:
-    """Graves' forward algorithm, over each target with a blank around every label. `reduction` counts none, mean, sum."""
+    """Graves' forward algorithm, over each target with blanks around its labels. `reduction` is none, mean or sum."""
     scores = wide(scores if scores.ndim == 3 else scores[:, None])
     steps, lengths = (bF.cast(x, "int32").reshape([-1, 1]) for x in (steps, lengths))
     targets, batch = bF.cast(targets, "int32"), scores.shape[1]

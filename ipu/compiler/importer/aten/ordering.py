@@ -118,7 +118,7 @@ def compacted(mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
 
 
 def coordinates(places: Tensor, shape: tuple[int, ...]) -> list[Tensor]:
-    found = []
+    found: list[Tensor] = []
     for size in shape[:0:-1]:
         places, found = places // size, [places % size, *found]
     return [places, *found]

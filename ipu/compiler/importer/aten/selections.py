@@ -66,7 +66,7 @@ class Selections:
         for node in nodes:  # torch gives one symbol to selections that must be equally long
             for mask in (mask for mask in _masks(node) if not symbols(mask)):
                 for symbol in symbols(node.meta["val"]) - symbols([x.meta["val"] for x in node.all_input_nodes]):
-                    self.sizes[symbol] = min(self.sizes.get(symbol, math.inf), mask.numel())
+                    self.sizes[symbol] = min(self.sizes.get(symbol, mask.numel()), mask.numel())
 
     def size(self, size: Any) -> int:
         value = size.node.expr.xreplace(self.sizes) if isinstance(size, torch.SymInt) else size

@@ -224,7 +224,7 @@ def _fitted(result: Tensor | None, out: Info) -> Any:
 
 def _compact(array: np.ndarray) -> np.ndarray:
     """As a broadcast of one element, if all are the same."""
-    first = array.flat[0] if array.size else None
+    first: Any = array.flat[0] if array.size else None
     same = (
         array.size > 1
         and array.flat[-1] == first

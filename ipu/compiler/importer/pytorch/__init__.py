@@ -21,11 +21,11 @@ def import_torch(
 ) -> bF.Graph:
     """Lower a torch module for inputs shaped like `example_inputs`.
 
-    `module` may also be an ExportedProgram, a .pt2 file or "file.py:factory", which can bring their own example.
-    Example inputs are a tensor, a tuple of `forward`'s arguments or a dict of its keyword arguments. Inputs are named after
+    Those are a tensor, a tuple of `forward`'s arguments or a dict of its keyword arguments. Inputs are named after
     `forward`'s parameters. Outputs are "output" for one tensor, "output_0", "output_1"... for a tuple, and the
     keys of a dict; a key that is also an input's name gets "output_" before it. Variables have the names of the
     module's `state_dict`. A module on the meta device gives a graph that can be planned, but not saved or run.
+    An ExportedProgram, a .pt2 file or "file.py:factory" may stand for the module, and bring its own example.
 
     The graph computes as in evaluation mode. A Session that trains it follows the mode that the module has now.
 

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
+from ipu.compiler.differences import MASK_FILL
 from ipu.compiler.importer.aten.tensors import array_from
 from ipu.compiler.importer.pytorch.borrowing import storage_of, tensors_in
 from ipu.compiler.importer.pytorch.watching import Run, Tracker, current_line
 
 _SAMPLED = 16  # elements that rule out most candidates
-_MASK_FILL = 1e30  # values this large stand for infinity, and say nothing of a tensor's scale
 _RANKING = ("topk", "sort", "kthvalue", "median", "nanmedian", "mode")  # torch does not say which of equals wins
 
 
@@ -35,7 +35,7 @@ def allowance(expected: np.ndarray, share: float) -> Any:
     if expected.dtype.kind != "f":
         return 0
     sizes = np.abs(expected.astype(np.float32))
-    sizes = np.where(sizes < _MASK_FILL, sizes, 0)
+    sizes = np.where(sizes < MASK_FILL, sizes, 0)
     return share * (sizes + sizes.max(initial=0) / 10) + 1e-30
 
 
@@ -48,7 +48,7 @@ def agree(expected: np.ndarray, found: np.ndarray, allowed: Any) -> np.ndarray:
             (a == b)
             | (np.abs(a - b) <= allowed)
             | ((a != a) & (b != b))
-            | (np.minimum(a * np.sign(a), b * np.sign(a)) >= _MASK_FILL)
+            | (np.minimum(a * np.sign(a), b * np.sign(a)) >= MASK_FILL)
         )
 
 
@@ -65,14 +65,14 @@ class Follower(Tracker):
 
     def compute(self, op: Any, args: Any, kwargs: Any, varies: bool) -> Any:
         given = tensors_in((args, kwargs))
-        before = tree_map(_copied, (args, kwargs)) if varies and op._schema.is_mutable else (args, kwargs)
+        before, named = tree_map(_copied, (args, kwargs)) if varies and op._schema.is_mutable else (args, kwargs)
         result = op(*args, **kwargs)
         inherited = next((self._blamed[key] for key in map(storage_of, given) if key in self._blamed), None)
         for index, x in enumerate(tensors_in(result)):
             if op.is_view or not x.numel() or x.is_complex():
                 continue
             is_whole = x.numel() * x.element_size() == x.untyped_storage().nbytes()
-            if not varies or self._adopt(x, functools.partial(_spread, op, *before, index)):
+            if not varies or self._adopt(x, functools.partial(_spread, op, before, named, index)):
                 self._blamed.pop(storage_of(x), None) if is_whole else None
             else:
                 name = op.overloadpacket.__name__

@@ -48,6 +48,7 @@ class Loan(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.saved: dict[int, tuple[Any, Any]] = {}
+        self.written: set[int] = set()
         self._made: set[int] = set()
 
     def save(self, tensor: Any) -> None:
@@ -62,6 +63,7 @@ class Loan(TorchDispatchMode):  # type: ignore[misc]
         for tensor in written_by(op, args, kwargs or {}):
             if storage_of(tensor) not in self._made:
                 self.save(tensor)
+                self.written.add(storage_of(tensor))
         result = op(*args, **(kwargs or {}))
         self._made.update({*map(storage_of, tensors_in(result))} - {*map(storage_of, tensors_in((args, kwargs)))})
         return result

@@ -10,6 +10,7 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 import torch
 
+from ipu.compiler.importer.aten.tensors import array_from
 from ipu.compiler.importer.inputs import constant_array
 from ipu.compiler.importer.pytorch.borrowing import held_tensors
 from ipu.compiler.importer.pytorch.sources import Arguments, open_source
@@ -29,7 +30,7 @@ class Call:
     def __init__(
         self, source: Any, example_inputs: Any, constants: Mapping[str, Any], others: Mapping[str, Any]
     ) -> None:
-        """`others` are arrays or shapes, by input. They change the example that came with the source, or else are it."""
+        """`others` are arrays or shapes, by input. They change the source's own example, or else are it."""
         module, self.name, own = open_source(source)
         if example_inputs is None and own is None and not others:
             raise CompileError(
@@ -69,6 +70,9 @@ class Call:
         """Clones, so that one tensor given twice is two inputs and the module cannot change the caller's."""
         return [x.clone() for x in self.inputs.values()]
 
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: array_from(x) for name, x in self.inputs.items()}
+
     def __call__(self, tensors: Sequence[Any]) -> dict[str, Any]:
         given = {**dict(zip(self.inputs, tensors)), **self._fixed}
         args, kwargs = _refill((self._arguments.args, self._arguments.kwargs), map(given.__getitem__, self._order))
@@ -104,7 +108,7 @@ class Call:
 
 
 def _like(example: Any, other: Any, name: str = "") -> Any:
-    """An array, which takes the dtype of the example of a `name`d input; or a shape, which the example's values fill."""
+    """An array, in the example's dtype if the input has a `name`; or a shape, which the example's values fill."""
     if not isinstance(other, np.ndarray):
         values = _on_cpu(example).flatten()
         return values.repeat(-(-math.prod(other) // max(len(values), 1)))[: math.prod(other)].reshape(tuple(other))

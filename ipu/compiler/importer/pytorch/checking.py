@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterable, Iterator, Sequence
+import os
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 
 from ipu import builder as bF
-from ipu.compiler.importer.aten.tensors import array_from
+from ipu.compiler.importer.aten.tensors import array_from, widened
 from ipu.compiler.importer.problems import Problem
 from ipu.compiler.importer.pytorch import samples
 from ipu.compiler.importer.pytorch.blame import Culprit, Follower, agree, allowance
+from ipu.compiler.importer.pytorch.borrowing import held_tensors
+from ipu.compiler.importer.pytorch.calling import Call
 from ipu.compiler.importer.pytorch.samples import Batch
 from ipu.compiler.importer.pytorch.watching import Eager, Run, same_outputs
 from ipu.engine import Probe
 from ipu.engine.probe import portions
-from ipu.errors import Error
+from ipu.errors import CompileError, Error
 from ipu.ir.record import record_of
 
 _SHARES = {torch.bfloat16: 1e-1, torch.float16: 2e-2, torch.float32: 1e-3}  # by the least precise type in the run
 _UNREMARKABLE = 30  # times the share. A difference from rounding alone is mentioned only above this.
-REPORT = "Write it with other ops. `check=False` or --no-check imports it as it is."
+_REMEDY = "Write it with other ops. `check=False` or --no-check imports it as it is."
 
 
 class Inconclusive(Exception):
@@ -41,6 +44,10 @@ class Comparison:
         self.runs: list[Run] = []  # those that agreed
         if eager.call.meta:
             raise Inconclusive("its weights have no values")
+        if 3 * sum(x.info.nbytes for x in graph.module.variables) > os.sysconf("SC_PAGE_SIZE") * os.sysconf(
+            "SC_PHYS_PAGES"
+        ):
+            raise Inconclusive("its weights take over a third of this machine's memory")
         if any(record_of(node).random for node in graph.module.graph.walk()):
             raise Inconclusive("it draws random numbers")
 
@@ -106,7 +113,7 @@ class Comparison:
         reason = (
             f"on {which}, the import differs from torch from here on. {_difference(wrong, run, found, self._share)}"
         )
-        remedy = "An IPU's integers have 32 bits. Keep the values below 2**31." if culprit.is_too_large else REPORT
+        remedy = "An IPU's integers have 32 bits. Keep the values below 2**31." if culprit.is_too_large else _REMEDY
         return Problem(culprit.op, reason, remedy, (culprit.line,) if culprit.line else ())
 
     def _wrong(self, run: Run, found: dict[str, np.ndarray], share: float) -> str | None:
@@ -130,6 +137,21 @@ class Comparison:
         run = self._eager.runs(batches, last=follower)[-1]
         wrong = self._wrong(run, found, self._share)
         return None if wrong is None else blamed.get(run.storages.get(wrong), Culprit("Output", "", False, False))
+
+
+def eager_outputs(call: Call, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """In evaluation mode, and with float32 for bfloat16, as the import computes."""
+    if call.meta:
+        raise CompileError(f"{call.name} has weights on the meta device, so it cannot be run. Load its weights.")
+    eager = Eager(call, training=False)
+    with eager.borrowed():
+        for _, tensor in held_tensors(call.module):
+            tensor.data = widened(tensor.data)
+        try:
+            (run,) = eager.runs([[torch.tensor(inputs[name], device=x.device) for name, x in call.inputs.items()]])
+        except Exception as error:  # the module is the user's code, and may raise anything
+            raise CompileError(f"{call.name} fails on this input: {error}\nGive real input with --input.") from error
+    return {name: array_from(x) for name, x in run.outputs.items()}
 
 
 def _undefined(run: Run) -> set[str]:

@@ -53,11 +53,13 @@ def _differing(eager: Eager, graph: bF.Graph) -> list[str]:
     expected = [np.zeros(x.shape, "f") if dx is None else array_from(dx) for x, dx in zip(trained.values(), found)]
     with graph.copy() as twin:
         fetches = graph.subgraphs["default"][0]
-        total = sum(
-            bF.sum(bF.Tensor(fetches[name].name).cast("float32") * seed.numpy()) for name, seed in seeds.items()
+        total = bF.sum(
+            bF.stack(
+                [bF.sum(bF.Tensor(fetches[name].name).cast("float32") * seed.numpy()) for name, seed in seeds.items()]
+            )
         )
         gradients = [x.ir for x in bF.gradients(total, [bF.Tensor(name) for name in trained])]
-    ours = Probe(twin.module.graph, gradients)({name: array_from(x) for name, x in call.inputs.items()})
+    ours = Probe(twin.module.graph, gradients)(call.arrays())
     floor = 1e-4 * max(np.abs(dx).max() for dx in expected)
     return [
         name

@@ -61,10 +61,8 @@ def _made(spec: str) -> Opened:
         found.loader.exec_module(script)
     if not hasattr(script, name):
         own = [key for key, x in vars(script).items() if getattr(x, "__module__", "") == found.name and callable(x)]
-        raise DataError(
-            f"{f'{file} has no {name!r}' if name else f'{file} needs a name after it'}. Name the function that makes the "
-            f"module, as in {file}:{own[-1] if own else 'make'}."
-        )
+        problem = f"has no {name!r}" if name else "needs a name after it"
+        raise DataError(f"{file} {problem}. Name the function that makes the module: {file}:{['make', *own][-1]}.")
     with _running(path, f"{spec} failed"):
         made = getattr(script, name)
         made = made if isinstance(made, (torch.nn.Module, tuple)) else made()
@@ -111,7 +109,7 @@ def _load_program(path: Path) -> Any:
         if "Weights only load failed" in cause:
             cause = "it holds a pickled object that is not a tensor, and loading that could run code"
         raise DataError(
-            f"{path} cannot be loaded: {cause}. Export it again with plain tensors and this torch, {torch.__version__}, "
+            f"{path} cannot be loaded: {cause}. Export it again with plain tensors and torch {torch.__version__}, "
             "or give the module itself as file.py:factory."
         ) from None
     finally:

@@ -150,8 +150,9 @@ class Eager:
 
     def _run(self, loan: Any, batch: Sequence[Any], answers: Mapping[Site, bool], tracker: Any) -> Run:
         module, run, tensors = self.call.module, Run(), [x.clone() for x in batch]
-        before, written = dict(held_tensors(module)), set(loan.saved)
-        versions = {name: x._version for name, x in before.items() if not x.is_inference()}
+        before = dict(held_tensors(module))
+        storages = {name: storage_of(x) for name, x in before.items() if x.layout == torch.strided}
+        loan.written.clear()
         following = tracker(run, [*tensors, *(before[name] for name in self.state & before.keys())])
         with torch.no_grad(), loan, following, _Reader(following, answers):
             outputs = self.call(tensors)
@@ -159,14 +160,10 @@ class Eager:
         run.storages = {name: storage_of(x) for name, x in outputs.items() if x.layout == torch.strided}
         parameters = dict(module.named_parameters())
         for name, x in (*parameters.items(), *module.named_buffers()):
-            if x.layout != torch.strided:
-                continue
-            is_new = x is not before.get(name) or x._version != versions.get(name, 0) if not x.is_inference() else False
-            is_written = storage_of(x) in loan.saved.keys() - written or (
-                name not in parameters and loan.has_changed(x)
-            )
-            if name in before and (is_new or is_written):
-                run.changed.add(name)
+            if name in before and x.layout == torch.strided:
+                is_kept = storage_of(x) == storages.get(name)
+                if not is_kept or storage_of(x) in loan.written or (name not in parameters and loan.has_changed(x)):
+                    run.changed.add(name)
         return run
 
 
