@@ -13,7 +13,7 @@ from ipu.compiler.importer.aten.registry import aten, wide
 _NEVER = -1e30  # a log probability. With -inf, the gradient would be NaN.
 
 
-@aten("ctc_loss")
+@aten("ipu::ctc_loss")
 def ctc_loss(
     scores: Tensor, targets: Tensor, steps: Any, lengths: Any, blank: int, reduction: int, zero_infinity: bool
 ) -> Tensor:

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from ipu.compiler.importer.problems import Refusal
-from ipu.ir.dtypes import device_dtype
+from ipu.compiler.importer.values import Known
+from ipu.ir.dtypes import Info, device_dtype
+from ipu.ir.weights import Absent
 
 
 def widened(value: Any) -> Any:
@@ -37,6 +39,17 @@ def array_from(tensor: Any) -> np.ndarray:
     distinct = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
     array = widened(distinct).cpu().numpy().copy()
     return array if array.shape == tensor.shape else np.broadcast_to(array, tensor.shape)
+
+
+def known(tensor: Any) -> Known:
+    """As a constant, which is the broadcast of one element if all are the same."""
+    if tensor.is_meta:
+        return Known(Absent(Info(tuple(tensor.shape), dtype_of(tensor.dtype)), "a buffer on the meta device"))
+    array = array_from(tensor)
+    if array.size < 2 or array.flat[0] != array.flat[-1]:
+        return Known(array)
+    bits = array.view(f"u{array.itemsize}")
+    return Known(np.broadcast_to(array.flat[0], array.shape) if (bits == bits.flat[0]).all() else array)
 
 
 def same_values(a: Any, b: Any) -> bool:

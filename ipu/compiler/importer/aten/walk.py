@@ -18,7 +18,7 @@ from ipu.compiler.importer.aten import scalars, selections
 from ipu.compiler.importer.aten.indexing import is_mask
 from ipu.compiler.importer.aten.origins import line_of, op_name, scope_of
 from ipu.compiler.importer.aten.registry import Rule, as_type, rule_for
-from ipu.compiler.importer.aten.tensors import array_from, dtype_of, widened
+from ipu.compiler.importer.aten.tensors import dtype_of, known, widened
 from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.scope import Incomplete, Ledger
 from ipu.compiler.importer.values import Known, Missing, check_size
@@ -70,13 +70,13 @@ class Walk:
         if not isinstance(value, torch.Tensor):
             return value
         if value not in self._known:
-            self._known[value] = Known(_compact(array_from(value)))
+            self._known[value] = known(value)
         return self._known[value].tensor()
 
     def result(self, node: Any, value: Any) -> Tensor | Known:
         if self.selections.padded(node.meta["val"]):
             raise selections.refusal()
-        return Known(_compact(array_from(value))) if isinstance(value, torch.Tensor) else value
+        return known(value) if isinstance(value, torch.Tensor) else value
 
     def _value(self, node: Any, args: Any, kwargs: Any) -> Any:
         op, declared, given = node.target, node.meta.get("val"), []  # type: ignore[var-annotated]
@@ -124,6 +124,9 @@ class Walk:
         if self.selections.padded(declared) and op._schema.name not in (*_SHAPE_ONLY, "aten::full", "aten::empty"):
             raise selections.refusal()
         args, kwargs = tree_map_only((torch.Tensor, torch.dtype), widened, (args, kwargs))
+        if any(getattr(x, "is_meta", False) for x in tree_leaves((args, kwargs))):  # it has no values either
+            args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+            kwargs = {name: value for name, value in kwargs.items() if name != "device"}
         try:
             result = op(*args, **kwargs)
         except RuntimeError as error:
@@ -220,15 +223,3 @@ def _fitted(result: Tensor | None, out: Info) -> Any:
     if not out.size:
         return torch.from_numpy(np.zeros(*out))
     return None if result is None else as_type(result, out.dtype).reshape(out.shape)
-
-
-def _compact(array: np.ndarray) -> np.ndarray:
-    """As a broadcast of one element, if all are the same."""
-    first: Any = array.flat[0] if array.size else None
-    same = (
-        array.size > 1
-        and array.flat[-1] == first
-        and (array == first).all()
-        and not np.signbit(array[array == 0]).any()
-    )
-    return np.broadcast_to(first, array.shape) if same else array

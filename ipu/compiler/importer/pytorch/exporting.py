@@ -21,12 +21,12 @@ from ipu.compiler.importer.aten.walk import Walk
 from ipu.compiler.importer.model import Lowered, finished, output_tensor
 from ipu.compiler.importer.pytorch.calling import Call
 from ipu.compiler.importer.pytorch.parameters import Copies, Variables
+from ipu.compiler.importer.pytorch.substitutes import substitute
 from ipu.compiler.importer.pytorch.watching import READS, TESTS, Eager, Run, Site, current_line, in_function
 from ipu.compiler.importer.scope import Ledger
 from ipu.compiler.importer.values import Known, Missing
 from ipu.ir.names import PREFIX
 
-OLDEST = "2.6"  # the first whose graphs keep whole ops, such as a layer norm
 _KEPT = ("aten::nonzero", "aten::empty", "aten::empty_like", "aten::sym_size", "aten::arange", "aten::linspace")
 _KEPT += ("aten::eye", "aten::empty_strided", "aten::logspace")  # type: ignore[assignment]
 
@@ -73,7 +73,7 @@ class Stand(TorchFunctionMode):  # type: ignore[misc]
         if name == "unbind" and id(args[0]) in self._masks:  # a loop over the experts that got a token
             self.is_dense = True
             return tuple(map(torch.tensor, itertools.product(*map(range, self._masks[id(args[0])][1]))))
-        result = function(*args, **kwargs)
+        result = substitute(function, args)(*args, **kwargs)
         if self._insists and name in ("nonzero", "where", "__getitem__") and symbols(result) - symbols(args):
             self._masks[id(result)] = (result, args[0].shape)
             for size in (result[0] if isinstance(result, tuple) else result).shape:
@@ -150,4 +150,4 @@ def _held(target: str, constants: Mapping[str, Any], variables: Variables) -> An
     name = target[len(PREFIX) :]
     if name not in variables:
         return constants[target]
-    return variables.read(name) if variables.is_variable(name) else variables.tensor(name).detach()
+    return variables.read(name) if variables.is_variable(name) else variables.constant(name)

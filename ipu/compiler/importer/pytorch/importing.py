@@ -14,13 +14,15 @@ import torch
 from ipu import builder as bF
 from ipu.compiler.importer.aten.origins import users_line
 from ipu.compiler.importer.model import Lowered
-from ipu.compiler.importer.pytorch import branches, exporting, gradients, tracing
+from ipu.compiler.importer.pytorch import branches, gradients, tracing
 from ipu.compiler.importer.pytorch.calling import Call
 from ipu.compiler.importer.pytorch.checking import Comparison, Inconclusive
 from ipu.compiler.importer.pytorch.parameters import Copies
 from ipu.compiler.importer.pytorch.watching import Eager, Run, Site
 from ipu.compiler.importer.scope import TooLarge
 from ipu.errors import CompileError
+
+_OLDEST_EXPORT = "2.6"  # the first torch whose exported graphs keep whole ops, such as a layer norm
 
 
 class Attempt(NamedTuple):
@@ -106,14 +108,16 @@ def _lower(eager: Eager, run: Run, copies: Copies, check: bool, doubts: list[str
 
 def _routes(eager: Eager, run: Run, copies: Copies) -> Iterator[Callable[[], Attempt]]:
     def exported(insists: bool) -> Attempt:
-        lowered, stand = exporting.export(eager, run, copies, insists=insists)
+        from ipu.compiler.importer.pytorch.exporting import export
+
+        lowered, stand = export(eager, run, copies, insists=insists)
         return Attempt(lowered, stand.baked, insists)
 
     scripted = any(isinstance(part, torch.jit.ScriptModule) for part in eager.call.module.modules())
     is_for_tracing = scripted or any(hasattr(function, "symbolic") for function in run.functions)
     if is_for_tracing:
         yield lambda: Attempt(*tracing.trace(eager, run, copies, dynamo=False))
-    if torch.__version__ >= exporting.OLDEST:
+    if torch.__version__ >= _OLDEST_EXPORT:
         yield lambda: exported(False)
         if run.selects or any(read.varies for reads in run.reads.values() for read in reads):
             yield lambda: exported(True)

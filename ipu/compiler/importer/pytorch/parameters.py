@@ -69,24 +69,22 @@ class Variables:
             [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
         )
         self._changed = {id(x) for name, x in self._tensors.items() if name in changed}
-        self._saved = {id(x) for x in module.state_dict(keep_vars=True).values()}
+        self._saved = {id(x) for x in (*module.parameters(), *module.state_dict(keep_vars=True).values())}
         self._made: dict[int, bF.Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def tensor(self, name: str) -> Any:
-        return self._tensors[name]
+    def constant(self, name: str) -> Any:
+        """A torch tensor, on the meta device if it has no values."""
+        x, meta = self._tensors[name].detach(), self._call.meta
+        return x.to("meta") if meta and meta.origin(x) else x
 
     def is_variable(self, name: str) -> bool:
         """Any other is a constant: an integer, or a buffer that `state_dict` leaves out."""
-        x, meta = self._tensors[name], self._call.meta
-        is_weight = x.is_floating_point() and (id(x) in self._saved or isinstance(x, torch.nn.Parameter))
-        return (
-            x.numel() > 0
-            and x.layout == torch.strided
-            and bool(is_weight or id(x) in self._changed or (meta and meta.origin(x)))
-        )
+        x = self._tensors[name]
+        is_weight = x.is_floating_point() and id(x) in self._saved
+        return x.numel() > 0 and x.layout == torch.strided and (is_weight or id(x) in self._changed)
 
     def variable(self, name: str) -> bF.Tensor:
         x = self._tensors[name]

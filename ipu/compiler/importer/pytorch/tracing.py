@@ -23,14 +23,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from ipu.compiler.importer.aten.origins import users_line
-from ipu.compiler.importer.aten.tensors import array_from, dtype_of
+from ipu.compiler.importer.aten.tensors import dtype_of, known
 from ipu.compiler.importer.model import Lowered, Outside, lower
 from ipu.compiler.importer.pytorch import TORCHSCRIPT_OPSET, mend_exporter
 from ipu.compiler.importer.pytorch.calling import Call
 from ipu.compiler.importer.pytorch.parameters import Copies, Variables
-from ipu.compiler.importer.pytorch.watching import Eager, Run, Site, in_function
+from ipu.compiler.importer.pytorch.watching import READS, Eager, Run, Site, in_function
 from ipu.compiler.importer.reading import Original, all_nodes, all_tensors
-from ipu.compiler.importer.values import Known
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import GRAPHCORE
 from ipu.ir.names import PREFIX
@@ -64,14 +63,14 @@ def trace(eager: Eager, run: Run, copies: Copies, *, dynamo: bool) -> tuple[Lowe
 
         def read(name: str) -> Any:
             name = name[len(PREFIX) :]
-            return (
-                variables.read(name) if variables.is_variable(name) else Known(array_from(variables.tensor(name)), name)
-            )
+            return variables.read(name) if variables.is_variable(name) else known(variables.constant(name))
 
         writes = {name + _NEW: functools.partial(variables.write, name) for name in sorted(run.changed)}
         outside = Outside({name: functools.partial(read, name) for name in held}, writes, eager.training)
         lowered = lower(Original(model, call.name), outside=outside)
-    return lowered, {site for site, reads in run.reads.items() if site.line in warned and any(x.varies for x in reads)}
+    baked = {site for site, reads in run.reads.items() if site.line in warned and any(x.varies for x in reads)}
+    explained = {site.line for site in baked if site.how in READS}
+    return lowered, {site for site in baked if site.how in READS or site.line not in explained}
 
 
 def _in_child(function: Callable[[], Any]) -> Any:

@@ -96,6 +96,8 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         result = self.compute(op, args, kwargs, varies)
         results = {*map(storage_of, tensors_in(result)), *map(storage_of, written_by(op, args, kwargs))}
         (self._varying.update if varies else self._varying.difference_update)(results)
+        if varies and name == "_local_scalar_dense":  # also where torch takes a tensor for a number
+            self.run.reads.setdefault(Site(current_line(), name), []).append(Read(result, True))
         self.run.dtypes.update(x.dtype for x in tensors_in(result))
         masks = [x for x in tensors_in(args[1]) if x.dtype == torch.bool] if name == "index" else []
         self.run.selects |= self.varies(args if name == "nonzero" else masks)

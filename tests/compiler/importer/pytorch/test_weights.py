@@ -11,7 +11,8 @@ from torch import nn
 
 import ipu
 from ipu.compiler.check import check
-from ipu.compiler.importer import import_torch, torch_weights
+from ipu.compiler.importer import import_torch
+from ipu.compiler.importer.pytorch import parameters
 from support.onnx_models import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -174,7 +175,7 @@ def test_an_old_torch_is_told_that_meta_needs_a_newer_one(monkeypatch):
 
 @pytest.mark.parametrize("name", ["tied", "mixed", "convolutions", "only_dynamo_exports_it"])
 def test_a_large_module_is_saved_and_run_as_it_was_when_compiled(name, monkeypatch, tmp_path):
-    monkeypatch.setattr(torch_weights, "LARGE_BYTES", 0)
+    monkeypatch.setattr(parameters, "LARGE_BYTES", 0)
     make, x = MODULES.get(name, (lambda: Spectrum(64, 32), torch.ones(2, 64)))
     module = trained(make)
     expected, bundle = module(x).detach().numpy(), ipu.compile(module, x)

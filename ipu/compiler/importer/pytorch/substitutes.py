@@ -1,0 +1,51 @@
+"""Forms that torch.export can follow, for functions of torch's that read their arguments' values to check them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable
+
+import torch
+from torch.nn import functional as F
+
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+@torch.library.custom_op("ipu::ctc_loss", mutates_args=())
+def _ctc_op(
+    scores: torch.Tensor,
+    targets: torch.Tensor,
+    steps: torch.Tensor,
+    lengths: torch.Tensor,
+    blank: int,
+    reduction: int,
+    zero_infinity: bool,
+) -> torch.Tensor:
+    return F.ctc_loss(scores, targets, steps, lengths, blank, _REDUCTIONS[reduction], zero_infinity)
+
+
+_ctc_op.register_fake(lambda scores, *given: scores.new_empty(() if given[4] else scores.shape[1:-1]))
+
+
+def _ctc_loss(scores: Any, targets: Any, *lengths: Any, blank: int, reduction: str, zero_infinity: bool) -> Any:
+    return _ctc_op(scores, targets, *map(torch.as_tensor, lengths), blank, _REDUCTIONS.index(reduction), zero_infinity)
+
+
+def _gaussian_loss(mean: Any, target: Any, variance: Any, *, full: bool, eps: float, reduction: str) -> Any:
+    variance = torch.as_tensor(variance, dtype=mean.dtype)
+    variance = variance[..., None] if variance.dim() == mean.dim() - 1 else variance
+    variance = variance.detach().clamp(min=eps) + (variance - variance.detach())  # the limit stops no gradient
+    loss = (variance.log() + (mean - target) ** 2 / variance + full * math.log(2 * math.pi)) / 2
+    return loss if reduction == "none" else getattr(loss, reduction)()
+
+
+def _narrow(x: Any, dim: int, start: Any, length: int) -> Any:
+    if not isinstance(start, torch.Tensor):
+        return torch.narrow(x, dim, start, length)
+    return x.index_select(dim, start % x.shape[dim] + torch.arange(length, device=x.device))
+
+
+def substitute(function: Any, args: Any) -> Callable[..., Any]:
+    if function in (torch.narrow, torch.Tensor.narrow) and len(args) == 4:
+        return _narrow
+    return {F.ctc_loss: _ctc_loss, F.gaussian_nll_loss: _gaussian_loss}.get(function, function)
