@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from typing import Any, ContextManager, Iterable
+from typing import Any, ContextManager, Iterable, Mapping
 
 import torch
 
@@ -33,8 +33,18 @@ def users_line(frames: Iterable[tuple[str, Any]]) -> str:
     return "{}:{}".format(*(found or layers)[-1]) if found or layers else ""
 
 
+def recorded_line(meta: Mapping[str, Any]) -> str:
+    return users_line(_FRAME.findall(meta.get("stack_trace") or ""))
+
+
+def record_line(meta: dict[str, Any], line: str) -> None:
+    """torch keeps only the frames of functions named `forward`."""
+    if line:
+        meta["stack_trace"] = 'File "{}", line {}, in forward'.format(*line.rsplit(":", 1))
+
+
 def line_of(node: Any) -> str:
-    return users_line(_FRAME.findall(node.meta.get("stack_trace") or "")) or node.name
+    return recorded_line(node.meta) or node.name
 
 
 def op_name(node: Any) -> str:

@@ -7,7 +7,7 @@ Ops that treat each row by itself run on all, and the op that puts the rows back
 from __future__ import annotations
 
 import math
-from typing import Any, Iterable
+from typing import Any, Sequence
 
 import numpy as np
 import torch
@@ -57,13 +57,22 @@ def _masks(node: Any) -> list[Any]:
     return [x for x in indices if x.dtype in (torch.bool, torch.uint8)]
 
 
+def _share_symbols(nodes: Sequence[Any]) -> None:
+    """Selections that torch requires to be equally long get one symbol."""
+    asserted = (node.args[0].meta["val"] for node in nodes if "_assert_scalar" in str(node.target))
+    for claim in (x.node for x in asserted if isinstance(x, torch.SymBool)):
+        if claim.expr.is_Equality and all(side.is_Symbol for side in claim.expr.args):
+            claim.shape_env._set_replacement(claim.expr.rhs, claim.expr.lhs, "asserted")
+
+
 class Selections:
     """The size that stands for each of torch's symbols, and how many rows are real."""
 
-    def __init__(self, nodes: Iterable[Any]) -> None:
+    def __init__(self, nodes: Sequence[Any]) -> None:
         self.sizes: dict[Any, int] = {}
         self.counts: dict[Any, Tensor] = {}
-        for node in nodes:  # torch gives one symbol to selections that must be equally long
+        _share_symbols(nodes)
+        for node in nodes:
             for mask in (mask for mask in _masks(node) if not symbols(mask)):
                 for symbol in symbols(node.meta["val"]) - symbols([x.meta["val"] for x in node.all_input_nodes]):
                     self.sizes[symbol] = min(self.sizes.get(symbol, mask.numel()), mask.numel())

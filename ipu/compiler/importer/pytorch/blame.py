@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_map
 
 from ipu.compiler.differences import MASK_FILL
 from ipu.compiler.importer.aten.tensors import array_from
-from ipu.compiler.importer.pytorch.borrowing import storage_of, tensors_in
-from ipu.compiler.importer.pytorch.watching import Run, Tracker, current_line
+from ipu.compiler.importer.pytorch.borrowing import storage_of, tensors_in, written_by
+from ipu.compiler.importer.pytorch.watching import Run, Tracker, current_line, name_of
 
 _SAMPLED = 16  # elements that rule out most candidates
 _RANKING = ("topk", "sort", "kthvalue", "median", "nanmedian", "mode")  # torch does not say which of equals wins
@@ -65,17 +65,17 @@ class Follower(Tracker):
 
     def compute(self, op: Any, args: Any, kwargs: Any, varies: bool) -> Any:
         given = tensors_in((args, kwargs))
-        before, named = tree_map(_copied, (args, kwargs)) if varies and op._schema.is_mutable else (args, kwargs)
+        before, named = tree_map(_copied, (args, kwargs)) if varies and written_by(op, args, kwargs) else (args, kwargs)
         result = op(*args, **kwargs)
         inherited = next((self._blamed[key] for key in map(storage_of, given) if key in self._blamed), None)
         for index, x in enumerate(tensors_in(result)):
-            if op.is_view or not x.numel() or x.is_complex():
+            if getattr(op, "is_view", False) or not x.numel() or x.is_complex():
                 continue
             is_whole = x.numel() * x.element_size() == x.untyped_storage().nbytes()
             if not varies or self._adopt(x, functools.partial(_spread, op, before, named, index)):
                 self._blamed.pop(storage_of(x), None) if is_whole else None
             else:
-                name = op.overloadpacket.__name__
+                name = name_of(op)
                 is_tie = name in _RANKING and not x.is_floating_point() and args[0].unique().numel() < args[0].numel()
                 is_too_large = x.dtype == torch.int64 and int(x.abs().max()) >= 2**31
                 self._blamed[storage_of(x)] = inherited or Culprit(name, current_line(), is_tie, is_too_large)

@@ -37,13 +37,15 @@ def storage_of(tensor: Any) -> int:
 
 
 def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
-    declared = op._schema.arguments if op._schema.is_mutable else ()
+    declared = op._schema.arguments if hasattr(op, "_schema") and op._schema.is_mutable else ()
     given = [args[n] if n < len(args) else kwargs.get(x.name) for n, x in enumerate(declared)]
     return tensors_in([value for value, x in zip(given, declared) if x.alias_info and x.alias_info.is_write])
 
 
 class Loan(TorchDispatchMode):  # type: ignore[misc]
     """While it is entered, it keeps a copy of each tensor from before that is about to be written to."""
+
+    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -16,6 +16,7 @@ class Branch(NamedTuple):
 
     answer: bool | None
     matters: bool  # the other answer gives other results, as opposed to the same or an exception
+    is_open: bool  # both answers give the example's results, by other ops
 
 
 def examine(eager: Eager, run: Run, sites: Iterable[Site]) -> dict[Site, Branch]:
@@ -33,7 +34,8 @@ def examine(eager: Eager, run: Run, sites: Iterable[Site]) -> dict[Site, Branch]
                 same[answer] = other.ops
             else:
                 differs |= not (run.selects and other.ops < run.ops)  # it skips an expert that has no tokens
-        branches[site] = Branch(max(same, key=same.__getitem__, default=None), differs)
+        is_open = len(same) == 2 and not run.selects
+        branches[site] = Branch(max(same, key=same.__getitem__, default=None), differs, is_open)
     return branches
 
 

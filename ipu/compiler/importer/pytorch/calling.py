@@ -35,10 +35,11 @@ class Call:
         if example_inputs is None and own is None and not others:
             raise CompileError(
                 f"A torch module needs example inputs: ipu.compile({self.name}(...), (x, ...)). A factory can return "
-                "(module, example inputs), and --shape will do for inputs that are float32."
+                "(module, example inputs), and --shape will do for inputs of floats."
             )
         if example_inputs is None and own is None:
-            example_inputs = {name: _like(torch.zeros((), device="cpu"), other) for name, other in others.items()}
+            zero = torch.zeros((), device="cpu", dtype=_float_type(module))
+            example_inputs = {name: _like(zero, other) for name, other in others.items()}
         self._arguments = _bind(module, own if example_inputs is None else example_inputs, constants)
         given = _leaves(_by_name(self._arguments), "")
         for name in others.keys() - given.keys():
@@ -114,7 +115,15 @@ def _like(example: Any, other: Any, name: str = "") -> Any:
         return values.repeat(-(-math.prod(other) // max(len(values), 1)))[: math.prod(other)].reshape(tuple(other))
     if name:
         return _fixed(name, other, torch.empty(other.shape, dtype=example.dtype, device="meta"), "input")
-    return torch.from_numpy(other.astype(np.float32 if other.dtype == np.float64 else other.dtype))
+    return (
+        torch.from_numpy(other.copy()).to(example.dtype)
+        if other.dtype.kind == "f"
+        else torch.tensor(other, device="cpu")
+    )
+
+
+def _float_type(module: Any) -> Any:
+    return next((x.dtype for x in module.parameters() if x.is_floating_point()), torch.float32)
 
 
 def _on_cpu(x: Any) -> Any:

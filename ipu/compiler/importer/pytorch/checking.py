@@ -114,6 +114,8 @@ class Comparison:
             f"on {which}, the import differs from torch from here on. {_difference(wrong, run, found, self._share)}"
         )
         remedy = "An IPU's integers have 32 bits. Keep the values below 2**31." if culprit.is_too_large else _REMEDY
+        if not self._has_state and not same_outputs(*self._eager.runs([batches[0]] * 2)):
+            remedy = "The module keeps state from call to call. Hold that in a tensor, with `register_buffer`."
         return Problem(culprit.op, reason, remedy, (culprit.line,) if culprit.line else ())
 
     def _wrong(self, run: Run, found: dict[str, np.ndarray], share: float) -> str | None:

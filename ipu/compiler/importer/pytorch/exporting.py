@@ -6,14 +6,16 @@ import collections
 import copy
 import functools
 import itertools
-from typing import Any, Container, Mapping
+from contextlib import contextmanager
+from typing import Any, Container, Iterator, Mapping
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ipu import builder as bF
-from ipu.compiler.importer.aten.origins import line_of
+from ipu.compiler.importer.aten.origins import line_of, record_line
 from ipu.compiler.importer.aten.registry import rule_for
 from ipu.compiler.importer.aten.selections import symbols
 from ipu.compiler.importer.aten.tensors import dtype_of
@@ -22,7 +24,16 @@ from ipu.compiler.importer.model import Lowered, finished, output_tensor
 from ipu.compiler.importer.pytorch.calling import Call
 from ipu.compiler.importer.pytorch.parameters import Copies, Variables
 from ipu.compiler.importer.pytorch.substitutes import substitute
-from ipu.compiler.importer.pytorch.watching import READS, TESTS, Eager, Run, Site, current_line, in_function
+from ipu.compiler.importer.pytorch.watching import (
+    READS,
+    TESTS,
+    Eager,
+    Run,
+    Site,
+    current_line,
+    current_origin,
+    in_function,
+)
 from ipu.compiler.importer.scope import Ledger
 from ipu.compiler.importer.values import Known, Missing
 from ipu.ir.names import PREFIX
@@ -73,13 +84,28 @@ class Stand(TorchFunctionMode):  # type: ignore[misc]
         if name == "unbind" and id(args[0]) in self._masks:  # a loop over the experts that got a token
             self.is_dense = True
             return tuple(map(torch.tensor, itertools.product(*map(range, self._masks[id(args[0])][1]))))
-        result = substitute(function, args)(*args, **kwargs)
+        with _noting_origins():
+            result = substitute(function, args)(*args, **kwargs)
         if self._insists and name in ("nonzero", "where", "__getitem__") and symbols(result) - symbols(args):
             self._masks[id(result)] = (result, args[0].shape)
             for size in (result[0] if isinstance(result, tuple) else result).shape:
                 if isinstance(size, torch.SymInt):
                     torch._check(size >= 1)
         return result
+
+
+@contextmanager
+def _noting_origins() -> Iterator[None]:
+    """Give the nodes that are traced meanwhile the user's line, and the scopes that an exported program had."""
+    mode = get_proxy_mode()
+    count = len(mode.tracer.graph.nodes) if mode else 0
+    yield
+    if mode and (added := len(mode.tracer.graph.nodes) - count):
+        line, modules = current_line(), current_origin().get("nn_module_stack") or {}
+        for node in itertools.islice(reversed(mode.tracer.graph.nodes), added):
+            record_line(node.meta, line)
+            inner = {key: (PREFIX + path, kind) for key, (path, kind) in modules.items() if path}
+            node.meta["nn_module_stack"] = {**node.meta.get("nn_module_stack", {}), **inner}
 
 
 def _without_gradients(name: str, args: Any, kwargs: Any) -> Any:

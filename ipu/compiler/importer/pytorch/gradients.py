@@ -12,7 +12,7 @@ from ipu.compiler.importer.aten.tensors import array_from
 from ipu.compiler.importer.pytorch.blame import agree
 from ipu.compiler.importer.pytorch.watching import Eager, Run
 from ipu.engine import Probe
-from ipu.errors import CompileError
+from ipu.errors import CompileError, Error
 
 
 def own_gradients(eager: Eager, run: Run) -> list[str]:
@@ -32,7 +32,7 @@ def refusal(eager: Eager, run: Run, graph: bF.Graph) -> CompileError | None:
     places = own_gradients(eager, run)
     if not places or eager.call.meta:
         return None
-    with suppress(Exception):  # either side may have no gradient to compare, and says so itself in training
+    with suppress(Error):  # an op without a gradient, which a Session names itself
         for name in _differing(eager, graph):
             return CompileError(
                 f"{eager.call.name} cannot be trained as in torch: the gradient of {name!r} differs, since an import "

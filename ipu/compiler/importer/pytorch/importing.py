@@ -59,11 +59,21 @@ def _for_training(call: Call, in_evaluation: Run, copies: Copies, check: bool) -
         return None
     eager = Eager(call, training=True)
     try:
-        return _lower(eager, _first_run(eager), copies, check, []).require()
+        run = _first_run(eager)
+        return _written_parameter(call, run) or _lower(eager, run, copies, check, []).require()
     except CompileError as error:
         return CompileError(
             f"In training mode, {error}\nTo train it as it runs in evaluation mode, call its eval() first."
         )
+
+
+def _written_parameter(call: Call, run: Run) -> CompileError | None:
+    for name in (name for name, x in call.module.named_parameters() if x.requires_grad and name in run.changed):
+        return CompileError(
+            f"{call.name} cannot be trained as in torch: its forward() writes to the parameter {name!r}, which the "
+            "optimizer writes too. Compute the changed value without storing it, or freeze the parameter."
+        )
+    return None
 
 
 def _first_run(eager: Eager) -> Run:
@@ -100,8 +110,11 @@ def _lower(eager: Eager, run: Run, copies: Copies, check: bool, doubts: list[str
     )
     if suspects:
         problem = branches.problem(suspects, f". So {problem.reason}" if problem else "")
-    elif unexplained := sorted(site.line for site in baked - tests.keys()):
-        doubts.append(f"Python reads a tensor's value at {', '.join(unexplained)}, and the graph keeps the example's")
+    elif unproven := sorted({site.line for site in baked if site not in tests or tests[site].is_open}):
+        doubts.append(
+            f"Python reads a tensor's value at {', '.join(unproven)}, and the graph keeps one outcome, which was "
+            "right for each input that was tried"
+        )
     lowered.problems += [problem] if problem else []
     return lowered
 
@@ -144,9 +157,11 @@ def _first_success(eager: Eager, run: Run, copies: Copies) -> Attempt:
     if refused:
         return refused[0]
     cause = " ".join(str(errors[0]).strip().split("\n\n")[0].split())[:500]
+    lines = sorted({site.line for site, reads in run.reads.items() if any(read.varies for read in reads)})
+    reads = f" Python reads a tensor's value at {', '.join(lines)}: use torch.where for a branch." * bool(lines)
     raise CompileError(
         f"{eager.call.name} could not be exported by torch{_place(errors[0])}: {cause}\n"
-        "Write that part with torch's ops on tensors of fixed shapes, or move it out of the module to the host."
+        f"Write that part with torch's ops on tensors of fixed shapes, or move it out of the module to the host.{reads}"
     ) from errors[0]
 
 

@@ -40,11 +40,11 @@ class WithoutValues(TorchDispatchMode):
                 new = torch.nn.Parameter(new, tensor.requires_grad)
             replacements.setdefault(id(tensor), new)
         twin = copy.deepcopy(module, replacements)
-        for part in twin.modules():  # the tracer would copy a tensor that is not in the state dict into the graph
-            for key, value in [*vars(part).items(), *part.named_buffers(recurse=False, remove_duplicate=False)]:
+        for part in twin.modules():  # an exporter would copy a plain attribute into the graph
+            for key, value in list(vars(part).items()):
                 if isinstance(value, torch.Tensor) and self.origin(value):
                     delattr(part, key)
-                    part.register_buffer(key, value)
+                    part.register_buffer(key, value, persistent=False)
         return twin
 
     def _hollow(self, like: torch.Tensor, origin: str) -> torch.Tensor:

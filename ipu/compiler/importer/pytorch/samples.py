@@ -45,6 +45,8 @@ def extremes(example: Batch) -> Iterator[Batch]:
     for factor in (-1, 0, 1e-3, 30, -1e3, 1e3):
         varied = [resampled(x, generator) for x in example]
         yield [x * factor if x.is_floating_point() else x for x in varied]
+    for factor in (-30, 30):
+        yield [x.abs() * factor if x.is_floating_point() else x for x in varied]
     for fill in (torch.zeros_like, torch.ones_like):
         yield [x if x.is_floating_point() else fill(x) for x in example]
     yield [torch.ones_like(x) if x.is_floating_point() else x.flatten().flip(0).reshape(x.shape) for x in example]

@@ -22,13 +22,12 @@ from onnx import TensorProto
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from ipu.compiler.importer.aten.origins import users_line
 from ipu.compiler.importer.aten.tensors import dtype_of, known
 from ipu.compiler.importer.model import Lowered, Outside, lower
 from ipu.compiler.importer.pytorch import TORCHSCRIPT_OPSET, mend_exporter
 from ipu.compiler.importer.pytorch.calling import Call
 from ipu.compiler.importer.pytorch.parameters import Copies, Variables
-from ipu.compiler.importer.pytorch.watching import READS, Eager, Run, Site, in_function
+from ipu.compiler.importer.pytorch.watching import READS, Eager, Run, Site, current_line, in_function
 from ipu.compiler.importer.reading import Original, all_nodes, all_tensors
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import GRAPHCORE
@@ -68,9 +67,10 @@ def trace(eager: Eager, run: Run, copies: Copies, *, dynamo: bool) -> tuple[Lowe
         writes = {name + _NEW: functools.partial(variables.write, name) for name in sorted(run.changed)}
         outside = Outside({name: functools.partial(read, name) for name in held}, writes, eager.training)
         lowered = lower(Original(model, call.name), outside=outside)
-    baked = {site for site, reads in run.reads.items() if site.line in warned and any(x.varies for x in reads)}
-    explained = {site.line for site in baked if site.how in READS}
-    return lowered, {site for site in baked if site.how in READS or site.line not in explained}
+    varying = {site for site, reads in run.reads.items() if any(x.varies for x in reads)}
+    explicit = {site for site in varying if site.how in READS and not dynamo}
+    unexplained = warned - {site.line for site in explicit}
+    return lowered, explicit | {site for site in varying if site.line in unexplained}
 
 
 def _in_child(function: Callable[[], Any]) -> Any:
@@ -118,6 +118,8 @@ def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str]]:
     )
     for part, key in places:
         getattr(part, "_non_persistent_buffers_set", set()).discard(key)
+    for part in module.modules() if call.meta else ():  # the tracer copies what the state dict lacks into the graph
+        part._non_persistent_buffers_set -= {key for key, x in part.named_buffers(recurse=False) if call.meta.origin(x)}
 
     def forward(tensors: Any) -> Any:
         before = [getattr(part, key) for part, key in places]
@@ -129,12 +131,14 @@ def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str]]:
             (part._parameters if key in part._parameters else part._buffers)[key] = x
         return results
 
-    flat, file = call.flat(forward), io.BytesIO()
+    flat, file, lost = call.flat(forward), io.BytesIO(), set()
     names = {"input_names": list(call.inputs), "output_names": [*run.outputs, *(name + _NEW for name in changed)]}
     mend_exporter(torch)
     # Without gradients, torch's transformer layers take a fused path that has no export.
-    with warnings.catch_warnings(record=True) as caught, torch.enable_grad(), call.running(hollow=not dynamo):
-        warnings.simplefilter("always")
+    with warnings.catch_warnings(), torch.enable_grad(), call.running(hollow=not dynamo):
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", torch.jit.TracerWarning)
+        warnings.showwarning = lambda *_: lost.add(current_line())  # type: ignore[assignment]
         if dynamo:
             program = torch.onnx.export(flat, tensors, dynamo=True, optimize=False, verbose=False, **names)
             graph, known = program.model.graph, flat.state_dict()
@@ -146,8 +150,7 @@ def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str]]:
         options = {"export_params": False, "do_constant_folding": False, "keep_initializers_as_inputs": True}
         options.update({"dynamo": False} if HAS_DYNAMO else {}, training=torch.onnx.TrainingMode.PRESERVE)
         torch.onnx.export(flat, tensors, file, opset_version=TORCHSCRIPT_OPSET, **names, **options)
-    lost = (w for w in caught if issubclass(w.category, torch.jit.TracerWarning))
-    return file.getvalue(), {users_line([(w.filename, w.lineno)]) for w in lost}
+    return file.getvalue(), lost
 
 
 class _Faithful(TorchFunctionMode):  # type: ignore[misc]

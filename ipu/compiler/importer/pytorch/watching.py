@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-import itertools
+import inspect
+import linecache
 import sys
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
@@ -12,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ipu.compiler.importer.aten.origins import users_line
+from ipu.compiler.importer.aten.origins import recorded_line, users_line
 from ipu.compiler.importer.aten.tensors import same_values
 from ipu.compiler.importer.pytorch.borrowing import borrowed, held_tensors, storage_of, tensors_in, written_by
 from ipu.compiler.importer.pytorch.calling import Call
@@ -21,6 +23,7 @@ from ipu.compiler.importer.pytorch.calling import Call
 TESTS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 READS = (*TESTS, "item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__")
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty")
+_ORIGINS: Any = weakref.WeakKeyDictionary()
 
 
 class Site(NamedTuple):
@@ -66,8 +69,29 @@ def _frames() -> Iterator[Any]:
         frame = frame.f_back
 
 
+def _origins(module: Any) -> dict[str, Any]:
+    if module not in _ORIGINS:
+        _ORIGINS[module] = {
+            node.name: {key: node.meta.get(key) for key in ("stack_trace", "nn_module_stack")}
+            for node in module.graph.nodes
+        }
+    return _ORIGINS[module]
+
+
+def current_origin() -> dict[str, Any]:
+    """In an exported program, what it recorded of the op that is running: its line and its modules."""
+    for frame in _frames():
+        module = frame.f_locals.get("self") if frame.f_code.co_filename.startswith("<eval_with_key>") else None
+        if isinstance(module, torch.fx.GraphModule):
+            name = linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition("=")[0].strip()
+            return _origins(module).get(name, {})
+    return {}
+
+
 def current_line(frames: Any = None) -> str:
-    return users_line([(frame.f_code.co_filename, frame.f_lineno) for frame in frames or _frames()][::-1])
+    return recorded_line(current_origin()) or users_line(
+        [(frame.f_code.co_filename, frame.f_lineno) for frame in frames or _frames()][::-1]
+    )
 
 
 def in_function() -> bool:
@@ -75,8 +99,22 @@ def in_function() -> bool:
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def _functions() -> dict[Any, type]:
+    """Every autograd Function, by the code of its `forward`."""
+    found = [torch.autograd.Function]
+    for function in found:
+        found += function.__subclasses__()
+    return {getattr(inspect.unwrap(x.forward), "__code__", None): x for x in found if "forward" in vars(x)}
+
+
+def name_of(op: Any) -> str:
+    return str(getattr(op, "overloadpacket", op).__name__)
+
+
 class Tracker(TorchDispatchMode):  # type: ignore[misc]
     """Follows which tensors vary."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, run: Run, varying: Sequence[Any], limit: float = float("inf")) -> None:
         super().__init__()
@@ -90,9 +128,9 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         self.run.ops += 1
         if self.run.ops > self._limit:
             raise Runaway
-        name, kwargs = op.overloadpacket.__name__, kwargs or {}
+        name, kwargs = name_of(op), kwargs or {}
         varies = self.varies((args, kwargs)) and name not in _SHAPE_ONLY
-        varies |= torch.Tag.nondeterministic_seeded in op.tags
+        varies |= torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         result = self.compute(op, args, kwargs, varies)
         results = {*map(storage_of, tensors_in(result)), *map(storage_of, written_by(op, args, kwargs))}
         (self._varying.update if varies else self._varying.difference_update)(results)
@@ -117,9 +155,10 @@ class _Reader(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, run, name = function(*args, **(kwargs or {})), self._tracker.run, getattr(function, "__name__", "")
         if in_function():
-            inner = list(itertools.dropwhile(lambda frame: frame.f_code.co_name != "apply", _frames()))
-            if inner and "cls" in inner[0].f_locals:
-                run.functions.setdefault(inner[0].f_locals["cls"], current_line(inner))
+            frames, functions = list(_frames()), _functions()
+            for depth, frame in enumerate(frames):
+                if frame.f_code in functions:
+                    run.functions.setdefault(functions[frame.f_code], current_line(frames[depth + 1 :]))
         if name in READS:
             site, varies = Site(current_line(), name), self._tracker.varies((args, kwargs))
             result = self._answers.get(site, result) if varies else result
