@@ -87,8 +87,9 @@ def borrowed(module: Any, *, training: bool, has_values: bool = True) -> Iterato
         if isinstance(part, torch.jit.ScriptModule)
         for item in part._buffers.items()
     ]
-    for buffer in tensors_in(list(module.buffers())) if has_values else ():
-        loan.save(buffer)  # a batch norm does not declare that it writes
+    for x in tensors_in([x for x, _ in (*tensors, *containers)]) if has_values else ():
+        if not isinstance(x, torch.nn.Parameter):
+            loan.save(x)  # a batch norm does not declare that it writes, and an exporter runs outside the Loan
     try:
         with torch.random.fork_rng(devices=[]):
             if not training:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from contextlib import ExitStack
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -92,6 +92,12 @@ class Call:
         if self.meta and hollow:
             stack.enter_context(self.meta)
         return stack
+
+    def slots(self, names: Iterable[str]) -> list[tuple[Any, str]]:
+        """The dict and the key under which each of these parameters and buffers is held."""
+        parts = dict(self.module.named_modules(remove_duplicate=False))
+        places = [(parts[path], key) for path, _, key in (name.rpartition(".") for name in names)]
+        return [(part._parameters if key in part._parameters else part._buffers, key) for part, key in places]
 
     def flat(self, forward: Any) -> Any:
         """A module for an exporter, with tensors in and tensors out, which is all that each of them names alike.

@@ -61,7 +61,7 @@ class Comparison:
         example = self._eager.call.examples()
         if problem := self._compare([example], self._first, "the example"):
             return problem
-        others = list(self._valid(samples.seconds(example), 1))
+        others = list(self._valid(samples.seconds(example), samples.needed(example)))
         if not others and example:
             self.doubts.append(
                 "it was compared on the example alone, since it refuses other values or gives NaN for them"

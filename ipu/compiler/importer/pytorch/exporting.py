@@ -121,8 +121,15 @@ def export(eager: Eager, run: Run, copies: Copies, *, insists: bool) -> tuple[Lo
     call, stand, names = eager.call, Stand(run, insists), []  # type: ignore[var-annotated]
 
     def forward(tensors: Any) -> Any:
+        before = [(held, key, held[key]) for held, key in call.slots(run.changed)]
         with stand:
             outputs = call(tensors)
+        # torch.export loses some assignments, but no write in place.
+        replaced = [(held, key, old, held[key]) for held, key, old in before if held[key] is not old]
+        if replaced:
+            outputs = {name: x.clone() for name, x in outputs.items()}
+        for held, key, old, new in [(*slot, new.detach().clone()) for *slot, new in replaced if new is not None]:
+            held[key] = old.copy_(new) if (old.shape, old.dtype) == (new.shape, new.dtype) else new
         names[:] = outputs
         return outputs.values()
 

@@ -7,6 +7,7 @@ from typing import Any, Iterator, Sequence
 import torch
 
 Batch = Sequence[Any]
+_DRAWS = 4
 
 
 def resampled(x: Any, generator: Any) -> Any:
@@ -31,10 +32,16 @@ def resampled(x: Any, generator: Any) -> Any:
     return drawn.reshape(x.shape).to(x.device)
 
 
+def needed(example: Batch) -> int:
+    """How many other inputs to compare on. With few values, a fault may miss one by chance."""
+    return _DRAWS if sum(x.numel() for x in example) < 64 else 1
+
+
 def seconds(example: Batch) -> Iterator[Batch]:
     """Candidates for the second input, of which each keeps more of the example."""
     generator = torch.Generator().manual_seed(0)
-    yield [resampled(x, generator) for x in example]
+    for _ in range(needed(example)):
+        yield [resampled(x, generator) for x in example]
     yield [resampled(x, generator) if x.is_floating_point() else x for x in example]
     yield [x.flatten().flip(0).reshape(x.shape) if x.is_floating_point() else x for x in example]
 

@@ -19,21 +19,18 @@ import numpy as np
 import onnx
 import torch
 from onnx import TensorProto
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
 from ipu.compiler.importer.aten.tensors import dtype_of, known
 from ipu.compiler.importer.model import Lowered, Outside, lower
 from ipu.compiler.importer.pytorch import TORCHSCRIPT_OPSET, mend_exporter
 from ipu.compiler.importer.pytorch.calling import Call
+from ipu.compiler.importer.pytorch.faithful import Faithful
 from ipu.compiler.importer.pytorch.parameters import Copies, Variables
-from ipu.compiler.importer.pytorch.watching import READS, Eager, Run, Site, current_line, in_function
+from ipu.compiler.importer.pytorch.watching import READS, Eager, Run, Site, current_line
 from ipu.compiler.importer.reading import Original, all_nodes, all_tensors
 from ipu.ir.dtypes import Info
-from ipu.ir.graph import GRAPHCORE
 from ipu.ir.names import PREFIX
 from ipu.ir.weights import InMemory, from_bfloat16
-from ipu.torch import traced_node
 
 HAS_DYNAMO = "dynamo" in inspect.signature(torch.onnx.export).parameters
 _NEW = "/new"  # ends the name of the output that a buffer is to take
@@ -49,6 +46,8 @@ def trace(eager: Eager, run: Run, copies: Copies, *, dynamo: bool) -> tuple[Lowe
     with eager.borrowed() as loan:
         content, warned = _in_child(functools.partial(_export, call, run, dynamo))
         model = onnx.ModelProto.FromString(content)
+        for node in (node for node in all_nodes(model) if node.op_type == "Dropout"):
+            del node.output[1:]  # the mask, which torch 2.0 lists and never reads
         _widen_bfloat16(model)
         held = [x.name for x in model.graph.input if x.name not in call.inputs]
         del model.graph.input[:]  # tracing drops an input that is not used, but callers still feed it
@@ -111,24 +110,20 @@ def _in_child(function: Callable[[], Any]) -> Any:
 def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str]]:
     """A model with the parameters and buffers among its inputs, and the lines at which the tracer lost a value."""
     module, tensors, changed = call.module, tuple(call.examples()), sorted(run.changed)
-    places = (
-        [(module.get_submodule(path), key) for path, _, key in (name.rpartition(".") for name in changed)]
-        if changed
-        else []
-    )
-    for part, key in places:
-        getattr(part, "_non_persistent_buffers_set", set()).discard(key)
-    for part in module.modules() if call.meta else ():  # the tracer copies what the state dict lacks into the graph
-        part._non_persistent_buffers_set -= {key for key, x in part.named_buffers(recurse=False) if call.meta.origin(x)}
+    slots = call.slots(changed)
+    for path, part in module.named_modules():  # the tracer copies what the state dict lacks into the graph
+        for name, x in part.named_buffers(path, recurse=False):
+            if name in changed or (call.meta and call.meta.origin(x)):
+                getattr(part, "_non_persistent_buffers_set", set()).discard(name.rpartition(".")[2])
 
     def forward(tensors: Any) -> Any:
-        before = [getattr(part, key) for part, key in places]
-        for (part, key), x in zip(places, before):
-            (part._parameters if key in part._parameters else part._buffers)[key] = x.clone()
-        with _Faithful(dynamo):
-            results = [*call(tensors).values(), *(getattr(part, key) for part, key in places)]
-        for (part, key), x in zip(places, before):
-            (part._parameters if key in part._parameters else part._buffers)[key] = x
+        before = [held[key] for held, key in slots]
+        for (held, key), x in zip(slots, before):
+            held[key] = x.clone()
+        with Faithful(traces=not dynamo):
+            results = [*call(tensors).values(), *(held[key] for held, key in slots)]
+        for (held, key), x in zip(slots, before):
+            held[key] = x
         return results
 
     flat, file, lost = call.flat(forward), io.BytesIO(), set()
@@ -151,45 +146,6 @@ def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str]]:
         options.update({"dynamo": False} if HAS_DYNAMO else {}, training=torch.onnx.TrainingMode.PRESERVE)
         torch.onnx.export(flat, tensors, file, opset_version=TORCHSCRIPT_OPSET, **names, **options)
     return file.getvalue(), lost
-
-
-class _Faithful(TorchFunctionMode):  # type: ignore[misc]
-    """Writes out what the exporters drop: where gradients stop, and the update of a batch norm's statistics."""
-
-    def __init__(self, dynamo: bool) -> None:
-        super().__init__()
-        self._traces = not dynamo
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if function is torch.nn.functional.batch_norm and kwargs["training"]:
-            return _batch_norm(*args, **kwargs)
-        result = function(*args, **kwargs)
-        if function is torch.nn.functional.embedding and kwargs["padding_idx"] is not None and self._traces:
-            return torch.where((args[0] == kwargs["padding_idx"] % len(args[1]))[..., None], _detached(result), result)
-        stops = name == "detach" or not (torch.is_grad_enabled() or in_function() or name.endswith("_"))
-        if self._traces and stops and any(getattr(x, "requires_grad", False) for x in args):
-            return tree_map(_detached, result) if isinstance(result, torch.Tensor) else result
-        return result
-
-
-def _detached(x: Any) -> Any:
-    return traced_node(GRAPHCORE, "Detach", {}, [x], lambda x: [x.clone()])[0] if x.is_floating_point() else x
-
-
-def _batch_norm(
-    x: Any, running_mean: Any, running_var: Any, *, weight: Any, bias: Any, training: bool, momentum: float, eps: float
-) -> Any:
-    axes, shape = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
-    centred = x - (mean := x.mean(axes)).reshape(shape)
-    variance = (centred * centred).mean(axes)
-    if running_mean is not None:
-        count = int(x.numel()) // int(x.shape[1])
-        running_mean.mul_(1 - momentum).add_(mean * momentum)
-        running_var.mul_(1 - momentum).add_(variance * (momentum * count / max(count - 1, 1)))
-    y = centred * torch.rsqrt(variance + eps).reshape(shape)
-    y = y if weight is None else y * weight.reshape(shape)
-    return y if bias is None else y + bias.reshape(shape)
 
 
 def _widen_bfloat16(model: onnx.ModelProto) -> None:

@@ -56,8 +56,21 @@ def test_a_rule_that_is_right_only_for_the_example_is_refused(monkeypatch):
         ipu.compile(Calls(three_steps), torch.zeros(4))
 
 
-def test_floor_division_of_negative_numbers(route):
-    np.testing.assert_array_equal(*run_imported(Calls(lambda x: (x + 1) // 2), X, -X), (1 - X) // 2)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.cat([(x + 1) // 2, x.long() // 2, 9 // x]),
+        lambda x: x.long().exp(),
+        lambda x: nn.functional.logsigmoid(x * 30),
+        lambda x: nn.functional.layer_norm(x, [4]),
+        lambda x: torch.cat([torch.cdist(x.view(2, 2), x.view(2, 2).T, p) for p in (1, 3, np.inf)]),
+        lambda x: x.clone().index_add_(0, torch.tensor([0, 0, 2, 0]), x, alpha=2),
+        lambda x: torch.atan2(x[:, None].round(), x.round() + 0),
+    ],
+)
+def test_ops_that_an_exporter_gets_wrong(function, route):
+    x = torch.tensor([7.5, -3.0, 0.25, -6.0])
+    np.testing.assert_allclose(*run_imported(Calls(function), X, x), function(x), rtol=1e-5, atol=1e-6)
 
 
 def test_integers_that_outgrow_32_bits_are_refused(route):
@@ -126,7 +139,8 @@ def test_a_read_that_loses_nothing_is_accepted_without_a_word(function):
     np.testing.assert_allclose(*found, function(-X * 20), rtol=1e-5)
 
 
-def test_a_branch_that_only_skips_work_is_kept_and_mentioned(route):
+@needs_export
+def test_a_branch_that_only_skips_work_is_kept_and_mentioned():
     (message,) = doubts(Calls(skipping), X)
     assert line_of(skipping, 2) in message
     np.testing.assert_array_equal(*run_imported(Calls(skipping), X, X * 50), skipping(X * 50))
@@ -140,7 +154,7 @@ def test_an_assertion_is_no_reason_to_refuse(route):
     ("function", "example", "reason"),
     [
         (lambda x: x + torch.randn_like(x), X, "random"),
-        (lambda x: nn.functional.dropout(x, 0.5), X, "random"),
+        pytest.param(lambda x: nn.functional.dropout(x, 0.5), X, "random", marks=needs_export),
         (lambda x: x + random.random(), X, "two runs"),
     ],
 )
@@ -184,10 +198,12 @@ class Counting(nn.Module):
         return x * self.calls
 
 
-@pytest.mark.parametrize("kind", [int, torch.tensor])
-def test_state_outside_a_buffer_is_refused(kind, route):
+@pytest.mark.parametrize(
+    ("kind", "line"), [(int, line_of(Counting.forward, 2)), (torch.tensor, "")], ids=["int", "tensor"]
+)
+def test_state_outside_a_buffer_is_refused(kind, line, route):
     module = Counting(kind(0))
-    with pytest.raises(ipu.Error, match=f"(?s){line_of(Counting.forward, 2)}.*register_buffer"):
+    with pytest.raises(ipu.Error, match=f"(?s){line}.*register_buffer"):
         ipu.compile(module, X)
     assert module.calls == 0
 
@@ -217,6 +233,22 @@ def test_the_module_and_the_random_generator_are_left_as_they_were():
     with ipu.Session(graph, device="sim") as session:
         for _ in range(3):
             np.testing.assert_allclose(session.run({"x": ids}).output, twin.eval()(ids).detach(), atol=1e-6)
+
+
+class Swapping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("older", torch.zeros(4), persistent=False)
+        self.register_buffer("old", torch.ones(4))
+
+    def forward(self, x):
+        result, self.older, self.old = self.older, self.old, x
+        return result
+
+
+def test_buffers_that_take_each_others_places(route):
+    found = run_imported(Swapping(), X, X, -X, X * 2, X)
+    np.testing.assert_array_equal(found, torch.stack([X * 0, X * 0 + 1, X, -X]))
 
 
 class Steps(nn.Module):

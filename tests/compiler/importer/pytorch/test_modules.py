@@ -69,6 +69,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_modules_match_torch_on_other_input_than_the_example(name):
+    if "dynamo" in name:
+        pytest.importorskip("torch", minversion="2.6")
     torch.manual_seed(0)
     module, x = Calls(CASES[name]()).eval(), normal(2, 4, 6, 8)
     assert_same(run(module, torch.zeros_like(x), {"x": x}), {"output": module(x).detach().numpy()}, atol=1e-4)

@@ -175,6 +175,8 @@ def test_an_old_torch_is_told_that_meta_needs_a_newer_one(monkeypatch):
 
 @pytest.mark.parametrize("name", ["tied", "mixed", "convolutions", "only_dynamo_exports_it"])
 def test_a_large_module_is_saved_and_run_as_it_was_when_compiled(name, monkeypatch, tmp_path):
+    if "dynamo" in name:
+        pytest.importorskip("torch", minversion="2.6")
     monkeypatch.setattr(parameters, "LARGE_BYTES", 0)
     make, x = MODULES.get(name, (lambda: Spectrum(64, 32), torch.ones(2, 64)))
     module = trained(make)
