@@ -211,3 +211,20 @@ def test_a_program_of_several_entry_points_is_imported_as_one():
         model = session.onnx
     assert "__entry" in {item.name for node in all_nodes(model) for item in node.attribute}
     assert not any("__entry" in node.attrs for node in import_onnx(model).module.graph.walk())
+
+
+@pytest.mark.parametrize("rate", [16000, np.int64(16000), [16000]])
+def test_a_constant_resolves_a_branch_and_the_other_is_not_examined(rate):
+    model = parse("""g (float[2,3] x, int64 rate) => (float[2,3] y) {
+        wide = Constant<value = int64 {16000}>()
+        is_wide = Equal(rate, wide)
+        y = If(is_wide) <
+            then_branch = yes () => (float[2,3] a) { a = Neg(x) },
+            else_branch = no () => (float[2,3] b) { n = NonZero(x) b = Cast<to = 1>(n) }>
+    }""")
+    bundle, x = ipu.compile(model, constants={"rate": rate}), np.ones((2, 3), "f")
+    assert list(bundle.subgraph().feeds) == ["x"]
+    np.testing.assert_array_equal(run(bundle, x=x)["y"], -x)
+    for constants, message in (({}, "NonZero"), ({"speed": 1}, "'speed'"), ({"rate": 0.5}, "'rate'")):
+        with pytest.raises(ipu.Error, match=message):
+            ipu.compile(model, constants=constants)

@@ -31,6 +31,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @aten("addmm.default baddbmm.default")
 def addmm(start: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> Tensor:
+    if a.dtype.kind != "f":
+        return (a @ b) * int(alpha) + start * int(beta)
     return onnx.gemm(a, b, start, alpha=float(alpha), beta=float(beta))
 
 

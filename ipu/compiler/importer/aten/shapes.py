@@ -152,8 +152,19 @@ def pad(x: Tensor, widths: Sequence[int], mode: str, value: Any) -> Tensor:
     if mode == "circular":
         return onnx.pad(x, pads, None, axes, mode="wrap")
     # Unlike ONNX, torch reflects before it crops.
-    x = onnx.pad(x, [max(n, 0) for n in pads], None, axes, mode={"replicate": "edge"}.get(mode, mode))
+    mode, wider = {"replicate": "edge"}.get(mode, mode), [max(n, 0) for n in pads]
+    for axis, before, after in zip(axes, wider, wider[len(axes) :]):
+        x = _with_borders(x, axis, before, after, mode)
     return onnx.pad(x, [min(n, 0) for n in pads], None, axes)
+
+
+def _with_borders(x: Tensor, axis: int, before: int, after: int, mode: Any) -> Tensor:
+    """By gathers, since PopART's Pad has no gradient in these modes."""
+    places = np.pad(np.arange(x.shape[axis]), (before, after), mode)
+    first, last = (
+        [bF.gather(x, side, axis)] if len(side) else [] for side in (places[:before], places[len(places) - after :])
+    )
+    return bF.concat([*first, x, *last], axis)
 
 
 aten("constant_pad_nd")(lambda x, widths, value: pad(x, widths, "constant", value))

@@ -23,7 +23,7 @@ from ipu.compiler.importer.aten.walk import Walk
 from ipu.compiler.importer.model import Lowered, finished, output_tensor
 from ipu.compiler.importer.pytorch.calling import Call
 from ipu.compiler.importer.pytorch.parameters import Copies, Variables
-from ipu.compiler.importer.pytorch.substitutes import substitute
+from ipu.compiler.importer.pytorch.substitutes import substitute, substitute_layers
 from ipu.compiler.importer.pytorch.watching import (
     READS,
     TESTS,
@@ -134,6 +134,7 @@ def export(eager: Eager, run: Run, copies: Copies, *, insists: bool) -> tuple[Lo
         return outputs.values()
 
     with eager.borrowed() as loan, call.running(hollow=False), torch.enable_grad():
+        substitute_layers(call.module)
         program = torch.export.export(call.flat(forward), tuple(call.examples()), strict=False)
         program = program.run_decompositions(_decompositions())
         targets = {spec.target[len(PREFIX) :] for spec in program.graph_signature.output_specs if spec.target}

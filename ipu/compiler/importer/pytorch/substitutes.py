@@ -1,7 +1,8 @@
-"""Forms that torch.export can follow, for functions of torch's that read their arguments' values to check them."""
+"""Forms that torch.export can follow, for functions of torch's that it cannot, or gets wrong."""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Callable
 
@@ -45,7 +46,44 @@ def _narrow(x: Any, dim: int, start: Any, length: int) -> Any:
     return x.index_select(dim, start % x.shape[dim] + torch.arange(length, device=x.device))
 
 
+def _margin_loss(scores: Any, target: Any, **options: Any) -> Any:
+    loss = F.multilabel_margin_loss(scores, target, **options)
+    return loss.reshape(()) if scores.dim() < 2 else loss
+
+
+def _unchunked(*arguments: Any, **options: Any) -> Any:
+    return F.linear_cross_entropy(*arguments, **{**options, "options": None})
+
+
+def _adaptive_softmax(layer: Any, input_: Any, target_: Any) -> Any:
+    """Every cluster is computed for every row."""
+    scores = layer.log_prob(input_.reshape(-1, input_.shape[-1])).gather(1, target_.reshape(-1, 1))
+    return torch.nn.modules.adaptive._ASMoutput(scores.reshape(target_.shape), -scores.mean())
+
+
+def _across_maps(layer: Any, input: Any) -> Any:
+    before = (layer.size - 1) // 2
+    squares = F.pad(input * input, [0, 0, 0, 0, before, layer.size - 1 - before])
+    return input * (layer.k + layer.alpha * squares.unfold(1, layer.size, 1).mean(-1)) ** -layer.beta
+
+
+_LAYERS = {torch.nn.AdaptiveLogSoftmaxWithLoss.forward: _adaptive_softmax, torch.nn.CrossMapLRN2d.forward: _across_maps}
+_FORMS = {
+    F.ctc_loss: _ctc_loss,
+    F.gaussian_nll_loss: _gaussian_loss,
+    F.multilabel_margin_loss: _margin_loss,
+    getattr(F, "linear_cross_entropy", None): _unchunked,
+}
+
+
 def substitute(function: Any, args: Any) -> Callable[..., Any]:
     if function in (torch.narrow, torch.Tensor.narrow) and len(args) == 4:
         return _narrow
-    return {F.ctc_loss: _ctc_loss, F.gaussian_nll_loss: _gaussian_loss}.get(function, function)
+    return _FORMS.get(function, function)
+
+
+def substitute_layers(module: Any) -> None:
+    """Only for a module that is borrowed."""
+    for part in module.modules():
+        if form := _LAYERS.get(getattr(part.forward, "__func__", None)):
+            part.forward = functools.partial(form, part)
