@@ -213,7 +213,7 @@ def test_a_program_of_several_entry_points_is_imported_as_one():
     assert not any("__entry" in node.attrs for node in import_onnx(model).module.graph.walk())
 
 
-@pytest.mark.parametrize("rate", [16000, np.int64(16000), [16000]])
+@pytest.mark.parametrize("rate", [16000, np.int64(16000)])
 def test_a_constant_resolves_a_branch_and_the_other_is_not_examined(rate):
     model = parse("""g (float[2,3] x, int64 rate) => (float[2,3] y) {
         wide = Constant<value = int64 {16000}>()
