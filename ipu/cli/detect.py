@@ -24,7 +24,9 @@ _MOST_ROWS = 50  # with more photographs, the table is by category instead
 @click.argument("images", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder for results.")
 @click.option("--annotations", type=click.Path(exists=True, path_type=Path), help="COCO JSON: use its ids, report AP.")
-@click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A hub name, a folder or a training run.")
+@click.option(
+    "--model", default=DEFAULT_MODEL, show_default=True, help="A hub name[@revision], a folder or a training run."
+)
 @click.option("--size", type=int, help="The short side in pixels (DETR: 800). Smaller is faster and misses more.")
 @click.option(
     "--min-score", type=click.FloatRange(0, 1), default=0.7, show_default=True, help="To be drawn and counted."

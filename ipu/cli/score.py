@@ -23,7 +23,7 @@ _SHOWN = 60
 
 @click.command("score")
 @click.argument("textfile", type=click.File(encoding="utf-8-sig", errors="surrogateescape"))
-@click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A GPT-2: a hub name or a folder.")
+@click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A GPT-2: a hub name[@revision] or a folder.")
 @device_option
 @ipus_option
 @replicas_option

@@ -18,7 +18,7 @@ from ipu.models.architecture import Architecture
 from ipu.models.detr import Detr
 from ipu.runtime import Device, Session
 from ipu.weights import open_weights
-from ipu.weights.hub import fetch, read_config, weights_file
+from ipu.weights.hub import at_revision, fetch, pinned, read_config, weights_file
 
 DEFAULT_MODEL = "facebook/detr-resnet-50"
 MIN_SIZE, MAX_SIZE = 32, 2048
@@ -40,10 +40,10 @@ def load_architecture(model: PathLike) -> Architecture:
         from ipu.jobs.model_files import load_faster_rcnn  # it imports pydantic, which DETR need not wait for
 
         return load_faster_rcnn(weights_file(model))
-    config = read_config(fetch(model, "config.json"))
+    config = read_config(path := fetch(model, "config.json"))
     if config.get("model_type") != "detr":
         raise DataError(f"{model} is not a detector that is known here. Try {DEFAULT_MODEL}.")
-    return Detr(config, open_weights(model))
+    return Detr(config, open_weights(pinned(model, path)))
 
 
 class Detector:
@@ -52,6 +52,7 @@ class Detector:
     Args:
         model: a name on the model hub, a folder, or a file of Faster R-CNN weights.
         size: the short side that photographs are scaled to. Smaller is faster and misses more.
+        revision: a branch, tag or commit on the hub, as in "owner/model@revision".
     """
 
     def __init__(
@@ -63,7 +64,10 @@ class Detector:
         ipus: int | str | None = None,
         replicas: int = 1,
         precision: str = "float32",
+        revision: str | None = None,
     ) -> None:
+        if isinstance(model, (str, os.PathLike)):
+            model = at_revision(model, revision)
         if size is not None and not MIN_SIZE <= size <= MAX_SIZE:
             raise DataError(f"The size must be from {MIN_SIZE} to {MAX_SIZE} pixels, not {size}.")
         self._device = device if isinstance(device, Device) else Device(device)

@@ -21,7 +21,7 @@ from ipu.jobs.packing import Window, pack, windows
 from ipu.models.gpt2 import Gpt2
 from ipu.nested import NestedMap
 from ipu.weights import open_weights
-from ipu.weights.hub import fetch, read_config
+from ipu.weights.hub import at_revision, fetch, pinned, read_config
 
 __all__ = ["LanguageModel"]
 
@@ -38,13 +38,21 @@ class LanguageModel:
     Args:
         model: a name on the model hub, a folder of such files, or a folder that `save` wrote.
         ipus, precision: as for `ipu.compile`. A saved model keeps its stages unless `ipus` is given.
+        revision: a branch, tag or commit on the hub, as in "owner/model@revision".
     """
 
     def __init__(
-        self, model: PathLike = DEFAULT_MODEL, *, ipus: int | str | None = None, precision: str = "float32"
+        self,
+        model: PathLike = DEFAULT_MODEL,
+        *,
+        ipus: int | str | None = None,
+        precision: str = "float32",
+        revision: str | None = None,
     ) -> None:
+        model = at_revision(model, revision)
         self._files = {_CONFIG: fetch(model, _CONFIG)}
         config = _read_config(self._files[_CONFIG], model)
+        model = pinned(model, self._files[_CONFIG])
         self._files[_TOKENIZER] = fetch(model, _TOKENIZER)
         self._tokenizer = _read_tokenizer(self._files[_TOKENIZER])
         self._end = config.get("eos_token_id", 50256)

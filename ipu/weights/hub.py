@@ -23,8 +23,26 @@ def read_config(path: Path) -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
+def at_revision(source: PathLike, revision: str | None) -> PathLike:
+    """A hub name with `revision` in it."""
+    name = os.fspath(source)
+    if revision is None:
+        return source
+    if os.path.exists(name):
+        raise DataError(f"{name} is on this machine, and only a name on the model hub has revisions. Leave it out.")
+    if "@" in name and name.partition("@")[2] != revision:
+        raise DataError(f"{name} names a revision, and revision={revision!r} names another. Give only one.")
+    return f"{name.partition('@')[0]}@{revision}"
+
+
+def pinned(source: PathLike, fetched: Path) -> PathLike:
+    """`source` at the commit of a file that was `fetched` from it, so that a branch cannot move between two files."""
+    name = os.fspath(source)  # the cache names a folder after its commit
+    return source if os.path.isdir(name) else f"{name.partition('@')[0]}@{fetched.parent.name}"
+
+
 def fetch(name_or_folder: PathLike, filename: str) -> Path:
-    """The path of one file of a model, given a folder or a hub name such as "timm/resnet18.a1_in1k".
+    """The path of one file of a model, given a folder or a hub name such as "owner/model" or "owner/model@revision".
 
     A file that was downloaded before is used without touching the network.
     """
@@ -49,21 +67,29 @@ def weights_file(source: PathLike) -> Path:
             if candidate.is_file():
                 return candidate
         raise DataError(f"The folder {name} has no {WEIGHTS_FILE} and no {INDEX_FILE}. Give the weights file itself.")
-    if path.suffix.lower() in (".safetensors", ".json", ".pth", ".pt", ".bin"):
+    if path.suffix.lower() in (".safetensors", ".json", ".pth", ".pt", ".bin", ".ckpt", ".tar"):
         raise DataError(f"There is no file {path}.")
     path = _from_hub(name, [WEIGHTS_FILE, INDEX_FILE])
     if path.name == INDEX_FILE:
         for shard in sorted(set(read_index(path).values())):
-            # The cache names a folder after its commit. Shards of another commit would be other weights.
-            _from_hub(name, [shard], revision=path.parent.name)
+            _from_hub(os.fspath(pinned(name, path)), [shard])
     return path
 
 
-def _from_hub(name: str, filenames: list[str], **version: str) -> Path:
+def _from_hub(source: str, filenames: list[str]) -> Path:
     """The first of `filenames` that is in the cache, or else the first that the hub has."""
     import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
+    from huggingface_hub.errors import (
+        EntryNotFoundError,
+        HFValidationError,
+        LocalEntryNotFoundError,
+        RevisionNotFoundError,
+    )
 
+    name, at, revision = source.partition("@")
+    if at and not revision:
+        raise DataError(f"{source} has no revision after its @. Give a branch, a tag or a commit, or leave the @ out.")
+    version = {"revision": revision} if at else {}
     try:
         for filename in filenames:
             if isinstance(cached := hub.try_to_load_from_cache(name, filename, **version), str):
@@ -75,11 +101,15 @@ def _from_hub(name: str, filenames: list[str], **version: str) -> Path:
                 if isinstance(error, LocalEntryNotFoundError):  # the hub did not answer
                     raise
         return Path(hub.hf_hub_download(name, filenames[-1], **version))
+    except RevisionNotFoundError as error:
+        raise DataError(
+            f"{name} has no revision {revision!r} on the model hub. Give one of its branches, tags or commits."
+        ) from error
     except HFValidationError as error:
-        raise DataError(f"{name} is neither a folder nor a name on the model hub, such as 'owner/model'.") from error
+        raise DataError(f"{source} is neither a folder nor a name on the model hub, such as 'owner/model'.") from error
     except Exception as error:  # the hub's releases raise the errors of different HTTP libraries
         reason = str(error).strip().partition("\n")[0]
         raise DataError(
-            f"{name} is not a folder, and its {' or '.join(filenames)} could not be downloaded from the model hub "
+            f"{source} is not a folder, and its {' or '.join(filenames)} could not be downloaded from the model hub "
             f"({reason}). Check the name and the network, or download the model elsewhere and give its folder."
         ) from error

@@ -11,7 +11,8 @@ import numpy as np
 from ipu.errors import DataError
 from ipu.files import PathLike
 from ipu.ir.weights import InMemory, Weight
-from ipu.weights.hub import weights_file
+from ipu.weights.hub import at_revision, weights_file
+from ipu.weights.names import bare, unwrapped
 from ipu.weights.pth import read_pth
 from ipu.weights.safetensors import Contents, open_safetensors
 from ipu.weights.shards import is_index, open_shards
@@ -21,33 +22,44 @@ _TORCH_OPENINGS = (b"PK\x03\x04", b"\x80\x02")  # a zip archive and a pickle
 
 
 class Weights(Dict[str, Value]):
-    """Arrays or lazy weights by name. Asking for one that is missing is a DataError that names `source`."""
+    """Arrays or lazy weights by name. Asking for one that is missing is a DataError that names `source`.
+
+    Indexing also takes a name that still has a wrapper's `module.` or `_orig_mod.` in it.
+    """
 
     source = "the weights"
 
     def __missing__(self, key: str) -> Value:
+        wrapped = isinstance(key, str) and bare(key) != key
+        if len(same := [name for name in self if bare(name) == bare(key)] if wrapped else []) == 1:
+            return self[same[0]]
         raise DataError(f"There is no tensor {key!r} in {self.source}. Is it a model of another architecture?")
 
 
-def open_weights(source: PathLike) -> Weights[Weight]:
-    """Lazy weights by name. Of safetensors only the headers are read; a torch file is read whole.
+def open_weights(source: PathLike, *, revision: str | None = None, key: str | None = None) -> Weights[Weight]:
+    """Lazy weights by name. Of safetensors only the headers are read; of a torch file, the model's tensors.
 
     Args:
         source: a safetensors file, an index of shards, a torch file, a folder, or a name on the model hub.
+        revision: a branch, tag or commit on the hub, as in "owner/model@revision".
+        key: the entry of a torch checkpoint to take instead of the model's, such as "model_ema" or "nets/critic".
     """
+    source = os.fspath(at_revision(source, revision))
     path = weights_file(source)
     contents = _open(path)
-    weights: Weights[Weight] = Weights(
-        contents.weights if contents else {name: InMemory(array) for name, array in read_pth(path).items()}
-    )
-    weights.source = os.fspath(source)
+    if contents and key:
+        raise DataError(f"{path} holds one set of tensors, so it has no entry {key!r}. Leave out key=.")
+    saved = contents.weights if contents else {name: InMemory(array) for name, array in read_pth(path, key).items()}
+    weights: Weights[Weight] = Weights({name: saved[old] for name, old in unwrapped(saved, source).items()})
+    weights.source = source
     return weights
 
 
-def load_weights(source: PathLike) -> Weights[np.ndarray]:
+def load_weights(source: PathLike, *, revision: str | None = None, key: str | None = None) -> Weights[np.ndarray]:
     """What `open_weights` finds, as NumPy arrays. bfloat16 becomes float32."""
-    arrays = Weights({name: weight.read() for name, weight in open_weights(source).items()})
-    arrays.source = os.fspath(source)
+    weights = open_weights(source, revision=revision, key=key)
+    arrays = Weights({name: weight.read() for name, weight in weights.items()})
+    arrays.source = weights.source
     return arrays
 
 

@@ -1,7 +1,8 @@
 """Reading the state dict in a file from `torch.save`, without torch and without running anything in it.
 
-Such a file is a pickle. Ours resolves only the few names that describe tensors, each to a stand-in made here.
-A pod's torch 2.0.1 is no help: its `weights_only` loading can be made to run code (CVE-2025-32434).
+Such a file is a pickle. Ours resolves only the few names that describe tensors, each to a stand-in made here,
+and any other to an object that does nothing. A pod's torch 2.0.1 is no help: its `weights_only` loading can be
+made to run code (CVE-2025-32434).
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import numpy as np
 
 from ipu.errors import DataError
 from ipu.ir.weights import InMemory, from_bfloat16
+from ipu.weights.checkpoint import Ambiguous, Inert, describe, inert, state_dict
 
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C  # opens the format of before torch 1.6, which torchvision's files have
 _BFLOAT16 = "<u2"  # its bits, which no other storage is read as
@@ -31,6 +33,15 @@ _DTYPES = {
     "ByteStorage": "u1",
     "BoolStorage": "?",
 }
+# The bytes of an element of storages that are passed over. The last holds float8 and the wider unsigned types.
+_OTHER_STORAGES = {
+    "torch.ComplexFloatStorage": 8,
+    "torch.ComplexDoubleStorage": 16,
+    "torch.QInt8Storage": 1,
+    "torch.QUInt8Storage": 1,
+    "torch.QInt32Storage": 4,
+    "torch.storage.UntypedStorage": 1,
+}
 
 
 class _Unpickler(pickle.Unpickler):
@@ -41,6 +52,7 @@ class _Unpickler(pickle.Unpickler):
         self.room = room  # bytes that the file could still hold
         self.storages: dict[str, np.ndarray] = {}
         self.stored_as: dict[str, str] = {}
+        self.sizes: dict[str, int] = {}  # of every storage, in bytes
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in _DTYPES:
@@ -50,20 +62,32 @@ class _Unpickler(pickle.Unpickler):
             "collections.OrderedDict": type("StateDict", (dict,), {}),
             "torch._utils._rebuild_tensor_v2": lambda *args: _view(*args[:4]),
             "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
+            "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,
+            "torch._tensor._rebuild_from_type_v2": lambda *args: _with_attributes(*args[:3]),
         }
-        if f"{module}.{name}" not in stand_ins:
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}, and only plain tensors are loaded")
-        return stand_ins[f"{module}.{name}"]
+        return stand_ins.get(f"{module}.{name}") or inert(f"{module}.{name}", is_tensor=name.startswith("_rebuild_"))
 
-    def persistent_load(self, identity: Any) -> np.ndarray:
+    def persistent_load(self, identity: Any) -> Any:
+        if identity[0] == "module":  # the older format names a layer's class so
+            return identity[1]
         _, dtype, key, _, count = identity[:5]
-        if key not in self.storages:
-            self.room -= count * np.dtype(dtype).itemsize
-            if dtype not in _DTYPES.values() or self.room < 0:
+        origin = getattr(dtype, "origin", None)
+        if origin not in _OTHER_STORAGES and dtype not in _DTYPES.values():
+            raise pickle.UnpicklingError(f"it holds a storage of the unknown type {origin or dtype}")
+        if key not in self.sizes:
+            self.sizes[key] = count * (_OTHER_STORAGES[origin] if origin else np.dtype(dtype).itemsize)
+            self.room -= self.sizes[key]
+            if count < 0 or self.room < 0:
                 raise pickle.UnpicklingError("it is shorter than its tensors")
-            self.storages[key] = np.zeros(count, np.float32 if dtype == _BFLOAT16 else dtype)
-            self.stored_as[key] = dtype
-        return self.storages[key]
+            if not origin:
+                self.storages[key] = np.zeros(count, np.float32 if dtype == _BFLOAT16 else dtype)
+                self.stored_as[key] = dtype
+        return inert(origin, is_tensor=True)() if origin else self.storages[key]
+
+    def needed(self, state: dict[str, np.ndarray]) -> set[str]:
+        """The keys of the storages behind these tensors. An optimizer's state is then neither read nor in memory."""
+        bases = {id(tensor if tensor.base is None else tensor.base) for tensor in state.values()}
+        return {key for key, storage in self.storages.items() if id(storage) in bases}
 
     def fill(self, key: str, file: IO[bytes]) -> None:
         storage, dtype = self.storages[key], np.dtype(self.stored_as[key])
@@ -71,45 +95,64 @@ class _Unpickler(pickle.Unpickler):
         storage[:] = from_bfloat16(InMemory(values)).read() if dtype == _BFLOAT16 else values
 
 
-def _view(storage: np.ndarray, offset: int, shape: Any, strides: Any) -> np.ndarray:
+def _view(storage: np.ndarray | Inert, offset: int, shape: Any, strides: Any) -> np.ndarray | Inert:
+    if isinstance(storage, Inert):
+        return storage
     size = storage.itemsize  # NumPy checks that the view stays inside the storage
-    return np.ndarray(shape, storage.dtype, storage.data, offset * size, [stride * size for stride in strides])
+    return np.ndarray(shape, storage.dtype, storage, offset * size, [stride * size for stride in strides])
 
 
-def _read_archive(path: Path) -> Any:
+def _with_attributes(rebuild: Any, kind: type[Inert], arguments: Any) -> Any:
+    """A subclass of Tensor may mean anything by its values."""
+    plain = kind.origin in ("torch.Tensor", "torch.nn.parameter.Parameter")
+    return rebuild(*arguments) if plain else inert(kind.origin, is_tensor=True)()
+
+
+def _read_archive(path: Path, key: str | None) -> dict[str, np.ndarray]:
     with zipfile.ZipFile(path) as archive:
         folder = archive.namelist()[0].split("/")[0]
         room = path.stat().st_size
         reader = _Unpickler(io.BytesIO(archive.open(f"{folder}/data.pkl").read(room)), room)
-        saved = reader.load()
-        for key in reader.storages:
-            reader.fill(key, archive.open(f"{folder}/data/{key}"))
-    return saved
+        state = state_dict(reader.load(), key)
+        for name in reader.needed(state):
+            reader.fill(name, archive.open(f"{folder}/data/{name}"))
+    return state
 
 
-def _read_stream(path: Path) -> Any:
+def _read_stream(path: Path, key: str | None) -> dict[str, np.ndarray]:
     with path.open("rb") as file:
-        magic, _version, _system = (_Unpickler(file, 0).load() for _ in range(3))
+        magic = _Unpickler(file, 0).load()
         if magic != _STREAM_MAGIC:
-            raise pickle.UnpicklingError("it was not written by torch.save")
+            raise ValueError(
+                f"it {describe(magic)}" if isinstance(magic, Inert) else "it was not written by torch.save"
+            )
+        _version, _system = (_Unpickler(file, 0).load() for _ in range(2))
         reader = _Unpickler(file, path.stat().st_size)
-        saved = reader.load()
-        for key in _Unpickler(file, 0).load():
+        state = state_dict(reader.load(), key)
+        unread = reader.needed(state)
+        for name in _Unpickler(file, 0).load():
             file.read(8)  # the count of elements, again
-            reader.fill(key, file)
-    return saved
+            if name in unread:
+                reader.fill(name, file)
+                unread.remove(name)
+            else:
+                file.seek(reader.sizes[name], io.SEEK_CUR)
+        if unread or file.tell() > path.stat().st_size:
+            raise ValueError("it is shorter than its tensors")
+    return state
 
 
-def read_pth(path: Path) -> dict[str, np.ndarray]:
-    """The tensors of a state dict, saved alone or under "model" or "state_dict"."""
+def read_pth(path: Path, key: str | None = None) -> dict[str, np.ndarray]:
+    """The tensors of the model's state dict, or of the one under `key`."""
     try:
-        saved = _read_archive(path) if zipfile.is_zipfile(path) else _read_stream(path)
-        state = saved.get("model") or saved.get("state_dict") or saved
-        if not state or not all(isinstance(value, np.ndarray) for value in state.values()):
-            raise pickle.UnpicklingError("it holds something other than a state dict")
+        return (_read_archive if zipfile.is_zipfile(path) else _read_stream)(path, key)
+    except Ambiguous as error:
+        raise DataError(
+            f"{path} does not say which weights are the model's: {error}. "
+            "Choose one with ipu.weights.load_weights(path, key=...), or save it alone."
+        ) from None
     except Exception as error:  # a damaged pickle can raise anything
         raise DataError(
             f"{path} cannot be read as safetensors or as torch weights: {error}. "
             "Save them with torch.save(model.state_dict(), path), in float32, float16 or bfloat16."
         ) from error
-    return dict(state)
