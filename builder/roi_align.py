@@ -21,7 +21,7 @@ from ipu.builder.graph import op
 from ipu.builder.ops import elementwise as ew
 from ipu.builder.ops.indexing import embedding
 from ipu.builder.ops.nn import relu
-from ipu.builder.ops.shapes import concat, split
+from ipu.builder.ops.shapes import concat, pad, split
 from ipu.builder.ops.spatial import Sizes, _per_axis
 from ipu.builder.tensor import Tensor, as_tensor
 from ipu.errors import ShapeError
@@ -87,18 +87,23 @@ def _chunks(tensors: Sequence[Tensor], bytes_per_box: int) -> list[tuple[Tensor,
     return list(zip(*(split(tensor, sizes, axis=1) for tensor in tensors)))
 
 
-def _by_products(x: Tensor, bins: list[_Bins], ratio: int, wanted: Tensor | None) -> Tensor:
+def _by_products(x: Tensor, bins: list[_Bins], ratio: int, wanted: Tensor | None, finite: bool) -> Tensor:
     """[B, R, PH, PW, C] from one map. Boxes that are not `wanted` [B, R] give zeros."""
     batch, channels, height, width = x.shape
     rows, columns = (ew.cast(_matrix(axis, size, ratio), x.dtype) for axis, size in zip(bins, (height, width)))
     if wanted is not None:
         rows = rows * ew.cast(wanted, x.dtype)[..., None, None]
+    chunks = _chunks([rows, columns], batch * rows.shape[2] * width * channels * x.dtype.itemsize)
+
+    def pooled(table: Tensor) -> Tensor:
+        parts = []
+        for down, across in chunks:
+            strips = (down.flatten(1, 2) @ table).reshape(*down.shape[:3], width, channels)
+            parts.append(across[:, :, None] @ strips)
+        return concat(parts, axis=1)
+
     table = x.transpose(0, 2, 3, 1).flatten(2)
-    parts = []
-    for down, across in _chunks([rows, columns], batch * rows.shape[2] * width * channels * x.dtype.itemsize):
-        strips = (down.flatten(1, 2) @ table).reshape(*down.shape[:3], width, channels)
-        parts.append(across[:, :, None] @ strips)
-    return concat(parts, axis=1)
+    return pooled(table) if finite else ew.keeping_inf(pooled, table)
 
 
 def _neighbours(bins: _Bins, size: Tensor, ratio: int) -> tuple[Tensor, Tensor]:
@@ -109,7 +114,7 @@ def _neighbours(bins: _Bins, size: Tensor, ratio: int) -> tuple[Tensor, Tensor]:
     return ew.cast(pixels, INT32), concat([(low + 1 - position) * inside, (position - low) * inside], axis=-1) / ratio
 
 
-def _by_gathers(maps: Sequence[Tensor], level: Tensor, bins: list[_Bins], ratio: int) -> Tensor:
+def _by_gathers(maps: Sequence[Tensor], level: Tensor, bins: list[_Bins], ratio: int, finite: bool) -> Tensor:
     """[B, R, PH, PW, C], each box from the map of its `level` [B, R]."""
     table = concat([x.flatten(2).swapaxes(1, 2) for x in maps], axis=1)
     batch, length, channels = table.shape
@@ -123,6 +128,8 @@ def _by_gathers(maps: Sequence[Tensor], level: Tensor, bins: list[_Bins], ratio:
     indices = (rows[down] + columns[across]).flatten(4)
     weights = ew.cast(row_weights[down] * column_weights[across], table.dtype).flatten(4)[..., None, :]
     table, per_box = table.flatten(0, 1), batch * math.prod(indices.shape[2:]) * channels * table.dtype.itemsize
+    if not finite:  # a pixel that has no weight is not read
+        table, indices = pad(table, [(0, 1), (0, 0)]), ew.where(weights.squeeze(4) == 0, len(table), indices)
     parts = [share @ embedding(table, where) for where, share in _chunks([indices, weights], per_box)]
     return concat(parts, axis=1).squeeze(4)
 
@@ -135,16 +142,22 @@ def pyramid_align(
     output_size: Sequence[int],
     sampling_ratio: int,
     aligned: bool,
+    *,
+    finite: bool = True,
 ) -> Tensor:
-    """`roi_align` of each box on the map that `level` [B, R] names."""
+    """`roi_align` of each box on the map that `level` [B, R] names.
+
+    If the maps are taken to be `finite`, products cost a third, and one inf makes NaN of every box.
+    """
     scale = embedding(as_tensor(scales, FLOAT32), level)[..., None]
     bins = _bins(ew.detach(ew.cast(rois, FLOAT32)), scale, output_size, aligned)
     product_cost = sum(x.shape[3] * (x.shape[2] / output_size[1] + 1) for x in maps)
     if sampling_ratio and _GATHER_COST * (2 * sampling_ratio) ** 2 < product_cost:
-        pooled = _by_gathers(maps, level, bins, sampling_ratio)
+        pooled = _by_gathers(maps, level, bins, sampling_ratio, finite)
     else:
         parts = [
-            _by_products(x, bins, sampling_ratio, level == i if len(maps) > 1 else None) for i, x in enumerate(maps)
+            _by_products(x, bins, sampling_ratio, level == i if len(maps) > 1 else None, finite)
+            for i, x in enumerate(maps)
         ]
         pooled = sum(parts[1:], parts[0])
     return pooled.transpose(0, 1, 4, 2, 3)
@@ -156,7 +169,7 @@ def roi_align(
 ) -> Tensor:
     """Pool each box of a feature map to a fixed size: [B, C, H, W] and [B, R, 4] to [B, R, C, PH, PW].
 
-    Gradients flow to `x`, whose values must be finite, and not to the boxes.
+    Gradients flow to `x`, and not to the boxes. An inf or a NaN reaches only the bins that sample it.
 
     Args:
         rois: (x1, y1, x2, y2) in pixels of the picture; `spatial_scale` turns them into pixels of the map.
@@ -174,4 +187,4 @@ def roi_align(
     if not (rois.size and x.size):
         return as_tensor(np.zeros((*rois.shape[:2], x.shape[1], *size)), x.dtype)
     level = as_tensor(np.zeros(rois.shape[:2], INT32))
-    return pyramid_align([x], [spatial_scale], rois, level, size, max(int(sampling_ratio), 0), aligned)
+    return pyramid_align([x], [spatial_scale], rois, level, size, max(int(sampling_ratio), 0), aligned, finite=False)

@@ -156,7 +156,9 @@ def mod(a: Any, b: Any) -> Tensor:
 def floor_divide(a: Any, b: Any) -> Tensor:
     a, b = align(a, b)
     if a.info.dtype.kind == "f":
-        return round((a - where(b == 0, 0, mod(a, b))) / b)
+        rest = where(b == 0, 0, arithmetic("Fmod", a, b, GRAPHCORE))  # `mod` would be infinite with `b`
+        quotient = round((a - rest) / b)
+        return where((rest != 0) & ((rest < 0) ^ (b < 0)), quotient - 1, quotient)
     quotient = arithmetic("Div", a, b)  # truncates toward zero
     return where((quotient * b != a) & ((a < 0) ^ (b < 0)), quotient - 1, quotient)
 
@@ -211,6 +213,15 @@ def where(condition: Any, a: Any, b: Any) -> Tensor:
     if _both_narrow(a, b):
         return cast(where(condition, widen(a), widen(b)), a.dtype)
     return emit("Where", as_tensor(condition), a, b)
+
+
+def keeping_inf(blend: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`blend(x)`, for a product with weights of 0 or more. An inf or a NaN reaches only the results that weigh it."""
+    below, above = x < np.inf, x > -np.inf
+    y = blend(where(below & above, x, 0))
+    for within, infinity in ((below, np.inf), (above, -np.inf)):  # NaN is within neither, and their sum is NaN
+        y = where(blend(cast(~within, x.dtype)) > 0, y + infinity, y)
+    return y
 
 
 @op

@@ -5,8 +5,24 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from ipu.builder.graph import op
-from ipu.builder.ops.elementwise import as_float, cast, detach, exp, isinf, log, square, where, widen
+from ipu.builder.ops.elementwise import (
+    as_float,
+    cast,
+    detach,
+    exp,
+    isinf,
+    isnan,
+    keeping_inf,
+    log,
+    maximum,
+    square,
+    where,
+    widen,
+)
+from ipu.builder.ops.indexing import take_along_axis
 from ipu.builder.ops.shapes import Axes, broadcast_to, flip, normalize_axes, pad, reshape, swapaxes
 from ipu.builder.tensor import Tensor, as_tensor, emit, emit_many, parameter
 from ipu.errors import ShapeError
@@ -75,6 +91,8 @@ def all(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @op
 def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))) without overflow."""
+    if not x.size:
+        return log(sum(x, axis, keepdims))
     peak = detach(max(x, axis, keepdims=True))
     peak = where(isinf(peak), 0, peak)
     total = log(sum(exp(x - peak), axis, keepdims))
@@ -116,7 +134,8 @@ def cumsum(x: Tensor, axis: int = -1, *, exclusive: bool = False, reverse: bool 
     # code between two of one shape whatever their axis and attributes (op/cumsum.cpp), so all have the same.
     if x.info.dtype.kind == "f" and length <= 256:
         turned = [axis] if reverse else []
-        summed = emit("CumSum", swapaxes(flip(total, turned), axis, -1), as_tensor(x.ndim - 1))
+        rows = swapaxes(flip(total, turned), axis, -1)
+        summed = keeping_inf(lambda values: emit("CumSum", values, as_tensor(x.ndim - 1)), rows)
         return flip(swapaxes(summed, axis, -1), turned)
     for doubling in range((length - 1).bit_length()):
         total = total + shifted(total, 2**doubling)
@@ -125,17 +144,21 @@ def cumsum(x: Tensor, axis: int = -1, *, exclusive: bool = False, reverse: bool 
 
 @op
 def topk(x: Tensor, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
-    """The `k` largest or smallest values along an axis, best first, and their indices."""
+    """The `k` largest or smallest values along an axis, best first, and their indices. NaN is the largest."""
     axis = normalize_axis(axis, x.ndim)
     if not 0 < k <= x.shape[axis]:
         raise ShapeError(f"k must be from 1 to {x.shape[axis]}, the size of axis {axis}, not {k}")
     # PopART takes two TopK that differ only in `largest` for the same op (op/topk.cpp), so the order is reversed.
-    turn = widen if largest else _reverse_order
-    values, indices = emit_many("TopK", [turn(widen(x)), parameter([k])], 2, axis=axis)
-    return cast(turn(values), x.dtype), indices
+    if largest:
+        values, indices = emit_many("TopK", [widen(x), parameter([k])], 2, axis=axis)
+        return cast(values, x.dtype), indices
+    _, indices = emit_many("TopK", [_reverse_order(widen(detach(x))), parameter([k])], 2, axis=axis)
+    return take_along_axis(x, indices, axis), indices
 
 
 def _reverse_order(x: Tensor) -> Tensor:
-    """Its own inverse, and never out of range."""
-    kind = x.info.dtype.kind
-    return -x if kind == "f" else (-1 if kind == "i" else 2**32 - 1) - x
+    """Never out of range. NaN, which counts as the largest value, comes last."""
+    dtype = x.info.dtype
+    if dtype.kind == "f":
+        return where(isnan(x), -math.inf, maximum(-x, np.finfo(dtype).min))
+    return (-1 if dtype.kind == "i" else 2**32 - 1) - x

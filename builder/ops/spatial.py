@@ -10,7 +10,7 @@ from ipu.builder.graph import op
 from ipu.builder.ops.elementwise import align
 from ipu.builder.ops.indexing import gather
 from ipu.builder.ops.reductions import mean
-from ipu.builder.ops.shapes import pad
+from ipu.builder.ops.shapes import flip, pad, swapaxes
 from ipu.builder.tensor import Tensor, emit
 from ipu.errors import ShapeError
 
@@ -87,13 +87,27 @@ def conv_transpose(
     """The transpose of `conv`. `weight` is [inputs, outputs / groups, *kernel]."""
     extra = _per_axis(x, "output_padding", output_padding, 0)
     x, weight = align(x, weight)
-    # PopART's ConvTranspose has no dilation, so zeros go between the weights.
-    for axis, gap in enumerate(_per_axis(x, "dilation", dilation), start=2):
-        if gap > 1:
-            widths = [(0, (other == axis + 1) * (gap - 1)) for other in range(weight.ndim + 1)]
-            spaced = pad(weight.unsqueeze(axis + 1), widths).flatten(axis, axis + 1)
-            weight = spaced[(slice(None),) * axis + (slice(1 - gap),)]
-    return _convolution("ConvTranspose", x, weight, bias, stride, padding, 1, group=groups, output_padding=extra)
+    gaps = _per_axis(x, "dilation", dilation)
+    if all(gap == 1 or size == 1 for gap, size in zip(gaps, weight.shape[2:])):
+        return _convolution("ConvTranspose", x, weight, bias, stride, padding, 1, group=groups, output_padding=extra)
+    # PopART's ConvTranspose has no dilation, and zeros between the weights would make NaN of an infinite pixel.
+    # So the zeros of the stride go between the pixels, and a plain convolution follows with the kernel turned round.
+    if weight.ndim != x.ndim or x.shape[1] != len(weight) or len(weight) % groups:
+        raise ShapeError(
+            f"needs weights [{x.shape[1]}, outputs / groups, *kernel], whose rows divide into {groups} groups"
+        )
+    reach = np.multiply(gaps, np.subtract(weight.shape[2:], 1))
+    widths = (reach - np.reshape(_pads(x, padding), (2, -1)) + [[0] * len(extra), extra]).T
+    for axis, step in enumerate(_per_axis(x, "stride", stride), start=2):
+        if step > 1:
+            after = [(0, (other == axis + 1) * (step - 1)) for other in range(x.ndim + 1)]
+            x = pad(x.unsqueeze(axis + 1), after).flatten(axis, axis + 1)[(slice(None),) * axis + (slice(1 - step),)]
+    turned = swapaxes(flip(weight, range(2, x.ndim)).reshape(groups, -1, *weight.shape[1:]), 1, 2).flatten(0, 1)
+    y = conv(x, turned, bias, padding=np.maximum(widths, 0), dilation=gaps, groups=groups)
+    y = y[(..., *(slice(before, -after or None) for before, after in np.maximum(-widths, 0).tolist()))]
+    if 0 in y.shape[2:]:
+        raise ShapeError("the padding leaves nothing of the result")
+    return y
 
 
 def _pool(onnx_op: str, x: Tensor, kernel: Sizes, stride: Sizes | None, pads: list[int], ceil_mode: bool) -> Tensor:
@@ -174,6 +188,19 @@ def resize(x: Tensor, size: Sizes, *, mode: str = "nearest", align_corners: bool
         position = steps * (old - 1) / max(new - 1, 1) if align_corners else (steps + 0.5) * old / new - 0.5
         position = position.clip(0, old - 1)
         low = position.astype(int)
-        weight = (position - low).reshape([-1] + [1] * (x.ndim - axis - 1))
-        x = gather(x, low, axis) * (1 - weight) + gather(x, np.minimum(low + 1, old - 1), axis) * weight
+        taps = np.stack([low, np.minimum(low + 1, old - 1)])
+        taps, weights = without_zero_weights(taps, np.stack([1 - (position - low), position - low]), x.info.dtype)
+        weights = weights.reshape([2, -1] + [1] * (x.ndim - axis - 1))
+        x = gather(x, taps[0], axis) * weights[0] + gather(x, taps[1], axis) * weights[1]
     return x
+
+
+def without_zero_weights(taps: np.ndarray, weights: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The same blend of [taps, results] places, in which no infinite pixel is multiplied by 0.
+
+    A tap that has no weight in `dtype` reads the heaviest one's place, and shares its weight.
+    """
+    idle, heaviest = weights.astype(dtype if dtype.kind == "f" else np.float32) == 0, weights.argmax(0)[None]
+    sharing = idle | (np.arange(len(taps))[:, None] == heaviest)
+    place, weight = (np.take_along_axis(values, heaviest, 0) for values in (taps, weights))
+    return np.where(sharing, place, taps), np.where(sharing, weight / sharing.sum(0), weights)

@@ -11,14 +11,22 @@ import numpy as np
 
 from ipu.builder.ops import elementwise as F
 from ipu.builder.opsets import method
-from ipu.builder.records import costs, ranges
+from ipu.builder.records import careful, costs, ranges
 from ipu.builder.records.common import DETACH, common_dtype, indicator, same_shape, saves_nothing
-from ipu.builder.records.simulation import Operand, Translator, carrier, floats, longs, unchanged
+from ipu.builder.records.kernels import Operand, floats, longs
+from ipu.builder.records.simulation import Translator, carrier, unchanged
 from ipu.builder.tensor import Tensor
+from ipu.errors import ShapeError
 from ipu.ir.dtypes import BOOL, FLOAT16, FLOAT32, Info
 from ipu.ir.graph import GRAPHCORE, Node
 from ipu.ir.inference import broadcast_shapes, require
 from ipu.ir.record import Flow, Lacking, Range, define
+
+_MANY_ELEMENTS = 2**15
+
+
+class DividedByZero(ShapeError):
+    """Among integer constants."""
 
 
 def _shape(node: Node, *inputs: Info) -> list[Info]:
@@ -59,8 +67,30 @@ def binary(domain: str, name: str, passes: int, range: Any, gradient: Any, funct
     define(domain, name, range=range, gradient=gradient, **{**family, **facts})
 
 
+def _remainder(a: Any, b: Any) -> np.ndarray:
+    if a.dtype.kind == "f":
+        return np.fmod(a, b)
+    if a.size and not np.asarray(b).all():
+        raise DividedByZero("a constant integer is divided by zero")
+    return np.fmod(a, b, dtype=np.int64)  # an older NumPy dies of the least int32 over -1
+
+
 def _divide(a: Any, b: Any) -> np.ndarray:
-    return np.divide(a, b) if a.dtype.kind == "f" else np.floor_divide(np.subtract(a, np.fmod(a, b)), b)
+    return np.divide(a, b) if a.dtype.kind == "f" else np.floor_divide(np.subtract(a, _remainder(a, b)), b)
+
+
+def _quotient(t: Translator, node: Node, a: str, b: str) -> str:
+    dtype = t.result(node).dtype
+    if dtype.kind == "f":
+        return t("Div", a, b)
+    # In 32 bits, the least integer over -1 would end the process.
+    return t.cast(t("Div", t.cast(a, np.int64), t.cast(t.divisor(node), np.int64)), carrier(dtype))
+
+
+def _multiply(t: Translator, node: Node, a: str, b: str) -> str:
+    if t.info(node).dtype == t.info(node, 1).dtype:
+        return t("Mul", a, b)
+    return t.unbounded(node, t("Mul", a, b), lambda: t("And", t.is_finite(a), t.is_finite(b)))
 
 
 _PLAIN: dict[str, Any] = {"folded": True, "narrowest": 4}
@@ -74,10 +104,20 @@ binary(
     lambda node, dy, y, a, b: (dy * b, dy * a),
     np.multiply,
     shape=_product_shape,
+    simulate=_multiply,
     **_PLAIN,
 )
 # It divides last, since a reciprocal alone may overflow float16.
-binary("", "Div", 2, ranges.quotient, lambda node, dy, y, a, b: (dy / b, -(dy / b) * y), _divide, **_PLAIN)
+binary(
+    "",
+    "Div",
+    2,
+    ranges.quotient,
+    lambda node, dy, y, a, b: (dy / b, -(dy / b) * y),
+    _divide,
+    simulate=_quotient,
+    **_PLAIN,
+)
 binary("", "Sum", 1, ranges.total, lambda node, dy, y, *xs: [dy] * len(xs), floats_only=True, saves=saves_nothing)
 binary("", "Mean", 1, ranges.same, lambda node, dy, y, *xs: [dy / len(xs)] * len(xs), floats_only=True)
 binary(
@@ -110,10 +150,10 @@ binary(
 
 def _extreme_gradient(node: Node, dy: Tensor, y: Tensor, *xs: Tensor) -> list[Tensor | None]:
     """Inputs that tie share the gradient. A constant takes no share, so maximum(x, 0) is a clip."""
-    wins = [indicator(x == y, dy) if x.value is None else None for x in xs]
-    rivals = [win for win in wins if win is not None]
+    wins = [x == y if x.value is None else None for x in xs]
+    rivals = [indicator(win, dy) for win in wins if win is not None]
     share = dy / F.maximum(functools.reduce(operator.add, rivals), 1) if len(rivals) > 1 else dy
-    return [None if win is None else share * win for win in wins]
+    return [None if win is None else F.where(win, share, 0) for win in wins]
 
 
 def _least_range(node: Node, inputs: Sequence[Range]) -> Range:
@@ -137,15 +177,26 @@ def _power_range(node: Node, inputs: Sequence[Range]) -> Range:
     return ranges.power(node, inputs, power)._replace(precise=True)
 
 
-binary("", "Pow", 4, _power_range, _power_gradient)
+def _power(t: Translator, node: Node, a: str, b: str) -> str:
+    def finite() -> str:
+        return t("And", t("And", t.is_finite(a), t("Not", t("Equal", a, floats(0)))), t.is_finite(b))
+
+    return t.unbounded(node, t("Pow", a, b), finite)
+
+
+binary("", "Pow", 4, _power_range, _power_gradient, simulate=_power)
 
 
 def _mod(t: Translator, node: Node, a: str, b: str) -> str:
     """The result has the sign of `a` with `fmod`, and otherwise that of `b`."""
-    rest = t("Mod", a, b, fmod=1)
+    dtype = carrier(t.result(node).dtype)
+    if dtype.kind == "f":
+        rest = t("Mod", a, b, fmod=1)
+    else:
+        rest = t.cast(t("Mod", t.cast(a, np.int64), t.cast(t.divisor(node), np.int64), fmod=1), dtype)
     if node.op == "Fmod" or node.attrs.get("fmod"):
         return rest
-    zero = np.zeros((), carrier(t.result(node).dtype))
+    zero = np.zeros((), dtype)
     opposed = t("Less", t("Mul", t("Sign", rest), t("Sign", b)), zero)
     return t("Where", opposed, t("Add", rest, b), rest)
 
@@ -156,7 +207,7 @@ def _mod_gradient(node: Node, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tu
 
 binary("", "Mod", 4, ranges.unknown, _mod_gradient, simulate=_mod)
 binary(GRAPHCORE, "Remainder", 4, ranges.unknown, _mod_gradient, simulate=_mod)
-binary(GRAPHCORE, "Fmod", 4, ranges.unknown, _mod_gradient, np.fmod, simulate=_mod, folded=True)
+binary(GRAPHCORE, "Fmod", 4, ranges.unknown, _mod_gradient, _remainder, simulate=_mod, folded=True)
 
 
 def _atan2_gradient(node: Node, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -166,7 +217,9 @@ def _atan2_gradient(node: Node, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> 
 
 def _atan2(t: Translator, node: Node, y: str, x: str) -> str:
     zero = floats(0)
-    angle = t("Where", t("Equal", y, zero), zero, t("Atan", t("Div", y, x)))
+    corner = t("And", t("IsInf", y), t("IsInf", x))
+    slope = t("Where", corner, t("Mul", t("Sign", y), t("Sign", x)), t("Div", y, x))
+    angle = t("Where", t("And", t("Equal", y, zero), t("Equal", x, zero)), zero, t("Atan", slope))
     half_turn = t("Where", t("Less", y, zero), floats(-np.pi), floats(np.pi))
     return t("Where", t("Less", x, zero), t("Add", angle, half_turn), angle)
 
@@ -187,6 +240,11 @@ def _where_shape(node: Node, condition: Info, a: Info, b: Info) -> list[Info]:
 
 
 def _where(t: Translator, node: Node, condition: str, a: str, b: str) -> str:
+    other = node.inputs[2]
+    is_zero = other.is_constant and not other.info.shape and not other.weight.read().any()
+    if is_zero and other.is_float and t.result(node).size >= _MANY_ELEMENTS:
+        # As in the gradient of every Relu. A product takes half the time, and adding 0 takes the sign off a zero.
+        return t("Add", t("Mul", a, t.cast(condition, FLOAT32), guard=careful.MASKING), floats(0))
     if t.result(node).dtype != BOOL:
         return t("Where", condition, a, b)
     return t("Or", t("And", condition, a), t("And", t("Not", condition), b))

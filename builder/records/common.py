@@ -10,7 +10,6 @@ import onnx
 from onnx import numpy_helper
 
 from ipu.builder.ops import elementwise as F
-from ipu.builder.ops.elementwise import cast
 from ipu.builder.ops.shapes import pad, reshape
 from ipu.builder.tensor import Tensor, emit
 from ipu.ir.dtypes import FLOAT32, Info
@@ -133,5 +132,5 @@ def scatter_sum(values: Tensor, indices: Tensor, axis: int, size: int) -> Tensor
         indices = reshape(indices, [-1 if other == axis else 1 for other in range(values.ndim)])
     attrs = {"axis": axis, "axis_size": size, "reduction": "sum", "group_size": 1, "enable_index_broadcast": 1}
     if indices.size == 1 < values.size:  # PopART takes a single index for a partial broadcast, which it refuses
-        return values * cast(indices == np.arange(size).reshape(along(indices, axis, size)), values.dtype)
+        return F.where(indices == np.arange(size).reshape(along(indices, axis, size)), values, 0)
     return emit("ScatterReduce", values, indices, domain=GRAPHCORE, **attrs)

@@ -10,7 +10,8 @@ from ipu.builder.ops.creation import zeros_like
 from ipu.builder.opsets import method
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import same_shape
-from ipu.builder.records.simulation import Translator, carrier, longs
+from ipu.builder.records.kernels import longs
+from ipu.builder.records.simulation import Translator, carrier
 from ipu.builder.tensor import Tensor, emit
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import GRAPHCORE, Node

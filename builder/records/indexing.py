@@ -11,9 +11,10 @@ from ipu.builder.ops.elementwise import cast, maximum, where
 from ipu.builder.ops.indexing import gather, take_along_axis
 from ipu.builder.ops.shapes import pad, reshape, stack
 from ipu.builder.opsets import ScatterReduction, method
-from ipu.builder.records import costs, ranges
+from ipu.builder.records import careful, costs, ranges
 from ipu.builder.records.common import along, by_onnx, common_dtype, constant_input, scatter_sum
-from ipu.builder.records.simulation import Machine, Translator, carrier, longs
+from ipu.builder.records.kernels import longs
+from ipu.builder.records.simulation import Machine, Translator, carrier
 from ipu.builder.tensor import Tensor, as_tensor, emit
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import Info
@@ -173,12 +174,22 @@ def _scatter_reduce(t: Translator, node: Node, values: str, indices: str, *initi
         indices = t("Expand", indices, longs(shape))
     elif places != shape:
         values = t("Slice", values, longs([0] * len(shape)), longs(places))
-    if initial:
-        return t("ScatterElements", initial[0], indices, values, axis=axis, reduction=reduction)
-    start = t("Expand", np.full(1, reduction == "mul", carrier(dtype)), longs(t.result(node).shape))
-    if reduction in ("max", "min"):  # a place that gets no value is 0, and any other starts from one of its own
+    extreme = reduction in ("max", "min")
+    start = (
+        initial[0]
+        if initial
+        else t("Expand", np.full(1, reduction == "mul", carrier(dtype)), longs(t.result(node).shape))
+    )
+    if extreme and not initial:  # a place that gets no value is 0, and any other starts from one of its own
         start = t("ScatterElements", start, indices, values, axis=axis)
-    return t("ScatterElements", start, indices, values, axis=axis, reduction=reduction)
+    guard = careful.scattered_extreme(axis) if extreme and dtype.kind == "f" else None
+    y = t("ScatterElements", start, indices, values, axis=axis, reduction=reduction, guard=guard)
+
+    def finite() -> str:
+        zeros = [t("Sub", x, x) for x in (start, values)]
+        return t.is_finite(t("ScatterElements", zeros[0], indices, zeros[1], axis=axis, reduction="add"))
+
+    return t.unbounded(node, y, finite) if reduction == "mul" else y
 
 
 def _sum_rows(node: Node, machine: Machine) -> Any:
@@ -200,7 +211,7 @@ def _sum_rows(node: Node, machine: Machine) -> Any:
             raise IndexError(f"{node} was given an index outside 0 to {shape[0] - 1}")
         picks = csc_matrix((np.ones(len(rows), np.float32), rows, np.arange(len(rows) + 1)), (shape[0], len(rows)))
         sums = picks @ inputs[0].reshape(len(rows), -1).astype(np.float32, copy=False)
-        return [sums.reshape(shape).astype(dtype, copy=False)]
+        return [machine.overflows.rounded(sums.reshape(shape), dtype, node)]
 
     return run
 
@@ -230,7 +241,7 @@ def _one_hot_shape(node: Node, indices: Info, depth: Info, values: Info) -> list
 
 def _one_hot_gradient(node: Node, dy: Tensor, y: Tensor, indices: Tensor, depth: Tensor, values: Tensor) -> Any:
     hot = emit("OneHot", indices, depth, as_tensor([0, 1], dy.dtype), **node.own_attrs)
-    return None, None, stack([(dy * (1 - hot)).sum(), (dy * hot).sum()])
+    return None, None, stack([where(hot == value, dy, 0).sum() for value in (0, 1)])
 
 
 def _one_hot(t: Translator, node: Node, indices: str, depth: str, values: str) -> str:

@@ -24,7 +24,8 @@ from ipu.builder.records.common import (
     same_shape,
     saves_nothing,
 )
-from ipu.builder.records.simulation import Translator, carrier, longs, passed_on, unchanged
+from ipu.builder.records.kernels import longs
+from ipu.builder.records.simulation import Translator, carrier, passed_on, unchanged
 from ipu.builder.tensor import Tensor, emit
 from ipu.ir.dtypes import FLOAT32, Info
 from ipu.ir.graph import GRAPHCORE, Node
@@ -105,11 +106,17 @@ def _transpose_gradient(node: Node, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return transpose(dy, np.argsort(node.attrs["perm"]).tolist() if "perm" in node.attrs else None)
 
 
+def _transpose(t: Translator, node: Node, x: str) -> str:
+    order = list(node.attrs.get("perm", range(len(t.info(node).shape))[::-1]))
+    return x if order == sorted(order) else t("Transpose", x, perm=order)
+
+
 view(
     "",
     "Transpose",
     _transpose_gradient,
     shape=_transpose_shape,
+    simulate=_transpose,
     compute=lambda node, x: x.transpose(node.attrs.get("perm")),
     folded=True,
 )

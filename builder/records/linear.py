@@ -11,14 +11,15 @@ from ipu.builder.autodiff.walk import sum_to_shape
 from ipu.builder.ops.shapes import reshape, swapaxes, unsqueeze
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import by_onnx, common_dtype
-from ipu.builder.records.simulation import Translator, longs, unchanged
+from ipu.builder.records.kernels import longs
+from ipu.builder.records.simulation import Translator, carrier, unchanged
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Node
 from ipu.ir.inference import broadcast_shapes, require
 from ipu.ir.record import define
 
-_PANEL = 16  # columns; the width in which ONNX Runtime's kernels read a matrix
+_PANELS = (128, 64, 32, 16)  # columns; ONNX Runtime's kernels read a matrix in multiples of the last
 _BLOCK_BYTES = 2**19  # of rows that stay in a core's cache while all panels pass
 
 
@@ -48,23 +49,31 @@ def _gemm_gradient(node: Node, dy: Tensor, y: Tensor, a: Tensor, b: Tensor, c: T
     return da.T if turn_a else da, db.T if turn_b else db, dy * node.attrs.get("beta", 1.0)
 
 
+def _panel(columns: int) -> int:
+    """The widest that wastes few columns."""
+    return next((width for width in _PANELS if -columns % width <= columns // 32), _PANELS[-1])
+
+
 def _as_panels(matrix: np.ndarray) -> np.ndarray:
-    """[K, N] as [N / _PANEL, K, _PANEL]."""
-    missing = -matrix.shape[1] % _PANEL
+    """[K, N] as [N / width, K, width]."""
+    width = _panel(matrix.shape[1])
+    missing = -matrix.shape[1] % width
     whole = np.pad(matrix, [(0, 0), (0, missing)]) if missing else matrix
-    return whole.reshape(len(matrix), -1, _PANEL).swapaxes(0, 1)
+    return whole.reshape(len(matrix), -1, width).swapaxes(0, 1)
 
 
 def _matmul(t: Translator, node: Node, a: str, b: str) -> str:
     """ONNX Runtime would pack a copy of a weight for each program. In panels, one copy serves all, and as fast."""
+    if not t.info(node).size or not t.info(node, 1).size:  # its kernel would leave the result unwritten
+        return t("Expand", np.zeros((), carrier(t.result(node).dtype)), longs(t.result(node).shape))
     if not t.is_large(node, 1) or len(t.info(node, 1).shape) != 2:
         return t("MatMul", t.shared(node, 0), t.shared(node, 1))
     (inner, columns), rows = t.info(node, 1).shape, math.prod(t.info(node).shape[:-1])
     most = max(_BLOCK_BYTES // (4 * inner), 128)
     block = next((size for size in range(min(most, rows), 31, -1) if rows % size == 0), max(rows, 1))
     y = t("MatMul", t.reshape(a, [rows // block, 1, block, inner]), t.shared(node, 1, _as_panels))
-    y = t.reshape(t("Transpose", y, perm=[0, 2, 1, 3]), [rows, columns + -columns % _PANEL])
-    if columns % _PANEL:
+    y = t.reshape(t("Transpose", y, perm=[0, 2, 1, 3]), [rows, columns + -columns % _panel(columns)])
+    if columns % _panel(columns):
         y = t("Slice", y, longs([0]), longs([columns]), longs([1]))
     return t.reshape(y, t.result(node).shape)
 

@@ -13,7 +13,8 @@ from ipu.builder.ops.shapes import broadcast_to, unsqueeze
 from ipu.builder.opsets import ReductionType, method
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import divide_by_count, indicator
-from ipu.builder.records.simulation import Translator, floats, longs
+from ipu.builder.records.kernels import floats, longs
+from ipu.builder.records.simulation import Translator
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import FLOAT16, FLOAT32, Info
 from ipu.ir.graph import GRAPHCORE, Node

@@ -14,7 +14,8 @@ from ipu.builder.ops.shapes import pad, reshape
 from ipu.builder.opsets import method
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import by_onnx, common_dtype
-from ipu.builder.records.simulation import Translator, floats, unchanged
+from ipu.builder.records.kernels import Operand, floats
+from ipu.builder.records.simulation import Translator, unchanged
 from ipu.builder.tensor import Tensor, emit_many
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import GRAPHCORE, Node
@@ -51,18 +52,25 @@ def _group_gradient(node: Node, dy: Tensor, y: Tensor, x: Tensor, scale: Tensor,
     return _like([dx, reductions.sum(dscale, 0), reductions.sum(dbias, 0)], [x, scale, bias])
 
 
+def _rows_normalised(t: Translator, x: str, affine: Sequence[Operand], outputs: int, epsilon: float) -> list[str]:
+    """The rows are centred first: ONNX Runtime's variance is a difference of squares, which a large mean cancels."""
+    mean = t("ReduceMean", x, axes=[1])
+    y, *statistics = t.many("LayerNormalization", [t("Sub", x, mean), *affine], outputs, epsilon=epsilon)
+    return [y, mean, statistics[1]] if statistics else [y]
+
+
 def _group_norm(t: Translator, node: Node, x: str, scale: str, bias: str) -> list[str]:
     shape, groups, epsilon = t.info(node).shape, node.attrs["num_groups"], node.attrs.get("epsilon", 1e-5)
     samples, channels = shape[:2]
     outputs = 1 if not any(map(t.is_used, node.outputs[1:])) else 3
     if groups == 1 and len(shape) == 2:
-        y, *statistics = t.many("LayerNormalization", [x, scale, bias], outputs, epsilon=epsilon)
+        y, *statistics = _rows_normalised(t, x, [scale, bias], outputs, epsilon)
     else:
         strided = t.options.groupNormStridedChannelGrouping  # channel c is in group c % groups
         if strided:
             x = t("Transpose", t.reshape(x, [samples, channels // groups, groups, -1]), perm=[0, 2, 1, 3])
         ones = np.ones(t.info(node).size // (samples * groups), np.float32)
-        y, *statistics = t.many("LayerNormalization", [t.reshape(x, [-1, ones.size]), ones], outputs, epsilon=epsilon)
+        y, *statistics = _rows_normalised(t, t.reshape(x, [-1, ones.size]), [ones], outputs, epsilon)
         if strided:
             y = t("Transpose", t.reshape(y, [samples, groups, channels // groups, -1]), perm=[0, 2, 1, 3])
         per_channel = [channels] + [1] * (len(shape) - 2)

@@ -11,9 +11,9 @@ from ipu.builder.ops import reductions
 from ipu.builder.ops.elementwise import cast
 from ipu.builder.ops.indexing import gather
 from ipu.builder.ops.shapes import reshape
-from ipu.builder.records import costs, ranges
+from ipu.builder.records import careful, costs, ranges
 from ipu.builder.records.common import by_onnx, divide_by_count, saves_nothing, scatter_sum
-from ipu.builder.records.simulation import unchanged
+from ipu.builder.records.simulation import Translator, unchanged
 from ipu.builder.records.windows import Window, widen
 from ipu.builder.tensor import Tensor, as_tensor, emit
 from ipu.ir.graph import Node
@@ -38,6 +38,11 @@ def _max_gradient(node: Node, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return reshape(scatter_sum(reshape(dy, [planes, -1]), sources.T, 1, math.prod(x.shape[2:])), x.shape)
 
 
+def _max_pool(t: Translator, node: Node, x: str) -> list[str]:
+    guard = None if node.outputs[1:] else careful.extreme(1)
+    return t.many("MaxPool", [x], len(node.outputs), guard=guard, **node.own_attrs)
+
+
 def _average_limits(node: Node, patterns: Any) -> Iterator[str]:
     if node.attrs.get("count_include_pad"):
         yield "count_include_pad is not supported; pad the input first"
@@ -52,8 +57,15 @@ _POOL: dict[str, Any] = {
     "shape": by_onnx,
     "cost": costs.exchanging(),
     "range": ranges.same,
-    "simulate": unchanged,
     "floats_only": True,
 }
-define("", "AveragePool", gradient=_average_gradient, limits=_average_limits, saves=saves_nothing, **_POOL)
-define("", "MaxPool", gradient=_max_gradient, limits=_max_limits, exact=True, **_POOL)
+define(
+    "",
+    "AveragePool",
+    gradient=_average_gradient,
+    limits=_average_limits,
+    simulate=unchanged,
+    saves=saves_nothing,
+    **_POOL,
+)
+define("", "MaxPool", gradient=_max_gradient, simulate=_max_pool, limits=_max_limits, exact=True, **_POOL)

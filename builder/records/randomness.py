@@ -9,7 +9,8 @@ import numpy as np
 from ipu.builder.ops.elementwise import cast
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import by_onnx, only
-from ipu.builder.records.simulation import Machine, longs
+from ipu.builder.records.kernels import longs
+from ipu.builder.records.simulation import Machine
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import BOOL, Info
 from ipu.ir.graph import Node
@@ -20,7 +21,7 @@ from ipu.ir.record import Flow, Lacking, define
 def random(name: str, draw: Callable[[np.random.Generator, Mapping[str, Any], Any], np.ndarray]) -> None:
     def host(node: Node, machine: Machine) -> Any:
         generator, (shape, dtype) = machine.random(), node.outputs[0].info
-        return lambda inputs: [np.asarray(draw(generator(), node.attrs, shape), dtype)]
+        return lambda inputs: [machine.overflows.rounded(draw(generator(), node.attrs, shape), dtype, node)]
 
     for op in (name, f"{name}Like"):
         define(

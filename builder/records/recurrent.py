@@ -12,7 +12,8 @@ from ipu.builder.ops.nn import relu, sigmoid
 from ipu.builder.ops.shapes import concat, split
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import common_dtype, only
-from ipu.builder.records.simulation import Translator, longs
+from ipu.builder.records.kernels import longs
+from ipu.builder.records.simulation import Translator
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import INT32, Info
 from ipu.ir.graph import Node

@@ -12,7 +12,7 @@ from ipu.builder.ops import reductions
 from ipu.builder.ops.creation import zeros_like
 from ipu.builder.ops.indexing import put_along_axis
 from ipu.builder.ops.shapes import broadcast_to, normalize_axes, reshape
-from ipu.builder.records import costs, ranges
+from ipu.builder.records import careful, costs, ranges
 from ipu.builder.records.common import (
     by_onnx,
     constant_input,
@@ -24,12 +24,15 @@ from ipu.builder.records.common import (
     saves_nothing,
     saves_result,
 )
-from ipu.builder.records.simulation import Translator, longs, unchanged
+from ipu.builder.records.kernels import floats, longs
+from ipu.builder.records.simulation import Machine, Translator, carrier, unchanged
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import BOOL, INT32, Info
 from ipu.ir.graph import Node
 from ipu.ir.inference import normalize_axis, require
 from ipu.ir.record import Flow, Need, Range, define
+
+_EXACT_TERMS = 2**21  # float64 holds the sum of this many integers of 32 bits
 
 
 def _shape(node: Node, x: Info) -> list[Info]:
@@ -40,15 +43,64 @@ def _shape(node: Node, x: Info) -> list[Info]:
     return [Info(tuple(1 if axis in axes else x.shape[axis] for axis in kept), x.dtype)]
 
 
-def _simulate(t: Translator, node: Node, x: str) -> str:
-    axes, keepdims = node.attrs.get("axes"), node.attrs.get("keepdims", 1)
-    if axes is None:
-        return t(node.op, x, keepdims=keepdims)
+def _axes(node: Node) -> tuple[int, ...]:
+    return tuple(node.attrs.get("axes", range(len(node.inputs[0].info.shape))))
+
+
+def _over_axes(t: Translator, node: Node, op: str, x: str, **options: Any) -> str:
+    axes, keepdims = _axes(node), options.pop("keepdims", node.attrs.get("keepdims", 1))
     if not axes:  # each element is reduced by itself
-        x, axes, keepdims = t("Unsqueeze", x, longs([0])), [0], 0
-    if node.op == "ReduceSum":
-        return t(node.op, x, longs(axes), keepdims=keepdims)
-    return t(node.op, x, axes=axes, keepdims=keepdims)
+        x, axes, keepdims = t("Unsqueeze", x, longs([0])), (0,), 0
+    axes = tuple(axis % max(len(t.info(node).shape), 1) for axis in axes)
+    if op == "ReduceSum":
+        return t(op, x, longs(axes), keepdims=keepdims)
+    return t(op, x, axes=axes, keepdims=keepdims, **options)
+
+
+def _simulate(t: Translator, node: Node, x: str) -> str:
+    return _over_axes(t, node, node.op, x)
+
+
+def _sum(t: Translator, node: Node, x: str) -> str:
+    """ONNX Runtime sums integers in float64 and saturates them, so they get room and are then cut."""
+    dtype = carrier(t.info(node).dtype)
+    return _simulate(t, node, x) if dtype.kind == "f" else t.cast(_simulate(t, node, t.cast(x, np.int64)), dtype)
+
+
+def _extreme(sign: int) -> Callable[..., str]:
+    def simulate(t: Translator, node: Node, x: str) -> str:
+        dtype = carrier(t.info(node).dtype)
+        if dtype == np.int64:  # whose kernels may compare only the lower halves, as if they were signed
+            return t.cast(_simulate(t, node, t.cast(x, np.float64)), dtype)
+        return _over_axes(t, node, node.op, x, guard=careful.extreme(sign) if dtype.kind == "f" else None)
+
+    return simulate
+
+
+def _multiply(t: Translator, node: Node, x: str) -> str:
+    def finite() -> str:
+        return t("Equal", _over_axes(t, node, "ReduceSum", t("Sub", x, x)), floats(0))
+
+    return t.unbounded(node, _simulate(t, node, x), finite)
+
+
+def _log_sum_exp(t: Translator, node: Node, x: str) -> str:
+    peak = _over_axes(t, node, "ReduceMax", x, keepdims=1, guard=careful.extreme(1))
+    peak = t("Where", t.is_finite(peak), peak, floats(0))
+    total = _over_axes(t, node, "ReduceSum", t("Exp", t("Sub", x, peak)))
+    return t("Add", t("Log", total), t.reshape(peak, t.result(node).shape))
+
+
+def _wrapping(combine: np.ufunc, each: Any = np.asarray, from_terms: int = 0) -> Callable[[Node, Machine], Any]:
+    """The `host` rule of a reduction of integers, which wraps around."""
+
+    def host(node: Node, machine: Machine) -> Any:
+        shape, dtype = node.outputs[0].info
+        if dtype.kind == "f" or _terms(node) < from_terms:
+            return None
+        return lambda inputs: [np.asarray(combine.reduce(each(inputs[0]), _axes(node), dtype)).reshape(shape)]
+
+    return host
 
 
 def _reduced(node: Node, x: Tensor, axes: Any) -> tuple[list[int], list[int]]:
@@ -79,9 +131,15 @@ def _spread(mean: bool, over: Any = _listed) -> Callable[..., Tensor]:
     return gradient
 
 
-def _share_of_extreme(x: Tensor, y: Tensor, axes: list[int]) -> Tensor:
-    wins = indicator(x == y, x)
-    return wins / reductions.sum(wins, axes, keepdims=True)
+def _to_extremes(over: Any = _listed) -> Callable[..., Tensor]:
+    """Values that tie share the gradient."""
+
+    def gradient(node: Node, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        axes, kept = _reduced(node, x, over)
+        wins = x == reshape(y, kept)
+        return F.where(wins, reshape(dy, kept) / reductions.sum(indicator(wins, x), axes, keepdims=True), 0)
+
+    return gradient
 
 
 def _product_of_others(x: Tensor, y: Tensor, axes: list[int]) -> Tensor:
@@ -113,7 +171,7 @@ def _mean_range(node: Node, inputs: Sequence[Range]) -> Range:
 
 
 def _product(node: Node, x: Any) -> np.ndarray:
-    return np.prod(np.asarray(x), tuple(node.attrs.get("axes", range(x.ndim))))
+    return np.prod(np.asarray(x), _axes(node))
 
 
 def reduction(name: str, range: Any, gradient: Any, **facts: Any) -> None:
@@ -121,16 +179,31 @@ def reduction(name: str, range: Any, gradient: Any, **facts: Any) -> None:
     define("", name, range=range, gradient=gradient, **{**family, **facts})
 
 
-reduction("ReduceSum", _total(1), _spread(mean=False), saves=saves_nothing)
+reduction(
+    "ReduceSum",
+    _total(1),
+    _spread(mean=False),
+    saves=saves_nothing,
+    simulate=_sum,
+    host=_wrapping(np.add, from_terms=_EXACT_TERMS),
+)
 reduction("ReduceMean", _mean_range, _spread(mean=True), saves=saves_nothing)
-reduction("ReduceMax", ranges.same, _by_slope(_share_of_extreme))
-reduction("ReduceMin", ranges.same, _by_slope(_share_of_extreme))
-reduction("ReduceProd", ranges.unknown, _by_slope(_product_of_others), compute=_product, folded=True)
-reduction("ReduceL1", _total(1), _by_slope(lambda x, y, axes: F.sign(x)))
+reduction("ReduceMax", ranges.same, _to_extremes(), simulate=_extreme(1))
+reduction("ReduceMin", ranges.same, _to_extremes(), simulate=_extreme(-1))
+reduction(
+    "ReduceProd",
+    ranges.unknown,
+    _by_slope(_product_of_others),
+    simulate=_multiply,
+    host=_wrapping(np.multiply),
+    compute=_product,
+    folded=True,
+)
+reduction("ReduceL1", _total(1), _by_slope(lambda x, y, axes: F.sign(x)), host=_wrapping(np.add, np.abs))
 reduction("ReduceL2", ranges.unknown, _by_slope(lambda x, y, axes: x / F.where(y == 0, 1, y)))
-reduction("ReduceSumSquare", _total(2), _by_slope(lambda x, y, axes: 2 * x))
+reduction("ReduceSumSquare", _total(2), _by_slope(lambda x, y, axes: 2 * x), host=_wrapping(np.add, np.square))
 reduction("ReduceLogSum", ranges.logarithm, _by_slope(lambda x, y, axes: F.exp(-y)))
-reduction("ReduceLogSumExp", ranges.unknown, _by_slope(lambda x, y, axes: F.exp(x - y)))
+reduction("ReduceLogSumExp", ranges.unknown, _by_slope(lambda x, y, axes: F.exp(x - y)), simulate=_log_sum_exp)
 
 
 def _spatial(node: Node, rank: int) -> range:
@@ -139,7 +212,12 @@ def _spatial(node: Node, rank: int) -> range:
 
 _ONNX: dict[str, Any] = {"shape": by_onnx, "simulate": unchanged, "floats_only": True}
 reduction("GlobalAveragePool", ranges.same, _spread(True, _spatial), saves=saves_nothing, **_ONNX)
-reduction("GlobalMaxPool", ranges.same, _by_slope(_share_of_extreme, _spatial), **_ONNX)
+reduction(
+    "GlobalMaxPool",
+    ranges.same,
+    _to_extremes(_spatial),
+    **{**_ONNX, "simulate": lambda t, node, x: t(node.op, x, guard=careful.extreme(1))},
+)
 
 
 def _with_indices(node: Node, *inputs: Info) -> list[Info]:
@@ -148,7 +226,10 @@ def _with_indices(node: Node, *inputs: Info) -> list[Info]:
 
 
 def _arg_extreme(t: Translator, node: Node, x: str) -> str:
-    return t.cast(t(node.op, x, **node.own_attrs), INT32)
+    dtype, axis = carrier(t.info(node).dtype), node.attrs.get("axis", 0) % len(t.info(node).shape)
+    guard = careful.position(1 if node.op == "ArgMax" else -1) if dtype.kind == "f" else None
+    x = t.cast(x, np.float64) if dtype == np.int64 else x  # for which an older ONNX Runtime has no kernel
+    return t.cast(t(node.op, x, guard=guard, **{**node.own_attrs, "axis": axis}), INT32)
 
 
 _ranking = ranges.needing(Need.DIGITS, ranges.same)  # probabilities near 0 or 1 would tie
@@ -161,7 +242,8 @@ def _topk_gradient(node: Node, dy: Tensor, y: Tensor, x: Tensor, k: Tensor) -> T
 
 
 def _topk(t: Translator, node: Node, x: str, k: str) -> list[str]:
-    values, indices = t.many("TopK", [x, longs(constant_input(node, 1)).reshape(1)], 2, **node.own_attrs)
+    guard = careful.top(node.attrs.get("axis", -1)) if node.inputs[0].is_float else None
+    values, indices = t.many("TopK", [x, longs(constant_input(node, 1)).reshape(1)], 2, guard=guard, **node.own_attrs)
     return [values, t.cast(indices, INT32)]
 
 

@@ -10,7 +10,8 @@ from ipu.builder.autodiff.walk import no_rule, through
 from ipu.builder.ops.shapes import split, swapaxes
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import by_onnx, constant_input, fixed, move_attributes, only
-from ipu.builder.records.simulation import Translator, floats, longs
+from ipu.builder.records.kernels import floats, longs
+from ipu.builder.records.simulation import Translator
 from ipu.builder.roi_align import pyramid_align
 from ipu.builder.tensor import Tensor, as_tensor, emit, parameter
 from ipu.ir.dtypes import FLOAT32, Info

@@ -7,28 +7,40 @@ wraps where it would on a device.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Container, NamedTuple, Protocol, Sequence, Union
+import functools
+from typing import Any, Callable, Container, Protocol, Sequence
 
 import numpy as np
-import onnx
 
-from ipu.ir.dtypes import BOOL, FLOAT32, INT32, Info, onnx_code
+from ipu.builder.records.kernels import Check, Draft, Guard, Operand, floats
+from ipu.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, Info
 from ipu.ir.graph import Graph, Node, Value
-from ipu.ir.record import record_of
-from ipu.ir.serde import node_proto
-from ipu.ir.weights import InMemory, Weight
+from ipu.ir.record import LARGEST, record_of
+from ipu.ir.weights import InMemory
 
-ORT_DOMAIN = "com.microsoft"
 LARGE_BYTES = 2**16  # a constant from this size on is kept once for all the programs that use it
+_ROUNDS_TO_INF = floats(65520)  # in float16
 
-Operand = Union[str, np.ndarray]  # a tensor of the translated graph, or a constant to add to it
 Run = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
+
+
+class Overflows(Protocol):
+    """Is told where a finite value became inf in float16."""
+
+    watching: bool
+
+    def report(self, where: object) -> None: ...
+
+    def rounded(self, wide: np.ndarray, dtype: Any, where: object) -> np.ndarray: ...
+
+    def added(self, a: np.ndarray, b: np.ndarray, where: object) -> np.ndarray: ...
 
 
 class Machine(Protocol):
     """What the engine offers a `host` rule."""
 
     tiles: int
+    overflows: Overflows
     programs: list[tuple[Node, Any]]  # the custom ops' programs, for their profiles
 
     def body(self, node: Node, graph: Graph) -> Run:
@@ -40,58 +52,29 @@ class Machine(Protocol):
     def sum_over_instances(self, arrays: list[np.ndarray]) -> list[np.ndarray]: ...
 
 
-class Check(NamedTuple):
-    """The least and the greatest of a node's indices, which must lie from 0 to `last`."""
-
-    node: str
-    low: str
-    high: str
-    last: int
-
-
 def carrier(dtype: np.dtype) -> np.dtype:
     if dtype.kind in "bf":
         return BOOL if dtype == BOOL else FLOAT32
     return INT32 if np.can_cast(dtype, INT32) else np.dtype(np.int64)
 
 
-class Translator:
-    """Collects the ONNX Runtime graph for some nodes. Calling it adds one op.
+class Translator(Draft):
+    """Collects the kernels for some nodes.
 
     Args:
         options: PopART's SessionOptions.
-        results: values that are wanted though no node may use them.
+        wanted: values that are needed though no node may use them.
         keep: from a weight and a function that lays it out, to the one array that all programs share.
     """
 
-    def __init__(self, options: Any, results: Container[Value], keep: Callable[..., np.ndarray]) -> None:
-        self.options, self._results, self._keep = options, results, keep
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: dict[str, Weight] = {}  # for ONNX Runtime to fold and rearrange
+    def __init__(
+        self, options: Any, wanted: Container[Value], keep: Callable[..., np.ndarray], overflows: Overflows
+    ) -> None:
+        super().__init__()
+        self.options, self._wanted, self._keep, self._overflows = options, wanted, keep, overflows
         self.kept: dict[str, np.ndarray] = {}  # to be fed as they are
-        self.checks: list[Check] = []
         self._names: dict[Value, str] = {}
-        self._source = ""
-
-    def __call__(self, op: str, *inputs: Operand, domain: str = "", **attrs: Any) -> str:
-        return self.many(op, inputs, 1, domain, **attrs)[0]
-
-    def many(self, op: str, inputs: Sequence[Operand], outputs: int, domain: str = "", **attrs: Any) -> list[str]:
-        names = [x if isinstance(x, str) else self._constant(InMemory(np.asarray(x))) for x in inputs]
-        results = [f"t{len(self.nodes)}_{index}" for index in range(outputs)]
-        self.nodes.append(node_proto(op, names, results, attrs, domain, f"{self._source}#{len(self.nodes)}"))
-        return results
-
-    def _constant(self, weight: Weight) -> str:
-        name = f"c{len(self.constants)}"
-        self.constants[name] = weight
-        return name
-
-    def cast(self, value: Operand, dtype: Any) -> str:
-        return self("Cast", value, to=onnx_code(dtype))
-
-    def reshape(self, value: Operand, shape: Sequence[int]) -> str:
-        return self("Reshape", value, longs(shape), allowzero=1)
+        self._narrow: dict[Value, str] = {}  # those that exist in their own, narrower dtype too
 
     def info(self, node: Node, index: int = 0) -> Info:
         """The shape and true dtype of one of the node's inputs."""
@@ -101,7 +84,7 @@ class Translator:
         return node.outputs[0].info
 
     def is_used(self, value: Value) -> bool:
-        return bool(value.uses) or value in self._results
+        return bool(value.uses) or value in self._wanted
 
     def is_large(self, node: Node, index: int) -> bool:
         """Whether an input is a large constant that meets data here."""
@@ -126,40 +109,101 @@ class Translator:
         dtype = carrier(value.info.dtype) if value.info.dtype.kind in "iu" else INT32
         name = self.cast(name, dtype)
         least, greatest = (self(op, name, keepdims=0) for op in ("ReduceMin", "ReduceMax"))
-        self.checks.append(Check(node.label, least, greatest, last))
+        self.checks.append(Check([least, greatest], functools.partial(_check_indices, node.label, last)))
         return self("Clip", name, np.array(0, dtype), np.array(last, dtype))
+
+    def divisor(self, node: Node) -> str:
+        """The second input, an integer. A zero, which would end the process, fails the run instead."""
+        value, name = node.inputs[1], self._name(node.inputs[1])
+        if value.is_constant and value.weight.read().all():
+            return name
+        dtype = carrier(value.info.dtype)
+        zeros = self.cast(self("Equal", name, np.zeros((), dtype)), dtype)
+        self.checks.append(Check([self("ReduceMax", zeros, keepdims=0)], functools.partial(_check_divisor, node.label)))
+        return self("Add", name, zeros)
+
+    def unbounded(self, node: Node, y: str, finite: Callable[[], str]) -> str:
+        """A result that float16 inputs can take beyond float32, where its inf would pass for one that was given.
+
+        `finite` tells where the true result is finite.
+        """
+        if self.result(node).dtype != FLOAT16 or not self._overflows.watching:
+            return y
+        return self("Where", finite(), self("Clip", y, -_ROUNDS_TO_INF, _ROUNDS_TO_INF), y)
+
+    def is_finite(self, x: str) -> str:
+        return self("Less", self("Abs", x), floats(np.inf))
 
     def take(self, value: Value, alias: str) -> None:
         """Make `value` an input of the translated graph, under the name `alias`."""
         dtype = value.info.dtype
         self._names[value] = alias if dtype == carrier(dtype) else self.cast(alias, carrier(dtype))
+        self.shapes[self._names[value]] = value.info.shape
 
     def give(self, value: Value) -> str:
-        """Make `value` an output, in its own dtype."""
+        """`value` in its own dtype."""
         dtype = value.info.dtype
-        return self("Identity", self._name(value)) if dtype == carrier(dtype) else self.cast(self._name(value), dtype)
+        return (
+            self._name(value)
+            if dtype == carrier(dtype)
+            else self._narrow.get(value) or self.cast(self._name(value), dtype)
+        )
 
     def _name(self, value: Value) -> str:
         if value not in self._names:
-            self._names[value] = value.name and self._constant(value.weight.astype(carrier(value.info.dtype)))
+            self._names[value] = value.name and self.constant(value.weight.astype(carrier(value.info.dtype)))
         return self._names[value]
 
     def add(self, node: Node) -> None:
-        self._source, record = node.label, record_of(node)
+        self.source, record = node.label, record_of(node)
+        if not any(value.info.size for value in node.outputs if value):  # some kernels end the process on nothing
+            for value in node.outputs:
+                self._names[value] = value.name and self.constant(
+                    InMemory(np.empty(value.info.shape, carrier(value.info.dtype)))
+                )
+            return
         results = record.simulate(self, node, *map(self._name, node.inputs))  # type: ignore[operator]
         for value, name in zip(node.outputs, [results] if isinstance(results, str) else results):
             if value:
-                dtype = value.info.dtype
-                rounded = dtype != carrier(dtype) and not record.exact
-                self._names[value] = self.cast(self.cast(name, dtype), carrier(dtype)) if rounded else name
+                shape, dtype = value.info
+                self.shapes[name] = shape
+                if dtype != carrier(dtype) and not record.exact:
+                    watched = dtype == FLOAT16 and self._overflows.watching
+                    self._narrow[value] = self.cast(
+                        name, dtype, _watch(str(node), self._overflows) if watched else None
+                    )
+                    name = self.cast(self._narrow[value], carrier(dtype))
+                self._names[value], self.shapes[name] = name, shape
 
 
-def longs(values: Any) -> np.ndarray:
-    return np.asarray(values, np.int64)
+def _watch(where: str, overflows: Overflows) -> Guard:
+    """For the rounding of a result to float16."""
+
+    def careful(t: Draft, same: Callable[[str], str], x: str) -> str:
+        if overflows.watching:
+            size = t("Abs", x)
+            lost = t("And", t("GreaterOrEqual", size, _ROUNDS_TO_INF), t("Less", size, floats(np.inf)))
+            count = t("ReduceSum", t.cast(lost, FLOAT32), keepdims=0)
+            t.checks.append(Check([count], lambda count: overflows.report(where) if count else None))
+        return same(x)
+
+    return Guard(careful, limit=LARGEST**2)
 
 
-def floats(values: Any) -> np.ndarray:
-    return np.asarray(values, np.float32)
+def _check_indices(node: str, last: int, low: np.ndarray, high: np.ndarray) -> None:
+    if low < 0 or high > last:
+        raise IndexError(
+            f"Node {node!r} was given the index {low if low < 0 else high}, outside 0 to {last}. On an IPU that reads "
+            "or writes the wrong memory without a word, and a negative index does not count from the end."
+        )
+
+
+def _check_divisor(node: str, has_zero: np.ndarray) -> None:
+    if has_zero:
+        raise ZeroDivisionError(
+            f"Node {node!r} divides an integer by zero, which has no defined result on an IPU. "
+            "Replace the zeros first, as in where(b == 0, 1, b)."
+        )
 
 
 def unchanged(t: Translator, node: Node, *inputs: Operand) -> list[str]:

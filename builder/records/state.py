@@ -10,7 +10,8 @@ import numpy as np
 from ipu.builder.opsets import POPART_TYPES, method
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import DETACH, by_onnx, same_shape
-from ipu.builder.records.simulation import Machine, Translator, carrier, longs
+from ipu.builder.records.kernels import longs
+from ipu.builder.records.simulation import Machine, Translator, carrier
 from ipu.ir.dtypes import FLOAT32, Info
 from ipu.ir.graph import GRAPHCORE, Node
 from ipu.ir.inference import require
@@ -39,7 +40,8 @@ define(
 def _all_reduce(node: Node, machine: Machine) -> Any:
     if any(key.startswith("__collective") and value for key, value in node.attrs.items()):
         raise NotImplementedError(f"{node}: only the sum over all replicas is simulated")
-    return lambda replicas: machine.sum_over_instances([np.asarray(functools.reduce(np.add, replicas))])
+    add = functools.partial(machine.overflows.added, where=node)
+    return lambda replicas: machine.sum_over_instances([functools.reduce(add, replicas)])
 
 
 define(

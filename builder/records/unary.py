@@ -10,9 +10,10 @@ import numpy as np
 from ipu.builder.ops import elementwise as F
 from ipu.builder.ops.nn import sigmoid
 from ipu.builder.opsets import method
-from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import by_onnx, indicator, move_attributes, same_shape, saves_nothing, saves_result
-from ipu.builder.records.simulation import ORT_DOMAIN, Translator, carrier, floats, unchanged
+from ipu.builder.records import careful, costs, ranges
+from ipu.builder.records.common import by_onnx, move_attributes, same_shape, saves_nothing, saves_result
+from ipu.builder.records.kernels import ORT_DOMAIN, floats
+from ipu.builder.records.simulation import Translator, carrier, unchanged
 from ipu.builder.tensor import Tensor, as_tensor
 from ipu.ir.dtypes import BOOL, FLOAT32, Info, from_onnx_code
 from ipu.ir.graph import GRAPHCORE, Node
@@ -32,6 +33,11 @@ def unary(domain: str, name: str, passes: int, range: Any, slope: Any = None, **
         "methods": {name.lower(): method()} if domain else {},
     }
     define(domain, name, range=range, **{**family, **facts})
+
+
+def _passing(where: Any) -> Any:
+    """The gradient of a slope of 1 or 0. A product would make NaN of an infinite gradient, as from sqrt(relu(x))."""
+    return lambda node, dy, y, x: F.where(where(x, y, **node.own_attrs), dy, 0)
 
 
 def _gelu_slope(x: Tensor) -> Tensor:
@@ -60,7 +66,22 @@ def _gelu(t: Translator, node: Node, x: str) -> str:
 
 
 def _swish(t: Translator, node: Node, x: str) -> str:
-    return t("Mul", x, t("Sigmoid", x))
+    return t("Mul", x, _sigmoid(t, node, x))
+
+
+def _sigmoid(t: Translator, node: Node, x: str) -> str:
+    """ONNX Runtime's own has no correct digit below 1e-7, and is 0 from -18 on, so that its logarithm is infinite."""
+    return t("Div", floats(1), t("Add", t("Exp", t("Neg", x)), floats(1)))
+
+
+def _sqrt(t: Translator, node: Node, x: str) -> str:
+    """In float32, an older ONNX Runtime gives NaN for inf."""
+    return t.cast(t("Sqrt", t.cast(x, np.float64)), FLOAT32)
+
+
+def _exponential(t: Translator, node: Node, x: str) -> str:
+    y = _near_zero(t, node, x) if node.domain else t(node.op, x)
+    return t.unbounded(node, y, lambda: t.is_finite(x))
 
 
 def _near_zero(t: Translator, node: Node, x: str) -> str:
@@ -71,7 +92,8 @@ def _near_zero(t: Translator, node: Node, x: str) -> str:
 
 
 def _scale(t: Translator, node: Node, x: str) -> str:
-    return t.cast(t("Mul", t.cast(x, FLOAT32), floats(node.attrs["scale"])), carrier(t.result(node).dtype))
+    y = t.cast(t("Mul", t.cast(x, FLOAT32), floats(node.attrs["scale"])), carrier(t.result(node).dtype))
+    return t.unbounded(node, y, lambda: t.is_finite(x)) if 1e30 < abs(node.attrs["scale"]) < math.inf else y
 
 
 def _round_away_from_zero(t: Translator, node: Node, x: str) -> str:
@@ -120,12 +142,19 @@ unary(
 )
 
 unary("", "Reciprocal", 2, ranges.quotient, gradient=lambda node, dy, y, x: -dy * y * y)
-unary("", "Sqrt", 2, _root, gradient=lambda node, dy, y, x: dy / (2 * y), saves=saves_result)
-unary("", "Exp", 2, ranges.exponential, lambda x, y: y, saves=saves_result)
+unary("", "Sqrt", 2, _root, gradient=lambda node, dy, y, x: dy / (2 * y), simulate=_sqrt, saves=saves_result)
+unary("", "Exp", 2, ranges.exponential, lambda x, y: y, simulate=_exponential, saves=saves_result)
 unary("", "Log", 2, ranges.logarithm, gradient=lambda node, dy, y, x: dy / x)
-unary(GRAPHCORE, "Expm1", 4, ranges.exponential, lambda x, y: y + 1, simulate=_near_zero)
+unary(GRAPHCORE, "Expm1", 4, ranges.exponential, lambda x, y: y + 1, simulate=_exponential)
 unary(GRAPHCORE, "Log1p", 4, ranges.logarithm, gradient=lambda node, dy, y, x: dy / (1 + x), simulate=_near_zero)
-unary("", "Erf", 4, bounded, lambda x, y: 2 / math.sqrt(math.pi) * F.exp(-(x * x)))
+unary(
+    "",
+    "Erf",
+    4,
+    bounded,
+    lambda x, y: 2 / math.sqrt(math.pi) * F.exp(-(x * x)),
+    simulate=lambda t, node, x: t("Erf", x, guard=careful.KEEPS_NAN),
+)
 
 unary("", "Sin", 4, periodic, lambda x, y: F.cos(x))
 unary("", "Cos", 4, periodic, lambda x, y: -F.sin(x))
@@ -133,26 +162,26 @@ unary("", "Tan", 4, ranges.needing(Need.ANGLE, unknown), lambda x, y: 1 + y * y)
 unary("", "Asin", 4, inverse, lambda x, y: F.rsqrt((1 - x) * (1 + x)))
 unary("", "Acos", 4, inverse, lambda x, y: -F.rsqrt((1 - x) * (1 + x)))
 unary("", "Atan", 4, bounded, lambda x, y: 1 / (1 + x * x))
-unary("", "Sinh", 4, ranges.exponential, lambda x, y: F.cosh(x))
-unary("", "Cosh", 4, ranges.exponential, lambda x, y: F.sinh(x))
+unary("", "Sinh", 4, ranges.exponential, lambda x, y: F.cosh(x), simulate=_exponential)
+unary("", "Cosh", 4, ranges.exponential, lambda x, y: F.sinh(x), simulate=_exponential)
 unary("", "Tanh", 2, bounded, lambda x, y: 1 - y * y, saves=saves_result)
 unary("", "Asinh", 4, unknown, lambda x, y: 1 / F.cosh(y))
 unary("", "Acosh", 4, unknown, lambda x, y: F.rsqrt(x - 1) * F.rsqrt(x + 1))
 unary("", "Atanh", 4, unknown, lambda x, y: 1 / ((1 - x) * (1 + x)))
 
-unary("", "Relu", 1, activation, lambda x, y: indicator(y > 0, y), saves=saves_result, exact=True)
+unary("", "Relu", 1, activation, gradient=_passing(lambda x, y: y > 0), saves=saves_result, exact=True)
 unary("", "LeakyRelu", 1, activation, lambda x, y, alpha=0.01: F.where(x > 0, as_tensor(1, x.dtype), alpha))
-unary("", "ThresholdedRelu", 1, same, lambda x, y, alpha=1.0: indicator(x > alpha, x), floats_only=False)
-unary("", "Shrink", 1, same, lambda x, y, bias=0.0, lambd=0.5: indicator(abs(x) > lambd, x), floats_only=False)
+unary("", "ThresholdedRelu", 1, same, gradient=_passing(lambda x, y, alpha=1.0: x > alpha), floats_only=False)
+unary("", "Shrink", 1, same, gradient=_passing(lambda x, y, bias=0.0, lambd=0.5: abs(x) > lambd), floats_only=False)
 unary("", "Elu", 4, activation, lambda x, y, alpha=1.0: F.where(x > 0, 1.0, y + alpha))
 unary("", "Selu", 4, activation, _selu_slope, floats_only=False)
-unary("", "Sigmoid", 2, bounded, lambda x, y: y * (1 - y), saves=saves_result)
+unary("", "Sigmoid", 2, bounded, lambda x, y: y * (1 - y), simulate=_sigmoid, saves=saves_result)
 unary(
     "",
     "HardSigmoid",
     1,
     bounded,
-    lambda x, y, alpha=0.2, beta=0.5: indicator((y > 0) & (y < 1), x) * alpha,
+    gradient=lambda node, dy, y, x: F.where((y > 0) & (y < 1), dy * node.attrs.get("alpha", 0.2), 0),
     floats_only=False,
 )
 unary("", "Softplus", 4, _softplus_range, lambda x, y: sigmoid(x))
@@ -195,6 +224,11 @@ def _clip_range(node: Node, inputs: Sequence[Range]) -> Range:
     return result._replace(stays="" if all(x.fits for x in limits) else ranges.OUT_OF_RANGE)
 
 
+def _clip(t: Translator, node: Node, x: str, low: str = "", high: str = "") -> str:
+    """ONNX Runtime takes the largest finite value for a bound that is left out."""
+    return t("Clip", x, low or floats(-np.inf), high or floats(np.inf))
+
+
 def _clip_limits(node: Node, patterns: Any) -> Iterator[str]:
     for value in filter(None, node.inputs[1:]):
         if value.info.dtype != FLOAT32:
@@ -217,7 +251,8 @@ unary(
     "Clip",
     1,
     _clip_range,
-    gradient=lambda node, dy, y, x, *bounds: dy * indicator(x == y, dy),
+    gradient=lambda node, dy, y, x, *bounds: F.where(x == y, dy, 0),
+    simulate=_clip,
     constant_inputs=(1, 2),
     gradient_inputs=1,
     limits=_clip_limits,

@@ -9,6 +9,7 @@ import numpy as np
 
 from ipu.builder.records.simulation import Run
 from ipu.engine.errors import NotSimulated, poplar_application_runtime_error
+from ipu.engine.overflow import Overflows
 from ipu.engine.segment import Segment
 from ipu.ir.graph import Graph, Node, Value
 from ipu.ir.record import assignments, record_of
@@ -57,7 +58,7 @@ class Program:
             if group[0] in alone:
                 run, inputs, outputs = alone[group[0]], list(filter(None, group[0].reads)), group[0].outputs
             else:
-                run = Segment(group, engine.options, wanted)
+                run = Segment(group, engine.options, wanted, engine.overflows)
                 inputs, outputs = run.inputs, run.outputs
             spent = positions(list(set(inputs) - wanted))
             self.steps.insert(
@@ -97,11 +98,18 @@ class Engine:
     Args:
         options: PopART's SessionOptions.
         sum_over_instances: adds arrays over the processes of the job.
+        overflows: is told when float16 overflows. Without it, nothing looks.
     """
 
     def __init__(
-        self, graph: Graph, options: Any, tiles: int, sum_over_instances: Callable[[list[np.ndarray]], list[np.ndarray]]
+        self,
+        graph: Graph,
+        options: Any,
+        tiles: int,
+        sum_over_instances: Callable[[list[np.ndarray]], list[np.ndarray]],
+        overflows: Overflows | None = None,
     ) -> None:
+        self.overflows = overflows or Overflows(watching=False)
         self.options, self.tiles, self.sum_over_instances = options, tiles, sum_over_instances
         self.programs: list[tuple[Node, Any]] = []
         self.is_random, self.generator = False, np.random.default_rng()
@@ -132,7 +140,7 @@ class Engine:
         """One micro-batch. Entries of `variables` that the graph assigns to are replaced by new arrays."""
         try:
             return self._named(self._program(self._arguments(inputs, variables)), variables)
-        except IndexError as error:
+        except (IndexError, ZeroDivisionError) as error:
             raise poplar_application_runtime_error(str(error)) from None
 
     def run_together(self, inputs: Sequence[Arrays], variables: Sequence[dict[str, np.ndarray]]) -> list[Arrays]:
@@ -141,7 +149,7 @@ class Engine:
             return list(
                 map(self._named, self._program.together(list(map(self._arguments, inputs, variables))), variables)
             )
-        except IndexError as error:
+        except (IndexError, ZeroDivisionError) as error:
             raise poplar_application_runtime_error(str(error)) from None
 
     def _arguments(self, inputs: Arrays, variables: Arrays) -> list[np.ndarray]:

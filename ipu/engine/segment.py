@@ -2,143 +2,83 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
-from functools import lru_cache
-from typing import Any, Container, Mapping, Sequence
+from typing import Any, Container, Sequence
 
 import numpy as np
-import onnx
-import onnxruntime
 
-from ipu.builder.records.simulation import LARGE_BYTES, ORT_DOMAIN, Translator
+from ipu.builder.records.kernels import longs
+from ipu.builder.records.simulation import LARGE_BYTES, Translator
 from ipu.engine import store
-from ipu.engine.errors import NotSimulated, poplar_application_runtime_error
-from ipu.ir import serde
+from ipu.engine.errors import poplar_application_runtime_error
+from ipu.engine.guards import with_guards
+from ipu.engine.onnx_runtime import open_session
+from ipu.engine.overflow import Overflows
+from ipu.engine.rewrites import REWRITES
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Node, Value
-from ipu.ir.weight_files import WeightsFile
-from ipu.ir.weights import Weight
+from ipu.ir.weights import InMemory
 
-_OPSET = 17
-_INLINE_BYTES = 1024  # larger constants reach ONNX Runtime as arrays, which saves serialising them
 _OWN_BYTES = 2**20  # of large constants that a session may hold for itself
 _THREADED_ELEMENTS = 2**15  # a session whose tensors are all smaller starts no threads of its own
-_FATAL = 4
-
-
-@lru_cache(maxsize=None)
-def _share_one_arena() -> None:
-    """Without this, every stage of every session would keep the most memory that it ever used."""
-    cpu = onnxruntime.OrtMemoryInfo(
-        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
-    )
-    onnxruntime.create_and_register_allocator(cpu, onnxruntime.OrtArenaCfg({"arena_extend_strategy": 1}))
-
-
-def _ort_options(threaded: bool = True) -> onnxruntime.SessionOptions:
-    _share_one_arena()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
-    options.intra_op_num_threads = int(os.environ.get("IPU_SIM_THREADS") or cores) if threaded else 1
-    options.enable_mem_pattern = False  # it would take one block of its own size for each session
-    options.add_session_config_entry("session.use_env_allocators", "1")
-    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # the next stage needs the cores
-    return options
+_MARGIN = 256  # when a guard trips, those within this factor of their limit go with it, to spare further sessions
 
 
 class Segment:
     """Only `inputs` and `outputs` cross its edge."""
 
-    def __init__(self, nodes: Sequence[Node], options: Any, wanted: Container[Value]) -> None:
+    def __init__(self, nodes: Sequence[Node], options: Any, wanted: Container[Value], overflows: Overflows) -> None:
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
         used = dict.fromkeys(value for node in nodes for value in node.inputs if value)
         self.inputs = [value for value in used if value not in made and not value.is_constant]
         self.outputs = [value for value in made if value in wanted]
-        translator = Translator(options, wanted, store.keep)
+        draft = Translator(options, wanted, store.keep, overflows)
         self._aliases = [f"input{index}" for index in range(len(self.inputs))]
         for value, alias in zip(self.inputs, self._aliases):
-            translator.take(value, alias)
+            draft.take(value, alias)
         for node in nodes:
-            translator.add(node)
-        self._checks, self._kept = translator.checks, translator.kept
-        proto = onnx.ModelProto(ir_version=8)
-        proto.opset_import.add(domain="", version=_OPSET)
-        proto.opset_import.add(domain=ORT_DOMAIN, version=1)
-        graph = proto.graph
-        graph.input.extend(value.info.to_onnx(alias) for value, alias in zip(self.inputs, self._aliases))
-        graph.input.extend(Info.of(array).to_onnx(name) for name, array in self._kept.items())
-        graph.output.extend(value.info.to_onnx(translator.give(value)) for value in self.outputs)
-        graph.output.extend(
-            onnx.ValueInfoProto(name=name) for check in self._checks for name in (check.low, check.high)
-        )
-        graph.node.extend(translator.nodes)
-        needed = {name for node in translator.nodes for name in node.input}
-        constants = {name: weight for name, weight in translator.constants.items() if name in needed}
-        if sum(weight.nbytes for weight in constants.values() if weight.nbytes >= LARGE_BYTES) > _OWN_BYTES:
-            self._session = self._sharing(proto, constants)
-        else:
-            threaded = any(value.info.size >= _THREADED_ELEMENTS for value in (*used, *made) if value)
-            self._session = _session(proto, constants, _ort_options(threaded))
-        self._names = [value.name for value in graph.output]
+            draft.add(node)
+        draft.outputs = [draft.give(value) for value in self.outputs]
+        draft.prune()
+        for rewrite in REWRITES:
+            rewrite(draft)
+            draft.prune()
+        self._kept = draft.kept
+        large = [name for name, weight in draft.constants.items() if weight.nbytes >= LARGE_BYTES]
+        if sum(draft.constants[name].nbytes for name in large) > _OWN_BYTES:
+            self._kept.update((name, store.keep(draft.constants.pop(name))) for name in large)
+        self._threaded = any(value.info.size >= _THREADED_ELEMENTS for value in (*used, *made) if value)
+        self._draft = draft.copy()
+        self._careful: set[str] = set()
+        # A guard may need another session, after the model's own weights have been freed.
+        self._draft.constants = {name: InMemory(np.array(x.read())) for name, x in draft.constants.items()}
+        self._open()
 
-    def _sharing(self, proto: onnx.ModelProto, constants: Mapping[str, Weight]) -> onnxruntime.InferenceSession:
-        """ONNX Runtime folds constants and rearranges a convolution's weights, into copies of its own. So it is asked
-        for the optimised graph, and a second session runs that on copies that programs share.
-        """
-        with tempfile.TemporaryDirectory() as folder:
-            settings = _ort_options()
-            settings.optimized_model_filepath = os.path.join(folder, "graph.onnx")
-            settings.add_session_config_entry("session.disable_prepacking", "1")
-            settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-            settings.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", "1024")
-            _session(proto, constants, settings)
-            proto = serde.parse(settings.optimized_model_filepath)
-            file = WeightsFile(os.path.join(folder, "weights"))
-        stored = {x.name: serde.read_tensor(x, lambda *_: file) for x in proto.graph.initializer}
-        large = {name: store.keep(weight) for name, weight in stored.items() if weight.nbytes >= LARGE_BYTES}
-        self._kept.update(large)
-        del proto.graph.initializer[:], proto.graph.value_info[:]
-        proto.graph.input.extend(Info.of(array).to_onnx(name) for name, array in large.items())
-        settings = _ort_options()
-        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return _session(proto, {name: weight for name, weight in stored.items() if name not in large}, settings)
+    def _open(self) -> None:
+        draft, self._measures = with_guards(self._draft, self._careful)
+        self._checks, self._limits = draft.checks, np.array([measure.limit for measure in self._measures], np.float32)
+        results = draft.results
+        if self._measures:
+            one = draft.constant(InMemory(longs([1])))
+            results.append(draft("Concat", *(draft("Reshape", x.name, one) for x in self._measures), axis=0))
+        else:
+            del self._draft
+        inputs = {alias: value.info for alias, value in zip(self._aliases, self.inputs)}
+        inputs.update((name, Info.of(array)) for name, array in self._kept.items())
+        self._session, self._names = open_session(draft, inputs, results, threaded=self._threaded)
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         try:
             results = self._session.run(self._names, dict(zip(self._aliases, inputs), **self._kept))
         except Exception as error:
             raise poplar_application_runtime_error(str(error)) from error
-        for check in reversed(self._checks):
-            high, low = results.pop(), results.pop()
-            if low < 0 or high > check.last:
-                raise poplar_application_runtime_error(
-                    f"Node {check.node!r} was given the index {low if low < 0 else high}, outside 0 to {check.last}. "
-                    "On an IPU that reads or writes the wrong memory without a word, and a negative index does not "
-                    "count from the end."
-                )
+        if self._measures and not ((totals := results.pop()) < self._limits).all():
+            far = totals < self._limits / _MARGIN
+            self._careful.update(measure.guarded for measure, safe in zip(self._measures, far) if not safe)
+            self._open()
+            return self(inputs)
+        if self._checks:
+            seen = iter(results[len(self.outputs) :])
+            for check in self._checks:
+                check.inspect(*(next(seen) for _ in check.names))
+            del results[len(self.outputs) :]
         return results
-
-
-def _session(
-    proto: onnx.ModelProto, constants: Mapping[str, Weight], settings: onnxruntime.SessionOptions
-) -> onnxruntime.InferenceSession:
-    large = {}
-    for name, weight in constants.items():
-        if weight.nbytes > _INLINE_BYTES:
-            large[name] = np.ascontiguousarray(weight.read())
-        serde.write_tensor(weight, proto.graph.initializer.add(name=name), ("memory", 0) if name in large else None)
-    values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in large.values()]
-    if large:
-        settings.add_external_initializers(list(large), values)  # copied while the session is made
-    try:
-        # ONNX Runtime 1.19 merges a Pad into the AveragePool after it, which then leaves the zeros uncounted.
-        session = onnxruntime.InferenceSession(
-            proto.SerializeToString(), settings, ["CPUExecutionProvider"], disabled_optimizers=["Pad_Fusion"]
-        )
-    except Exception as error:  # ONNX Runtime's errors share no base class
-        raise NotSimulated(f"The simulator cannot run this graph: {error}") from error
-    session.disable_fallback()
-    return session

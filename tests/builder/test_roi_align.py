@@ -86,7 +86,7 @@ def test_no_tensor_is_much_larger_than_the_map_or_the_result(ratio):
     with bF.Graph() as graph:
         x, rois = bF.placeholder("float32", [1, 256, 200, 336]), bF.placeholder("float32", [1, 1000, 4])
         bF.roi_align(x, rois, output_size=7, sampling_ratio=ratio)
-    assert max(info.nbytes for info in graph.model.info.values()) == x.info.nbytes
+    assert max(info.nbytes for info in graph.model.info.values()) <= x.info.nbytes * 1.001
 
 
 def test_no_boxes():

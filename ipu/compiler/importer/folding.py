@@ -11,6 +11,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from ipu.compiler.importer.exact import in_numpy, runtime_is_right
 from ipu.compiler.importer.reading import SourceNode
 from ipu.compiler.importer.values import PLAIN_TYPES, Known, Value, check_size, fixed_shape, is_plain, type_of
 from ipu.ir.dtypes import Info, onnx_code
@@ -104,9 +105,11 @@ def fold(node: SourceNode, inputs: Sequence[Value], opset: int, may_read: bool) 
     arrays = {name: np.asarray(x) for name, x in arrays.items()}
     if first is not None and node.op in _REPEATS:
         return [_REPEATS[node.op](node, arrays["x0"], first)]
+    if first is not None and (exact := in_numpy(node, arrays)) is not None:
+        return [np.asarray(exact).astype(first.dtype, copy=False).reshape(first.shape)]
+    if not runtime_is_right(node, arrays):
+        return None
     session = _session(node.numbered().SerializeToString(), tuple((k, v.dtype) for k, v in arrays.items()), opset)
-    if node.op in ("Div", "Mod") and arrays["x1"].dtype.kind != "f" and not arrays["x1"].all():
-        raise ZeroDivisionError("it divides an integer by zero")  # which would end the process
     try:
         return session and session.run(None, {name: np.asarray(x, order="C") for name, x in arrays.items()})
     except Exception:  # ONNX Runtime's errors share no base. The op's rule will say what is wrong.
@@ -122,6 +125,7 @@ def _session(node: bytes, inputs: tuple[tuple[str, np.dtype], ...], opset: int) 
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level, options.enable_cpu_mem_arena = 1, 4, False
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     except Exception:

@@ -10,9 +10,10 @@ from typing import Mapping, Sequence
 import numpy as np
 import onnx
 
+from ipu.builder.records.arithmetic import DividedByZero
 from ipu.errors import DataError, ShapeError
 from ipu.ir import serde
-from ipu.ir.dtypes import Info
+from ipu.ir.dtypes import FLOAT16, Info
 from ipu.ir.graph import OPSET, UNKNOWN, Graph, Module, Node, Value
 from ipu.ir.inference import evaluate, give_parameter_types, give_types
 from ipu.ir.record import record_of
@@ -89,7 +90,7 @@ def _resolve_node(node: Node, is_old: bool) -> bool:
         node.attrs = {key: value for key, value in node.attrs.items() if key not in _DROPPED}
     if upgrade and (is_old or node.domain):
         upgrade(node)
-    result = evaluate(node) if record_of(node).folded else None
+    result = _harmless_result(node) if record_of(node).folded else None
     if result is not None:
         node.discard()
         node.outputs[0].producer = None
@@ -106,6 +107,18 @@ def _resolve_node(node: Node, is_old: bool) -> bool:
             narrow(value)
     give_types(node)
     return True
+
+
+def _harmless_result(node: Node) -> Weight | None:
+    """What may have overflowed float16, or divides by zero, is left for the engine, which says so when it runs."""
+    try:
+        result = evaluate(node)
+    except DividedByZero:
+        return None
+    if result is None or result.dtype != FLOAT16 or record_of(node).exact:
+        return result
+    with np.errstate(over="ignore"):
+        return None if any(np.isinf(part).any() for part in result.samples()) else result
 
 
 def narrow(value: Value) -> None:

@@ -17,6 +17,7 @@ from ipu.engine.errors import (
     poplar_application_runtime_error,
     require,
 )
+from ipu.engine.overflow import Overflows
 from ipu.files import write_atomically
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Module, Value
@@ -54,6 +55,7 @@ class InferenceSession:
         self.accumulationFactor = options.accumulationFactor
         self._ipus = pipelines.ipus_per_replica(options, deviceInfo, self.replicationFactor)
         self._info: dict[str, Info] = {}
+        self._overflows = Overflows()
         self._host_weights: dict[str, np.ndarray] = {}
         with as_popart_exception():
             self._written = read_model(fnModel, inputShapeInfo.shapes if inputShapeInfo else None)
@@ -127,7 +129,10 @@ class InferenceSession:
                     value.is_variable = value.name not in self._settled
                 resolve(module)
             over_instances = functools.partial(sum_over_instances, options=options)
-            before, self._engine = self._engine, Engine(module.graph, options, self._device.tilesPerIPU, over_instances)
+            before, self._engine = (
+                self._engine,
+                Engine(module.graph, options, self._device.tilesPerIPU, over_instances, self._overflows),
+            )
         if before:
             self._engine.generator = before.generator
 
@@ -207,7 +212,9 @@ class InferenceSession:
                 value = arrays[name]
                 if anchor.id() == AnchorReturnTypeId.Sum:
                     key = (name, index % replicas)
-                    value = sums[key] = np.asarray(sums[key] + value) if key in sums else value
+                    value = sums[key] = (
+                        self._overflows.added(sums[key], value, f"the sum of {name!r}") if key in sums else value
+                    )
                 if anchor.id() == AnchorReturnTypeId.EveryN:
                     due = (index // replicas + 1) % anchor.rp() == 0  # accumulated ones count too
                 else:

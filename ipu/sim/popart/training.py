@@ -80,7 +80,7 @@ class TrainingSession(InferenceSession):
         # As in PopART, state that modelToHost saved among the initializers is taken up again.
         arrays, state = {value.name: value.weight.read() for value in module.variables}, {}
         for weight in self._trained:
-            initial = updates.update_for(self._optimizer, weight, arrays).initial_state()
+            initial = updates.update_for(self._optimizer, weight, arrays, self._overflows).initial_state()
             state.update({name: saved.get(name, array) for name, array in initial.items()})
         self._state = list(state)
         # The anchor of a variable is read after the update.
@@ -182,7 +182,9 @@ class TrainingSession(InferenceSession):
 
     def _micro_batches(self, engine: Engine, inputs: Iterator[Arrays]) -> Iterator[Arrays]:
         seed = np.full(self._info[_SEED].shape, self._optimizer.getLossScalingVal()) if _SEED in self._info else None
-        fixed = {} if seed is None else {_SEED: seed.astype(self._info[_SEED].dtype)}
+        fixed = (
+            {} if seed is None else {_SEED: self._overflows.rounded(seed, self._info[_SEED].dtype, "the loss scale")}
+        )
         pure = not (engine.updates or engine.is_random or self._masks)
         last = None
         for index, feeds in enumerate(inputs):
@@ -201,8 +203,9 @@ class TrainingSession(InferenceSession):
         wide = self._optimizer.settings["Accum"].value or ("float32" if self._running_mean else None)
         for name in self._trained:
             gradient = results[GRADIENT + name]
-            with np.errstate(all="ignore"):
-                sums[name] = np.asarray(sums[name] + gradient if name in sums else gradient, wide)
+            where = f"the sum of the gradients of {name!r}"
+            total = self._overflows.added(sums[name], gradient, where) if name in sums else gradient
+            sums[name] = self._overflows.rounded(total, wide or total.dtype, where)
 
     @property
     def _running_mean(self) -> bool:
@@ -222,7 +225,7 @@ class TrainingSession(InferenceSession):
         elif options.accumulationAndReplicationReductionType == ReductionType.Mean:
             scale *= count
         variables = dict(self._replica_weights[0])
-        updates.apply(self._optimizer, variables, sums, scale)
+        updates.apply(self._optimizer, variables, sums, scale, self._overflows)
         changed = {name: variables[name] for name in (*self._trained, *self._state)}
         self._replica_weights = [{**own, **changed} for own in self._replica_weights]
         return variables

@@ -13,6 +13,7 @@ from typing import Dict, Mapping
 import numpy as np
 
 from ipu.engine.errors import require
+from ipu.engine.overflow import Overflows
 from ipu.sim.popart.optimizers import (
     SGD,
     Adam,
@@ -40,7 +41,10 @@ def _mix(a: float, x: np.ndarray, b: float, y: np.ndarray) -> np.ndarray:
 class Update:
     """One step for the weight `name`. Gradients arrive multiplied by `scale`."""
 
-    def __init__(self, optimizer: Optimizer, name: str, variables: Variables, scale: float = 1.0) -> None:
+    def __init__(
+        self, optimizer: Optimizer, name: str, variables: Variables, overflows: Overflows, scale: float
+    ) -> None:
+        self.overflows = overflows
         self.name, self.variables, self.scale, self.settings = name, variables, scale, optimizer.settings
         values = optimizer.values(name)
         self.h = SimpleNamespace(**{key: value for key, (value, _) in values.items()})
@@ -55,7 +59,8 @@ class Update:
         return self.variables[self._id(slot)].astype(np.float32, copy=False)
 
     def put(self, slot: str, value: np.ndarray) -> np.ndarray:
-        self.variables[self._id(slot)] = np.asarray(value, self.variables[self._id(slot)].dtype)
+        name = self._id(slot)
+        self.variables[name] = self.overflows.rounded(value, self.variables[name].dtype, f"the update of {name!r}")
         return self.get(slot)
 
     def _full(self, slot: str, value: float = 0.0) -> Variables:
@@ -170,11 +175,13 @@ class AdaptiveUpdate(Update):
         self.put("", _mix(1 - rate * self.decay, self.get(), -rate, direction))
 
 
-def update_for(optimizer: Optimizer, name: str, variables: Variables, scale: float = 1.0) -> Update:
+def update_for(
+    optimizer: Optimizer, name: str, variables: Variables, overflows: Overflows, scale: float = 1.0
+) -> Update:
     kind: type[Update] = AdamUpdate if isinstance(optimizer, Adam) else AdaptiveUpdate
     if isinstance(optimizer, SGD):
         kind = PlainSGD if optimizer.values(name)["momentum"] == (0, True) else MomentumSGD
-    return kind(optimizer, name, variables, scale)
+    return kind(optimizer, name, variables, overflows, scale)
 
 
 def _square_sum(x: np.ndarray) -> float:
@@ -189,14 +196,14 @@ def check_clipping(optimizer: Optimizer, weights: Mapping[str, object]) -> None:
             require(name in weights, f"The clip group names {name!r}, which is not a weight that is trained")
 
 
-def apply(optimizer: Optimizer, variables: Variables, gradients: Variables, scale: float) -> None:
+def apply(optimizer: Optimizer, variables: Variables, gradients: Variables, scale: float, overflows: Overflows) -> None:
     """Replace the entries of `variables` by their values after one step. `gradients` is used up."""
     groups = [(group.weightIds or list(gradients), group.maxNorm) for group in optimizer.clip]
     clipped = {name for names, _ in groups for name in names}
     groups += [([name], math.inf) for name in gradients if name not in clipped]
     with np.errstate(all="ignore"):
         for names, limit in groups:
-            updates = [update_for(optimizer, name, variables, scale) for name in names if name in gradients]
+            updates = [update_for(optimizer, name, variables, overflows, scale) for name in names if name in gradients]
             halves = [u.begin(gradients.pop(u.name).astype(np.float32, copy=False)) for u in updates]
             norm = math.sqrt(sum(map(_square_sum, halves))) if limit < math.inf else 0
             for update, half in zip(updates, halves):

@@ -87,7 +87,7 @@ def attention(
         weights = bF.softmax(bF.cast(scores, dtype))
     else:  # a query that sees no key gives zeros, where softmax would give NaN
         blind = bF.max(bias, -1, keepdims=True) == -math.inf
-        weights = bF.softmax(bF.cast(capped + bF.where(blind, 0, bias), dtype)) * bF.cast(~blind, dtype)
+        weights = bF.where(blind, 0, bF.softmax(bF.cast(bF.where(blind, 0, scores), dtype)))
     weights = bF.cast(weights, q.dtype)
     y = bF.cast(bF.cast(weights, v.dtype) @ _repeat_heads(v, heads), q.dtype)
     shown = choose("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate((raw, capped, scores, weights))))

@@ -37,7 +37,9 @@ def roi_align(
         options = {"spatial_scale": spatial_scale, "sampling_ratio": sampling_ratio, "aligned": aligned}
         return bF.roi_align(x, rois[None], output_size=size, **options)[0]
     pictures, scales = bF.split(x, len(x)), [spatial_scale] * len(x)
-    return pyramid_align(pictures, scales, rois[None], batch_indices[None], size, sampling_ratio, aligned)[0]
+    return pyramid_align(
+        pictures, scales, rois[None], batch_indices[None], size, sampling_ratio, aligned, finite=False
+    )[0]
 
 
 @lowering("NonMaxSuppression")

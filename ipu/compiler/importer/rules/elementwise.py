@@ -92,10 +92,12 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
     # By squaring, since float32 holds integers only up to 2**24. A negative power truncates to 0, unless x is ±1.
     exponent = bF.cast(exponent, "int32")
     result, square, bits = bF.constant(1, x.dtype), x, bF.abs(exponent)
-    for _ in range(5):  # any higher power of 2 or more overflows, and of -1, 0 or 1 only its parity matters
-        result = where(bF.mod(bits, 2) == 1, result * square, result)
-        square, bits = square * square, bits // 2
-    vanishes = ((exponent < 0) & (x * x != 1)) | ((x == 0) & (exponent != 0))
+    most = 2**31 - 1 if exponent.value is None else int(np.abs(exponent.value.astype(np.int64)).max(initial=1))
+    for _ in range(max(most.bit_length(), 1)):  # every bit counts, since a power that overflows wraps around
+        half = arithmetic("Div", bits, 2)
+        result = where(half * 2 == bits, result, result * square)
+        square, bits = square * square, half
+    vanishes = (exponent < 0) & (bF.abs(x) != 1)
     return where(vanishes, bF.constant(0, x.dtype), result)
 
 
@@ -133,7 +135,7 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 def clip(x: Tensor, min: Optional[Tensor] = None, max: Optional[Tensor] = None) -> Tensor:
     # Before opset 11 the bounds are attributes, and so arrive as numbers.
     low, high = (bound.value if isinstance(bound, Tensor) else bound for bound in (min, max))
-    if x.dtype.kind == "f" and low is not None and high is not None and low <= high:
+    if x.dtype.kind == "f" and low is not None and high is not None and -np.inf < low <= high < np.inf:
         limit = np.finfo(x.info.dtype).max
         return bF.clip(x, *(np.clip(bound, -limit, limit).item() for bound in (low, high)))
     return bF.clip(x, min, max)

@@ -13,6 +13,7 @@ import numpy as np
 from ipu import builder as bF
 from ipu.builder import Tensor
 from ipu.builder.ops.shapes import normalize_axes
+from ipu.builder.ops.spatial import without_zero_weights
 from ipu.builder.tensor import emit
 from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.registry import Floats, Ints, choose, lowering
@@ -96,15 +97,15 @@ def _taps(at: np.ndarray, cubic: Optional[float], shrink: float) -> Tuple[np.nda
 
 def _blend(x: Tensor, axis: int, indices: np.ndarray, weights: np.ndarray) -> Tensor:
     weights, indices = weights / weights.sum(0), indices.clip(0, x.shape[axis] - 1)
-    if len(indices) > 4:  # antialiasing has many taps, which one matrix holds more cheaply
-        check_size([x.shape[axis], indices.shape[1]])
-        matrix = np.zeros([x.shape[axis], indices.shape[1]])
-        np.add.at(matrix, (indices, np.arange(indices.shape[1])), weights)
-        return bF.moveaxis(bF.moveaxis(x, axis, -1) @ matrix, -1, axis)
-    terms = [
-        _pick(x, axis, tap) * on_axis(weight, axis, x.ndim) for tap, weight in zip(indices, weights) if weight.any()
-    ]
-    return functools.reduce(bF.add, terms)
+    used = weights.any(1)
+    indices, weights = without_zero_weights(indices[used], weights[used], x.info.dtype)
+    if len(indices) > 4:  # antialiasing has many taps, which one gather takes more cheaply
+        check_size(indices.shape)
+        terms = bF.gather(x, indices, axis) * weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1))
+        return bF.sum(terms, axis)
+    return functools.reduce(
+        bF.add, (_pick(x, axis, tap) * on_axis(w, axis, x.ndim) for tap, w in zip(indices, weights))
+    )
 
 
 @lowering("Resize")
@@ -189,16 +190,20 @@ def _sample(
         for step, weight in taps.items():
             index = confine(low + step, size)
             weight = bF.where(index == low + step, weight, 0) if padding == "zeros" else weight
+            index = bF.where(bF.isnan(index), 0, index)
             choices.append((bF.cast(index, "int32") * math.prod(sizes[axis + 1 :]), weight))
         axes.append(choices)
 
     pixels = bF.moveaxis(x, 1, -1).reshape([-1, x.shape[1]])
-    firsts = np.arange(len(x))[:, None] * math.prod(sizes)
+    firsts, count = np.arange(len(x))[:, None] * math.prod(sizes), len(pixels)
+    if x.dtype.kind == "f":  # a tap of no weight reads from a second table, where inf is 0 and so makes no NaN
+        pixels = bF.concat([pixels, bF.where(abs(pixels) < math.inf, pixels, 0)])
     terms = []
     for corner in itertools.product(*axes):
         offsets, weights = zip(*corner)
-        values = emit("Gather", pixels, functools.reduce(bF.add, offsets) + firsts, axis=0)
-        terms.append(bF.cast(values) * functools.reduce(bF.mul, weights)[..., None])
+        rows, weight = functools.reduce(bF.add, offsets) + firsts, functools.reduce(bF.mul, weights)
+        values = emit("Gather", pixels, bF.where(weight == 0, rows + (len(pixels) - count), rows), axis=0)
+        terms.append(bF.cast(values) * weight[..., None])
     return bF.cast(functools.reduce(bF.add, terms), x.dtype)
 
 
