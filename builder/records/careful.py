@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ipu.builder.records.kernels import Draft, Guard, floats
+from ipu.builder.records.kernels import Draft, Guard, floats, longs
 from ipu.ir.dtypes import FLOAT32
 
 Same = Callable[..., Any]
@@ -56,6 +56,23 @@ def scattered_extreme(axis: int) -> Guard:
         return t("Where", t("Greater", count, _ZERO), _NAN, same(start, indices, values))
 
     return Guard(careful, reads=(0, 2))
+
+
+def recurrence(steps: int, reads: tuple[int, ...]) -> Guard:
+    """For LSTM and GRU, whose gates clip a NaN away. A sample's whole state is NaN once one has entered."""
+
+    def careful(t: Draft, same: Same, x: str, w: str, r: str, *rest: str) -> list[str]:
+        bias, lengths, *states = (*rest, "", "")
+        shares = t("MatMul", x, t("Transpose", w, perm=[0, 2, 1]))
+        counts = [t("ReduceSum", _nans(t, each), longs([2])) for each in (shares, *filter(None, states))]
+        counts += [t("ReduceSum", _nans(t, weight), keepdims=0) for weight in (r, bias) if weight]
+        times = np.arange(steps, dtype=np.int32).reshape(-1, 1, 1)
+        live = t.cast(t("Less", times, t.reshape(lengths, [-1, 1])), FLOAT32) if lengths else floats(1)
+        so_far = t("CumSum", t("Mul", t("Sum", *counts), live), longs(0))  # [steps, batch, 1]
+        spoilt = [t("Unsqueeze", t("Mul", so_far, live), longs([1])), *[t("Gather", so_far, longs([-1]))] * 2]
+        return [t("Where", t("Greater", count, _ZERO), _NAN, y) for count, y in zip(spoilt, same(x, w, r, *rest))]
+
+    return Guard(careful, reads)
 
 
 KEEPS_NAN = Guard(lambda t, same, x: t("Where", t("IsNaN", x), x, same(x)))

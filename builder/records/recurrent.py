@@ -10,7 +10,7 @@ from ipu.builder.ops.creation import zeros
 from ipu.builder.ops.elementwise import tanh, where
 from ipu.builder.ops.nn import relu, sigmoid
 from ipu.builder.ops.shapes import concat, split
-from ipu.builder.records import costs, ranges
+from ipu.builder.records import careful, costs, ranges
 from ipu.builder.records.common import common_dtype, only
 from ipu.builder.records.kernels import longs
 from ipu.builder.records.simulation import Translator
@@ -65,7 +65,9 @@ def _simulate(t: Translator, node: Node, *inputs: str) -> list[str]:
     given = [
         name if index != 4 else name and node.op == "LSTM" and t.cast(name, INT32) for index, name in enumerate(inputs)
     ]
-    y, last, *cell = t.many(node.op, [name or "" for name in given], 2 + (node.op == "LSTM"), **attrs)
+    changing = tuple(index for index, x in enumerate(node.inputs) if x and x.is_float and not x.is_constant)
+    guard = None if node.op == "RNN" else careful.recurrence(t.info(node).shape[0], changing)
+    y, last, *cell = t.many(node.op, [name or "" for name in given], 2 + (node.op == "LSTM"), guard=guard, **attrs)
     if any(given[4:5]):
         last = t("Gather", y, longs(-1))
     return [y, last, *cell]

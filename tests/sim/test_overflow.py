@@ -82,11 +82,11 @@ def test_large_values_do_not_hide_a_later_overflow():
 def test_in_training(where, rate, scale, accumulation):
     with bF.Graph() as graph:
         loss = bF.sum(bF.placeholder("float16", [1], "x") * bF.variable(half(1), "w"))
-    options = {"optimizer": bF.optimizers.SGD(rate, loss_scaling=scale), "gradient_accumulation": accumulation}
+    options = {"optimizer": bF.optimizers.Accumulator(bF.optimizers.SGD(rate, loss_scaling=scale), accumulation)}
     with ipu.Session(graph, loss, loss=loss, device="sim", **options) as session, pytest.warns(
         OverflowWarning, match=where
     ):
-        session.run({"x": half(*[100] * accumulation)})
+        list(session.stream([{"x": half(100)}] * accumulation))
 
 
 def test_a_probe_is_silent():

@@ -8,7 +8,7 @@ from ipu import builder as bF
 from ipu.builder.tensor import emit
 from ipu.ir.graph import GRAPHCORE
 from support.graphs import assert_matches, evaluate, normal
-from support.onnx_models import one_node, parse, run_imported
+from support.onnx_models import assert_same, one_node, parse, run_imported, run_original
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -54,6 +54,15 @@ def test_a_scattered_extreme_keeps_nan(name):
     np.testing.assert_array_equal(
         run_imported(one_node("ScatterElements", feeds, reduction=name), feeds)["y0"], expected
     )
+
+
+@pytest.mark.parametrize("op, gates", [("LSTM", 4), ("GRU", 3)])
+def test_a_recurrence_keeps_nan(op, gates):
+    x, weights = normal(3, 2, 4), [normal(1, gates * 5, 4), normal(1, gates * 5, 5)]
+    model = one_node(op, {"x": x}, weights, outputs=2, hidden_size=5)
+    expected = run_original(model, {"x": x})
+    x[1, 0, 2] = expected["y0"][1:, :, 0] = expected["y1"][:, 0] = NAN
+    assert_same(run_imported(model, {"x": x}), expected)
 
 
 def test_logsumexp_and_atan2():

@@ -35,6 +35,8 @@ _INTEGER_REDUCTIONS: dict[str, tuple[np.ufunc, Callable[..., Any]]] = {
 
 def runtime_is_right(node: SourceNode, arrays: dict[str, np.ndarray]) -> bool:
     """If not, the op's rule computes it. Many kernels lose a NaN or an inf, and some go wrong on nothing."""
+    if node.op == "LayerNormalization":  # whose variance a large mean cancels
+        return False
     if _SUMMING.fullmatch(node.op):
         no_axes = not (node.attrs.get("axes") or np.size(arrays.get("x1", ())))
         if not arrays["x0"].size or (no_axes and node.attrs.get("noop_with_empty_axes")):
@@ -66,7 +68,8 @@ def in_numpy(node: SourceNode, arrays: dict[str, np.ndarray]) -> Any:
         if other is None or other.dtype.kind not in "iu":
             return None
         if node.op == "Pow":  # a negative power truncates to 0, unless x is 1 or -1
-            return np.where((other < 0) & (np.abs(x) != 1), 0, x.astype(np.uint64) ** np.abs(other).astype(np.uint64))
+            power = np.power(x.astype(np.uint64), np.abs(other).astype(np.uint64))
+            return np.where((other < 0) & (np.abs(x) != 1), np.uint64(0), power)
         if node.op not in ("Div", "Mod"):
             return None
         if not other.all():

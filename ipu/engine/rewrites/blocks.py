@@ -138,7 +138,8 @@ def block_size() -> int:
     try:
         padded = draft("ReorderInput", "x", domain=_DOMAIN)
         block = run_once(draft, [padded], {"x": np.zeros((1, _REORDERED, 1, 1), np.float32)})[0].shape[1]
-        return block if np.array_equal(*_trial(block)) else 0
+        blocked, plain = _trial(block)
+        return block if np.array_equal(blocked, plain) else 0
     except NotSimulated:
         return 0
 
