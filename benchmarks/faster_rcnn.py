@@ -5,12 +5,12 @@ python benchmarks/faster_rcnn.py
 
 from __future__ import annotations
 
-import time
 from typing import Any, Callable
 
 import numpy as np
 import torch
 import torchvision
+from timing import in_turns, ratio, spread
 
 import ipu
 from ipu import builder as bF
@@ -25,30 +25,27 @@ SIDE, CLASSES, RATE = 512, 90, 1e-5
 rng = np.random.default_rng(0)
 
 
-def compare(title: str, ours: Callable[[], Any], theirs: Callable[[], Any], rounds: int = 3) -> None:
-    best = [np.inf, np.inf]
-    for _ in range(rounds):
-        for side, call in enumerate((ours, theirs)):
-            start = time.perf_counter()
-            call()
-            best[side] = min(best[side], time.perf_counter() - start)
-    print(f"{title}: {best[0]:.2f} s, torchvision {best[1]:.2f} s, ratio {best[0] / best[1]:.2f}", flush=True)
+def compare(title: str, ours: Callable[[], Any], theirs: Callable[[], Any], rounds: int = 5) -> None:
+    runs = {"ours": ours, "theirs": theirs}
+    in_turns(runs, 1)  # to warm up
+    own, peers = in_turns(runs, rounds).values()
+    print(f"{title}: {spread(own)} s, torchvision {spread(peers)} s, ratio {ratio(own, peers)}", flush=True)
 
 
 def random_boxes(count: int, side: float) -> np.ndarray:
     return np.sort(rng.uniform(0, side, (count, 2, 2)), axis=1).reshape(count, 4).astype(np.float32)
 
 
-def roi_align(side: int, ratio: int) -> None:
+def roi_align(side: int, samples: int) -> None:
     x, rois = rng.random((1, 256, side, side), np.float32), random_boxes(1000, side)
     with bF.Graph() as graph:
         inputs = bF.placeholder("float32", x.shape, "x"), bF.placeholder("float32", [1, 1000, 4], "rois")
-        y = bF.roi_align(*inputs, output_size=7, sampling_ratio=ratio)
+        y = bF.roi_align(*inputs, output_size=7, sampling_ratio=samples)
     with ipu.Session(graph, y, device="sim") as session:
         compare(
-            f"roi_align, 1,000 boxes on 256 x {side} x {side}, sampling_ratio={ratio}",
+            f"roi_align, 1,000 boxes on 256 x {side} x {side}, sampling_ratio={samples}",
             lambda: session.run({"x": x, "rois": rng.permutation(rois)[None]}),
-            lambda: torchvision.ops.roi_align(torch.from_numpy(x), [torch.from_numpy(rois)], 7, 1.0, ratio, True),
+            lambda: torchvision.ops.roi_align(torch.from_numpy(x), [torch.from_numpy(rois)], 7, 1.0, samples, True),
         )
 
 

@@ -2,22 +2,24 @@
 
 python benchmarks/importer.py nodes
 python benchmarks/importer.py models FOLDER [NAME...]    # exports are kept in FOLDER and used again
+python benchmarks/importer.py modules FOLDER [NAME...]   # imported from torch, without ONNX
 python benchmarks/importer.py bert FOLDER
 """
 
 from __future__ import annotations
 
 import collections
+import itertools
 import multiprocessing
 import os
 import sys
 import time
 from pathlib import Path
-from typing import Any, Callable
 
 import numpy as np
 import onnx
 import onnxruntime
+from timing import in_turns, ratio, spread
 
 import ipu
 from ipu.cli.output import print_table
@@ -26,6 +28,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import exports, onnx_cases, onnx_models
 
 BERT = "google-bert/bert-base-uncased"
+MODULES = ("distilbert/distilbert-base-uncased", "timm/resnet18.a1_in1k")
+ROUNDS, WARM_UP = 21, 2
 
 
 def nodes() -> None:
@@ -44,24 +48,23 @@ def nodes() -> None:
     print_table(["dtypes", "written as", "pass", "refused", "wrong"], rows, f"onnx {onnx.__version__}")
 
 
-def seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    start = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - start
-
-
-def time_ratio(path: Path, feeds: dict[str, np.ndarray], shapes: dict[str, Any]) -> float:
-    """The simulator's best time over ONNX Runtime's, with the same threads, taking turns."""
+def time_ratio(bundle: ipu.Bundle, path: Path, feeds: dict[str, np.ndarray]) -> str:
+    """The simulator's time over that of ONNX Runtime with all its optimisations, on the same threads."""
     options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would spin into the other's turn
-    peer, times = onnxruntime.InferenceSession(str(path), options), []
-    with ipu.Session(ipu.compile(path, shapes=shapes), device="sim") as session:
-        for turn in range(8):
-            fresh = {name: np.roll(array, turn, -1) for name, array in feeds.items()}
-            times.append((seconds(session.run, fresh), seconds(peer.run, None, fresh)))
-    ours, theirs = np.min(times, 0)
-    return ours / theirs
+    peer = onnxruntime.InferenceSession(str(path), options)
+    # The simulator does not compute again what it has just been given.
+    batches = [feeds, {name: np.roll(array, 1, -1) for name, array in feeds.items()}]
+    with ipu.Session(bundle, device="sim") as session:
+        ours = itertools.cycle(
+            [dict(zip(bundle.subgraphs[bundle.main].model.inputs, batch.values())) for batch in batches]
+        )
+        theirs = itertools.cycle(batches)
+        runs = {"ours": lambda: session.run(next(ours)), "theirs": lambda: peer.run(None, next(theirs))}
+        in_turns(runs, WARM_UP)
+        return ratio(*in_turns(runs, ROUNDS).values())
 
 
 def models(folder: str, *names: str) -> None:
@@ -74,8 +77,21 @@ def models(folder: str, *names: str) -> None:
             expected = onnx_models.run_original(path, feeds) if name == exports.MINILM else exports.run_in_torch(name)
             results = (onnx_models.run_imported(path, feeds, shapes=shapes, ipus=ipus) for ipus in (None, 4))
             gaps = [max(np.abs(result[key] - expected[key]).max() for key in expected) for result in results]
-            rows.append([name, exporter, *(f"{gap:.1e}" for gap in gaps), f"{time_ratio(path, feeds, shapes):.2f}"])
+            taken = time_ratio(ipu.compile(path, shapes=shapes), path, feeds)
+            rows.append([name, exporter, *(f"{gap:.1e}" for gap in gaps), taken])
     print_table(["model", "exporter", "difference alone", "over 4 IPUs", "time / ONNX Runtime's"], rows)
+
+
+def modules(folder: str, *names: str) -> None:
+    import torch
+
+    rows = []
+    for name in names or MODULES:
+        feeds = exports.feeds_of(name)
+        bundle = ipu.compile(exports.load_module(name), tuple(map(torch.from_numpy, feeds.values())))
+        paths = [exports.export(name, exporter, folder) for exporter in exports.EXPORTERS]
+        rows.append([name, *(time_ratio(bundle, path, feeds) for path in paths)])
+    print_table(["module", *exports.EXPORTERS], rows, "Time / ONNX Runtime's on each exporter's file")
 
 
 def _peak_bytes() -> int:
@@ -97,13 +113,17 @@ def _measure(task: str, path: Path) -> tuple[float, int]:
 
 def bert(folder: str) -> None:
     path, rows = exports.export(BERT, "torchscript", folder), []
-    for task in ("import and plan", "ONNX Runtime's load"):
+    measured: dict[str, list[tuple[float, int]]] = {"import and plan": [], "ONNX Runtime's load": []}
+    for task in [*measured] * 3:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            taken, peak = pool.apply(_measure, (task, path))
-        rows.append([task, f"{taken:.1f} s", f"{peak / 2**20:,.0f} MiB", f"{peak / path.stat().st_size:.2f}"])
+            measured[task].append(pool.apply(_measure, (task, path)))
+    for task, rounds in measured.items():
+        times, peaks = zip(*rounds)
+        peak = np.median(peaks)
+        rows.append([task, f"{spread(times, 1)} s", f"{peak / 2**20:,.0f} MiB", f"{peak / path.stat().st_size:.2f}"])
     print_table(["BERT-base", "time", "the process's peak memory", "times the weights"], rows)
 
 
 if __name__ == "__main__":
     command, *arguments = sys.argv[1:] or sys.exit(__doc__)
-    {"nodes": nodes, "models": models, "bert": bert}[command](*arguments)  # type: ignore[operator]
+    {"nodes": nodes, "models": models, "modules": modules, "bert": bert}[command](*arguments)  # type: ignore[operator]

@@ -24,7 +24,9 @@ from pathlib import Path
 from typing import Any, Callable
 
 import numpy as np
+from timing import ratio, spread
 
+ROUNDS = 3
 BOXES = 100  # of ground truth in each frame, and as many predictions
 WAYMO_CONFIG = {
     "breakdown_generator_ids": ["ONE_SHARD", "OBJECT_TYPE", "RANGE", "VELOCITY"],
@@ -75,13 +77,12 @@ def arguments(case: str, frames: int) -> dict[str, Any]:
     }
 
 
-def best_time(run: Callable[[], Any], repeats: int) -> tuple[float, Any]:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = run()
-        times.append(time.perf_counter() - start)
-    return min(times), result
+def timed(run: Callable[[], Any], *, warm_up: bool = True) -> tuple[float, Any]:
+    if warm_up:
+        run()
+    start = time.perf_counter()
+    result = run()
+    return time.perf_counter() - start, result
 
 
 def flat(outputs: Any) -> np.ndarray:
@@ -97,12 +98,12 @@ def run_upstream(case: str, frames: str, output: str) -> None:
     inputs = arguments(case, int(frames))
     if case == "waymo":
         inputs["config"] = ParseDict(WAYMO_CONFIG, Config()).SerializeToString()
-        seconds, (ap, aph, _, pr, prh, *_) = best_time(partial(py_metrics_ops.detection_metrics, **inputs), 1)
+        seconds, (ap, aph, _, pr, prh, *_) = timed(partial(py_metrics_ops.detection_metrics, **inputs), warm_up=False)
         outputs = [ap, aph, pr[..., :2], prh]
     else:
         # Loading the op directly spares Lingvo's other dependencies.
         library = Path(importlib.util.find_spec("lingvo").origin).parent / "tasks/car/ops/car_ops.so"
-        seconds, outputs = best_time(partial(tf.load_op_library(str(library)).average_precision3d, **inputs), 5)
+        seconds, outputs = timed(partial(tf.load_op_library(str(library)).average_precision3d, **inputs))
     np.savez(output, seconds=seconds, values=flat(outputs))
 
 
@@ -112,7 +113,7 @@ def run_ours(case: str, frames: int) -> tuple[float, float, np.ndarray]:
 
     function = metrics.detection_metrics if case == "waymo" else metrics.average_precision3d
     run = partial(function, **arguments(case, frames))
-    seconds, result = best_time(run, 5)
+    seconds, result = timed(run)
     tracemalloc.start()
     run()
     peak = tracemalloc.get_traced_memory()[1] / 2**20
@@ -120,18 +121,26 @@ def run_ours(case: str, frames: int) -> tuple[float, float, np.ndarray]:
     return seconds, peak, flat([result.ap, result.aph, result.pr, result.prh] if case == "waymo" else result)
 
 
-def compare(case: str, frames: int, peer_python: str) -> None:
+def ask_upstream(case: str, frames: int, peer_python: str) -> tuple[float, np.ndarray]:
     with tempfile.TemporaryDirectory() as folder:
         output = str(Path(folder, "upstream.npz"))
         subprocess.run([peer_python, __file__, "--upstream", case, str(frames), output], check=True)
         with np.load(output) as upstream:
-            their_seconds, expected = float(upstream["seconds"]), upstream["values"]
-    seconds, peak, values = run_ours(case, frames)
-    longer, higher, _ = run_ours(case, 10 * frames)
+            return float(upstream["seconds"]), upstream["values"]
+
+
+def compare(case: str, frames: int, peer_python: str) -> None:
+    times = []
+    for _ in range(ROUNDS):
+        their_seconds, expected = ask_upstream(case, frames, peer_python)
+        seconds, peak, values = run_ours(case, frames)
+        tenfold_seconds, higher, _ = run_ours(case, 10 * frames)
+        times.append((their_seconds, seconds, tenfold_seconds))
+    theirs, ours, longer = zip(*times)
     print(
-        f"{case}: upstream {their_seconds:.3f} s, ours {seconds:.3f} s and {peak:.0f} MiB, "
-        f"{their_seconds / seconds:.1f} times as fast; results differ by {abs(values - expected).max():.0e}; "
-        f"10 times the frames take {longer / seconds:.1f} times the time and {higher / peak:.1f} times the memory"
+        f"{case}: upstream {spread(theirs, 3)} s, ours {spread(ours, 3)} s and {peak:.0f} MiB, "
+        f"{ratio(theirs, ours, 1)} times as fast; results differ by {abs(values - expected).max():.0e}; "
+        f"10 times the frames take {ratio(longer, ours, 1)} times the time and {higher / peak:.1f} times the memory"
     )
     np.testing.assert_allclose(values, expected, rtol=0, atol=1e-5)
 

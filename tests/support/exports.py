@@ -21,6 +21,7 @@ def _tokens(length=32):
 
 # Name to (transformers class, or None for timm; inputs; outputs).
 MODELS = {
+    "timm/resnet18.a1_in1k": (None, {"x": _pixels(1, 3, 224, 224)}, ["logits"]),
     "timm/resnet50.a1_in1k": (None, {"x": _pixels(1, 3, 224, 224)}, ["logits"]),
     "google/vit-base-patch16-224": (
         "AutoModelForImageClassification",
@@ -80,6 +81,7 @@ def export(name, exporter, folder):
         import torch
 
         _, feeds, outputs = MODELS[name]
+        path.parent.mkdir(parents=True, exist_ok=True)
         inputs = tuple(map(torch.from_numpy, feeds.values()))
         names = {"input_names": list(feeds), "output_names": outputs}
         with torch.no_grad():

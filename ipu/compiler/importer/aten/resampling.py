@@ -25,7 +25,7 @@ def _nearest(offset: float, x: Tensor, size: Any, *scales: Any, out: Info) -> Te
     for axis, old, new, step in _steps(x, out, scales):
         step = np.float32(old / new) if not offset and new in (old, 2 * old) else step
         places = (np.arange(new, dtype=np.float32) + np.float32(offset)) * step
-        x = onnx._pick(x, axis, np.minimum(places.astype(int), old - 1))
+        x = onnx.pick_along(x, axis, np.minimum(places.astype(int), old - 1))
     return x
 
 
@@ -36,8 +36,8 @@ def _blended(cubic: float | None, smooth: bool, x: Tensor, size: Any, corners: b
             continue
         distance = (old - 1) / (new - 1) if corners and new > 1 else 0.0 if corners else float(step)
         at = np.arange(new) * distance if corners and not smooth else (np.arange(new) + 0.5) * distance - 0.5
-        indices, weights = onnx._taps(at, cubic, 1 / max(distance, 1) if smooth else 1)
-        x = onnx._blend(x, axis, indices, weights * ((indices >= 0) & (indices < old)) if smooth else weights)
+        indices, weights = onnx.filter_taps(at, cubic, 1 / max(distance, 1) if smooth else 1)
+        x = onnx.blend(x, axis, indices, weights * ((indices >= 0) & (indices < old)) if smooth else weights)
     return x if out.dtype.kind == "f" else bF.round(bF.clip(x, 0.0, 255.0))
 
 

@@ -76,7 +76,7 @@ def _target(
     return np.floor(old * pick(factors) + 0.5).astype(np.int64), np.full(len(old), pick(factors))
 
 
-def _pick(x: Tensor, axis: int, indices: np.ndarray) -> Tensor:
+def pick_along(x: Tensor, axis: int, indices: np.ndarray) -> Tensor:
     old, times = x.shape[axis], len(indices) // x.shape[axis]
     if not np.array_equal(indices, np.arange(old).repeat(times)):
         return bF.gather(x, indices, axis)
@@ -85,7 +85,7 @@ def _pick(x: Tensor, axis: int, indices: np.ndarray) -> Tensor:
     return x if times == 1 else bF.flatten(repeated, axis, axis + 1)
 
 
-def _taps(at: np.ndarray, cubic: Optional[float], shrink: float) -> Tuple[np.ndarray, np.ndarray]:
+def filter_taps(at: np.ndarray, cubic: Optional[float], shrink: float) -> Tuple[np.ndarray, np.ndarray]:
     """The neighbours of each position and their weights, both [taps, new]. `shrink` below 1 widens the kernel."""
     reach = math.ceil((1 if cubic is None else 2) / shrink)
     indices = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
@@ -95,7 +95,7 @@ def _taps(at: np.ndarray, cubic: Optional[float], shrink: float) -> Tuple[np.nda
     return indices, np.select([d <= 1, d < 2], [_cubic_near(d, cubic), _cubic_far(d, cubic)])
 
 
-def _blend(x: Tensor, axis: int, indices: np.ndarray, weights: np.ndarray) -> Tensor:
+def blend(x: Tensor, axis: int, indices: np.ndarray, weights: np.ndarray) -> Tensor:
     weights, indices = weights / weights.sum(0), indices.clip(0, x.shape[axis] - 1)
     used = weights.any(1)
     indices, weights = without_zero_weights(indices[used], weights[used], x.info.dtype)
@@ -104,7 +104,7 @@ def _blend(x: Tensor, axis: int, indices: np.ndarray, weights: np.ndarray) -> Te
         terms = bF.gather(x, indices, axis) * weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1))
         return bF.sum(terms, axis)
     return functools.reduce(
-        bF.add, (_pick(x, axis, tap) * on_axis(w, axis, x.ndim) for tap, w in zip(indices, weights))
+        bF.add, (pick_along(x, axis, tap) * on_axis(w, axis, x.ndim) for tap, w in zip(indices, weights))
     )
 
 
@@ -140,11 +140,13 @@ def resize(
         check_size([a.new, 4])
         if mode == "nearest":  # in float32, so that ties fall as they do in ONNX Runtime and torch
             at = position(np.arange(a.new, dtype=np.float32), a._replace(scale=np.float32(a.scale)))
-            x = _pick(x, axis, choose("nearest_mode", nearest_mode, _ROUNDINGS)(at).astype(int).clip(0, a.old - 1))
+            x = pick_along(x, axis, choose("nearest_mode", nearest_mode, _ROUNDINGS)(at).astype(int).clip(0, a.old - 1))
         else:
             at = position(np.arange(a.new, dtype=np.float64), a)
-            indices, weights = _taps(at.clip(0, a.old - 1) if crops else at, cubic, min(a.scale, 1) if antialias else 1)
-            x = _blend(x, axis, indices, weights * ((indices >= 0) & (indices < a.old)) if exclude_outside else weights)
+            indices, weights = filter_taps(
+                at.clip(0, a.old - 1) if crops else at, cubic, min(a.scale, 1) if antialias else 1
+            )
+            x = blend(x, axis, indices, weights * ((indices >= 0) & (indices < a.old)) if exclude_outside else weights)
         if crops:
             inside = inside & on_axis((at >= 0) & (at <= a.old - 1), axis, x.ndim)
     return x if inside.all() else bF.where(inside, x, bF.constant(extrapolation_value, x.dtype))
