@@ -58,9 +58,8 @@ def time_ratio(bundle: ipu.Bundle, path: Path, feeds: dict[str, np.ndarray]) -> 
     # The simulator does not compute again what it has just been given.
     batches = [feeds, {name: np.roll(array, 1, -1) for name, array in feeds.items()}]
     with ipu.Session(bundle, device="sim") as session:
-        ours = itertools.cycle(
-            [dict(zip(bundle.subgraphs[bundle.main].model.inputs, batch.values())) for batch in batches]
-        )
+        names = bundle.subgraphs[bundle.main].model.inputs  # a module's are not those of its export
+        ours = itertools.cycle([dict(zip(names, batch.values())) for batch in batches])
         theirs = itertools.cycle(batches)
         runs = {"ours": lambda: session.run(next(ours)), "theirs": lambda: peer.run(None, next(theirs))}
         in_turns(runs, WARM_UP)
