@@ -236,7 +236,8 @@ def test_float16_is_rounded_after_every_op():
     with np.errstate(over="ignore"):
         expected = x * x / x
     assert expected[0] == np.inf
-    np.testing.assert_array_equal(apply(lambda b, x: b.aiOnnx.div([b.aiOnnx.mul([x, x]), x]), x), expected)
+    with pytest.warns(UserWarning, match="float16 overflowed in Mul"):
+        np.testing.assert_array_equal(apply(lambda b, x: b.aiOnnx.div([b.aiOnnx.mul([x, x]), x]), x), expected)
 
 
 @pytest.mark.parametrize("value", [(1, 2), np.int64(1), np.float32(1), [1, 2.0]])

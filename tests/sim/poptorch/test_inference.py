@@ -91,7 +91,8 @@ def test_nested_inputs_and_outputs_keep_their_structure_and_64_bits_become_32():
 
 def test_half_models_compute_in_half():
     wrapped = poptorch.inferenceModel(Calls(lambda x: x * x))
-    assert_close(wrapped(torch.tensor([3, 300]).half()), torch.tensor([9, float("inf")]).half())
+    with pytest.warns(UserWarning, match="float16 overflowed in Mul"):
+        assert_close(wrapped(torch.tensor([3, 300]).half()), torch.tensor([9, float("inf")]).half())
 
 
 @pytest.mark.parametrize(
