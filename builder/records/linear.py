@@ -19,7 +19,7 @@ from ipu.ir.graph import Node
 from ipu.ir.inference import broadcast_shapes, require
 from ipu.ir.record import define
 
-_PANELS = (128, 64, 32, 16)  # columns; ONNX Runtime's kernels read a matrix in multiples of the last
+_PANEL = 16  # columns; the width in which ONNX Runtime's kernels read a matrix
 _BLOCK_BYTES = 2**19  # of rows that stay in a core's cache while all panels pass
 
 
@@ -49,17 +49,11 @@ def _gemm_gradient(node: Node, dy: Tensor, y: Tensor, a: Tensor, b: Tensor, c: T
     return da.T if turn_a else da, db.T if turn_b else db, dy * node.attrs.get("beta", 1.0)
 
 
-def _panel(columns: int) -> int:
-    """The widest that wastes few columns."""
-    return next((width for width in _PANELS if -columns % width <= columns // 32), _PANELS[-1])
-
-
 def _as_panels(matrix: np.ndarray) -> np.ndarray:
-    """[K, N] as [N / width, K, width]."""
-    width = _panel(matrix.shape[1])
-    missing = -matrix.shape[1] % width
+    """[K, N] as [N / _PANEL, K, _PANEL]."""
+    missing = -matrix.shape[1] % _PANEL
     whole = np.pad(matrix, [(0, 0), (0, missing)]) if missing else matrix
-    return whole.reshape(len(matrix), -1, width).swapaxes(0, 1)
+    return whole.reshape(len(matrix), -1, _PANEL).swapaxes(0, 1)
 
 
 def _matmul(t: Translator, node: Node, a: str, b: str) -> str:
@@ -72,8 +66,8 @@ def _matmul(t: Translator, node: Node, a: str, b: str) -> str:
     most = max(_BLOCK_BYTES // (4 * inner), 128)
     block = next((size for size in range(min(most, rows), 31, -1) if rows % size == 0), max(rows, 1))
     y = t("MatMul", t.reshape(a, [rows // block, 1, block, inner]), t.shared(node, 1, _as_panels))
-    y = t.reshape(t("Transpose", y, perm=[0, 2, 1, 3]), [rows, columns + -columns % _panel(columns)])
-    if columns % _panel(columns):
+    y = t.reshape(t("Transpose", y, perm=[0, 2, 1, 3]), [rows, columns + -columns % _PANEL])
+    if columns % _PANEL:
         y = t("Slice", y, longs([0]), longs([columns]), longs([1]))
     return t.reshape(y, t.result(node).shape)
 
