@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 
 import ipu
 from ipu.weights import load_weights
+from support.arrays import assert_identical
 
 torch = pytest.importorskip("torch")
 STATE = {
@@ -64,7 +65,7 @@ def lightning():
 def assert_holds(weights, state):
     assert list(weights) == list(state)
     for name, value in state.items():
-        np.testing.assert_array_equal(weights[name], value.float().numpy(), strict=True)
+        assert_identical(weights[name], value.float().numpy())
 
 
 @pytest.fixture(params=[True, False], ids=["zip", "stream"])

@@ -1,8 +1,8 @@
-import numpy as np
 import pytest
 
 import ipu
 from ipu.weights import load_weights
+from support.arrays import assert_identical
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.parametrize("zipped", [True, False])
@@ -22,7 +22,7 @@ def test_views_dtypes_and_parameters(tmp_path, zipped, wrap):
     weights = load_weights(save(wrap(state), tmp_path / "w.pth", zipped))
     assert list(weights) == list(state)
     for name, value in state.items():
-        np.testing.assert_array_equal(weights[name], value.detach().numpy(), strict=True)
+        assert_identical(weights[name], value.detach().numpy())
 
 
 def test_bfloat16_and_its_views_become_float32(tmp_path, zipped):
@@ -30,7 +30,7 @@ def test_bfloat16_and_its_views_become_float32(tmp_path, zipped):
     state = {"base": base, "view": base.T[1::2, 2:], "scalar": base[1, 1].clone(), "after": torch.ones(3)}
     weights = load_weights(save(state, tmp_path / "w.pth", zipped))
     for name, value in state.items():
-        np.testing.assert_array_equal(weights[name], value.float().numpy(), strict=True)
+        assert_identical(weights[name], value.float().numpy())
 
 
 @pytest.mark.parametrize(
