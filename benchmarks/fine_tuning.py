@@ -79,14 +79,14 @@ def losses(names):
         batches, unseen, twin = [draw() for _ in range(STEPS * ACCUMULATION)], draw(), copy.deepcopy(module.train())
         expected, graph = in_torch(twin, batches, make_optimizer), import_torch(module, batches[0])
         loss, optimizer = graph.subgraphs["default"][0]["loss"], optimizers.Accumulator(optimizer, ACCUMULATION)
-        for ipus in (1, 4):
+        for ipus in (None, 4):
             with ipu.Session(graph, loss, loss=loss, optimizer=optimizer, ipus=ipus, device="sim") as session:
                 found = np.array(list(session.stream(batches)))
                 ipu.torch.load_weights(module, session.weights())
             gap = np.abs(found - expected).max()
             after = abs(module.eval()(**unseen)["loss"] - twin.eval()(**unseen)["loss"]).item()
             first, last = found.reshape(STEPS, -1).mean(1)[[0, -1]]
-            print(f"| {make.__name__} | {ipus} | {first:.3f} | {last:.3f} | {gap:.1e} | {after:.1e} |", flush=True)
+            print(f"| {make.__name__} | {ipus or 1} | {first:.3f} | {last:.3f} | {gap:.1e} | {after:.1e} |", flush=True)
             worst = np.max([worst, gap, after])
     return not worst <= TOLERANCE
 

@@ -190,11 +190,18 @@ def traced_node(
     attributes: Mapping[str, Any],
     inputs: Sequence[torch.Tensor],
     compute: Callable[..., Sequence[torch.Tensor]],
+    *,
+    only_shapes: bool = False,
 ) -> tuple[torch.Tensor, ...]:
-    """`compute(*inputs)`, which torch's tracing exporter writes as a single node."""
+    """`compute(*inputs)`, which torch's tracing exporter writes as a single node.
+
+    With `only_shapes`, the values that it gives are not the op's.
+    """
     types: list[Any] = []
 
     class Node(torch.autograd.Function):  # type: ignore[misc]
+        stands_for = f"{domain}.{op}" if only_shapes else ""
+
         @staticmethod
         def forward(context: Any, *tensors: torch.Tensor) -> Any:
             with warnings.catch_warnings():

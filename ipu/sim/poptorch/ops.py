@@ -107,14 +107,21 @@ def custom_op(
             f"custom_op: {key!r} is {value!r}. An attribute is a float, an int, an ASCII str, or a list of one kind.",
             BadValue,
         )
-    trace = active.get()
-    if not torch.jit.is_tracing():  # ipu.compile traces too, and its bundle must not get the zeros
-        return [torch.zeros_like(example) for example in example_outputs]
-    require(domain_version == 1, f"custom_op: only version 1 of {domain}.{name} can be found, not {domain_version}")
+    trace, is_traced = active.get(), torch.jit.is_tracing()
+    require(
+        domain_version == 1 or not is_traced,
+        f"custom_op: only version 1 of {domain}.{name} can be found, not {domain_version}",
+    )
     outputs = [(fixed_shape(example), example.dtype) for example in example_outputs]
     given = {key: value for key, value in (attributes or {}).items() if value not in ([], ())}
-    with trace.scope() if trace else nullcontext():
-        return list(traced_node(domain, name, given, inputs, lambda *_: [torch.zeros(s, dtype=t) for s, t in outputs]))
+
+    def zeros(*_: Any) -> list[torch.Tensor]:
+        return [torch.zeros(shape, dtype=dtype) for shape, dtype in outputs]
+
+    with trace.scope() if trace else nullcontext():  # a node even without a trace, so that ipu.compile notices it
+        return [
+            x if is_traced else x.detach() for x in traced_node(domain, name, given, inputs, zeros, only_shapes=True)
+        ]
 
 
 def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:

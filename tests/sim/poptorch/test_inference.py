@@ -275,7 +275,9 @@ def test_custom_op_gives_zeros_on_the_cpu_and_the_op_in_a_wrapped_model():
     x = torch.ones(2)
     assert_close(function(x), [x * 0])
     assert_close(poptorch.inferenceModel(Calls(function))(x), [x * 3])
-    with ipu.Session(ipu.compile(Calls(function), x), device="sim") as session:
+    with pytest.warns(UserWarning, match="torch cannot compute ai.graphcore.Scale"):
+        bundle = ipu.compile(Calls(function), x)
+    with ipu.Session(bundle, device="sim") as session:
         assert session.run({"x": x.numpy()})["output_0"].tolist() == [3, 3]
     unknown = Calls(lambda x: poptorch.custom_op([x], "Cube", "com.acme", 1, [x]))
     with pytest.raises(poptorch.Error, match="com.acme.Cube"):

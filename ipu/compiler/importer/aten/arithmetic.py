@@ -69,7 +69,8 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
     large = bF.detach(bF.maximum(abs(a), abs(b)))
     scale = bF.where((large == 0) | bF.isinf(large), 1, large)
-    return bF.sqrt(bF.square(a / scale) + bF.square(b / scale)) * scale
+    length = bF.sqrt(bF.square(a / scale) + bF.square(b / scale)) * scale
+    return bF.where(bF.isinf(a) | bF.isinf(b), math.inf, length)
 
 
 def _gcd(a: Tensor, b: Tensor) -> Tensor:

@@ -128,7 +128,7 @@ def export(eager: Eager, run: Run, copies: Copies, *, insists: bool) -> tuple[Lo
         replaced = [(held, key, old, held[key]) for held, key, old in before if held[key] is not old]
         if replaced:
             outputs = {name: x.clone() for name, x in outputs.items()}
-        for held, key, old, new in [(*slot, new.detach().clone()) for *slot, new in replaced if new is not None]:
+        for held, key, old, new in [(*slot[:3], slot[3].detach().clone()) for slot in replaced if slot[3] is not None]:
             held[key] = old.copy_(new) if (old.shape, old.dtype) == (new.shape, new.dtype) else new
         names[:] = outputs
         return outputs.values()

@@ -30,7 +30,7 @@ def own_gradients(eager: Eager, run: Run) -> list[str]:
 def refusal(eager: Eager, run: Run, graph: bF.Graph) -> CompileError | None:
     """The error for a Session that would train the graph, if the example shows that its gradients are not torch's."""
     places = own_gradients(eager, run)
-    if not places or eager.call.meta:
+    if not places or eager.call.meta or run.uncomputed:
         return None
     with suppress(Error):  # an op without a gradient, which a Session names itself
         for name in _differing(eager, graph):

@@ -99,6 +99,8 @@ def _lower(eager: Eager, run: Run, copies: Copies, check: bool, doubts: list[str
     try:
         if lowered.notes:
             raise Inconclusive("its results are padded to a fixed size")
+        if run.uncomputed:
+            raise Inconclusive(f"torch cannot compute {', '.join(run.uncomputed)}")
         comparison = Comparison(eager, lowered.graph, run)
         agreed = comparison.runs
         problem = comparison.problem(thorough=bool(baked) or attempt.assumes)
@@ -130,6 +132,8 @@ def _routes(eager: Eager, run: Run, copies: Copies) -> Iterator[Callable[[], Att
     is_for_tracing = scripted or any(hasattr(function, "symbolic") for function in run.functions)
     if is_for_tracing:
         yield lambda: Attempt(*tracing.trace(eager, run, copies, dynamo=False))
+    if run.uncomputed:
+        return
     if torch.__version__ >= _OLDEST_EXPORT:
         yield lambda: exported(False)
         if run.selects or any(read.varies for reads in run.reads.values() for read in reads):

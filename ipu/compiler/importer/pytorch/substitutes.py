@@ -67,8 +67,11 @@ def _across_maps(layer: Any, input: Any) -> Any:
     return input * (layer.k + layer.alpha * squares.unfold(1, layer.size, 1).mean(-1)) ** -layer.beta
 
 
-_LAYERS = {torch.nn.AdaptiveLogSoftmaxWithLoss.forward: _adaptive_softmax, torch.nn.CrossMapLRN2d.forward: _across_maps}
-_FORMS = {
+_LAYERS: dict[Any, Callable[..., Any]] = {
+    torch.nn.AdaptiveLogSoftmaxWithLoss.forward: _adaptive_softmax,
+    torch.nn.CrossMapLRN2d.forward: _across_maps,
+}
+_FORMS: dict[Any, Callable[..., Any]] = {
     F.ctc_loss: _ctc_loss,
     F.gaussian_nll_loss: _gaussian_loss,
     F.multilabel_margin_loss: _margin_loss,

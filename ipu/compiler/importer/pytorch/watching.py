@@ -60,6 +60,11 @@ class Run:
     selects: bool = False
     ops: int = 0
 
+    @property
+    def uncomputed(self) -> list[str]:
+        """The custom ops for which it took zeros."""
+        return sorted({name for function in self.functions if (name := getattr(function, "stands_for", ""))})
+
 
 def _frames() -> Iterator[Any]:
     """Those inside the module's call, innermost first."""
