@@ -140,6 +140,7 @@ def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str]]:
             for name in [name for name in graph.initializers if name in known]:
                 graph.inputs.append(graph.initializers.pop(name))
             return program.model_proto.SerializeToString(), set()
+        flat.training = True  # of the wrapper alone. Otherwise torch 2.0 merges weights whose values are equal.
         if isinstance(module, torch.jit.ScriptModule):  # torch 2.0 exports one only inside another
             flat = torch.jit.trace(flat, tensors, check_trace=False)
         options = {"export_params": False, "do_constant_folding": False, "keep_initializers_as_inputs": True}
