@@ -45,7 +45,7 @@ setup(
         "onnxruntime>=1.19",
         "click>=8.1",
         "rich>=13",
-        "filelock",
+        "filelock>=3.11",
         "pillow>=10.1",
         "matplotlib",
         "scipy",

@@ -31,7 +31,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
-        raise DeviceError(f"Cannot load a compiled op: {error}. Delete {path.parent} to build it again.") from error
+        raise DeviceError(f"Cannot load a compiled op: {error}. Run `ipu cache clear` to build it again.") from error
 
 
 @lru_cache(maxsize=None)

@@ -10,18 +10,16 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Sequence
 
-from filelock import FileLock
-
+from ipu import cache
 from ipu.custom_ops import reflect
 from ipu.custom_ops.sources import Sources, digest
-from ipu.errors import CompileError, DeviceError, Error
-from ipu.files import cache_dir
+from ipu.errors import CompileError, DeviceError
+from ipu.terminal import printable
 
 HOST = Path(__file__).resolve().parent / "host"
 LIBRARY = "ops.so"
@@ -82,7 +80,7 @@ def build_for_sdk(sources: Sources) -> Path:
             [*compiler, *flags, "-I", sources.folder, define, *sources.programs, "-o", work / LIBRARY, *_SDK_LIBRARIES]
         )
 
-    return _cached(home, produce) / LIBRARY
+    return cache.built(home, produce) / LIBRARY
 
 
 def build_for_host(sources: Sources) -> Path:
@@ -118,7 +116,7 @@ def build_for_host(sources: Sources) -> Path:
         steps = [(compile_op, path) for path in sources.programs]
         steps += [(compile_codelets, path) for path in sources.codelets]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            runtime = pool.submit(_cached, _home(f"stand-in-{stand_in}"), compile_runtime)
+            runtime = pool.submit(cache.built, _home(f"stand-in-{stand_in}"), compile_runtime)
             jobs = [pool.submit(step, path, work / f"{i}.o") for i, (step, path) in enumerate(steps)]
             try:
                 objects = [job.result() for job in jobs]
@@ -131,32 +129,16 @@ def build_for_host(sources: Sources) -> Path:
         for path in (*objects, exports):
             path.unlink()
 
-    return _cached(_home(f"host-{digest(sources.digest, stand_in, *fast, _cpu())}"), produce) / LIBRARY
+    return cache.built(_home(f"host-{digest(sources.digest, stand_in, *fast, _cpu())}"), produce) / LIBRARY
 
 
 def _announce(sources: Sources) -> None:
     if os.isatty(2):  # someone is waiting
-        print(f"Compiling the C++ in {sources.folder}. The result is cached.", file=sys.stderr)
+        print(f"Compiling the C++ in {printable(str(sources.folder))}. The result is cached.", file=sys.stderr)
 
 
 def _home(name: str) -> Path:
-    return cache_dir().resolve() / "ops" / name
-
-
-def _cached(home: Path, produce: Callable[[Path], None]) -> Path:
-    """Fill `home` once, however many processes ask at once. It appears whole or not at all."""
-    if not home.is_dir():
-        try:
-            home.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{home}.lock"), tempfile.TemporaryDirectory(dir=home.parent, prefix=".") as scratch:
-                if not home.is_dir():
-                    work = Path(scratch) / "work"
-                    work.mkdir()
-                    produce(work)
-                    work.rename(home)
-        except OSError as error:
-            raise Error(f"Cannot build in {home.parent}: {error}. Set IPU_CACHE to a writable folder.") from error
-    return home
+    return cache.folder("ops") / name
 
 
 def _run(command: Sequence[str | Path], stdin: str = "") -> str:

@@ -6,11 +6,13 @@ import difflib
 import importlib
 import io
 import sys
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Iterator, Sequence
 
 import click
 
 import ipu
+from ipu.terminal import printable
 
 
 class _LazyGroup(click.Group):
@@ -46,13 +48,37 @@ class _LazyGroup(click.Group):
                 importlib.import_module("ipu.instances").current().leave(patience=1)
             raise
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _reporting(ctx.meta.setdefault("ipu.arguments", list(args))):
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        if ctx.parent:
             return super().invoke(ctx)
-        except BrokenPipeError:
-            raise
-        except (ipu.Error, OSError) as error:
-            raise click.ClickException(str(error)) from error
+        from ipu.cli.output import guarding_terminal  # `ipu --help` need not wait for rich
+
+        with _reporting(ctx.meta["ipu.arguments"]), guarding_terminal():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _reporting(arguments: Sequence[str]) -> Iterator[None]:
+    """Have click print a deliberate error. A message may have several lines, but a name that was typed has one."""
+
+    def shown(message: str) -> str:
+        for argument in (each for each in arguments if each.strip()):
+            message = message.replace(argument, printable(argument))
+        return printable(message, keep="\n")
+
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (ipu.Error, OSError) as error:
+        raise click.ClickException(shown(str(error))) from error
+    except click.ClickException as error:
+        vars(error).update(message=shown(error.message))
+        raise
 
 
 _COMMANDS = {
@@ -68,6 +94,7 @@ _COMMANDS = {
     "eval": "Compute COCO, VOC, KITTI, Waymo or mean-IoU metrics.",
     "data": "Prepare datasets.",
     "build-ops": "Compile the custom ops.",
+    "cache": "List or clear the compiled ops and engines.",
     "sim": "Run a PopART or PopTorch script with no SDK.",
     "doctor": "Inspect and self-test this machine.",
 }
