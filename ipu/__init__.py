@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import Any
 
 from ipu import moved, sdk
@@ -18,6 +19,8 @@ _SUBPACKAGES = (
     "builder compiler custom_ops data infeed instances jobs metrics models runtime sim testing torch weights"
 ).split()
 
+# ONNX Runtime would start a thread to upload usage data, and a forked child would wait for that thread at exit.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 moved.install()
 sdk.import_before_onnx()
 

@@ -1,8 +1,9 @@
-"""Finding the Poplar SDK's `popart` module."""
+"""Finding the Poplar SDK's `popart` module, and the facts about its devices that the launcher needs too."""
 
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import sys
 from contextlib import suppress
@@ -18,6 +19,32 @@ TILE_BYTES = 638_976
 def enabled() -> bool:
     """Whether the SDK's `enable` script has been sourced in this environment."""
     return bool(os.environ.get("POPLAR_SDK_ENABLED"))
+
+
+def ipus_to_acquire(ipus: int, replicas: int) -> int:
+    """IPUs for each replica. Hardware comes in powers of two, so a model on 3 IPUs holds 4."""
+    if not isinstance(replicas, int) or replicas < 1 or replicas & (replicas - 1):
+        raise DeviceError(
+            f"IPUs are acquired in powers of two, so a process's replicas must be 1, 2, 4, 8, ..., not {replicas!r}"
+        )
+    each = 1 << (ipus - 1).bit_length()
+    if each * replicas > MAX_IPUS:
+        raise DeviceError(
+            f"{replicas} replicas x {each} IPUs is more than the {MAX_IPUS} that one process can hold. "
+            "Share the replicas between processes, with `run_ipu.sh --instances`."
+        )
+    return each
+
+
+def target_options(chip: str) -> dict[str, str]:
+    """$POPLAR_TARGET_OPTIONS, which poprun sets too. Without it, a pod's IPUs are behind gateways and a card is not."""
+    text = os.environ.get("POPLAR_TARGET_OPTIONS") or "{}"
+    try:
+        given = {key: str(value) for key, value in json.loads(text).items()}
+    except (ValueError, AttributeError):
+        example = json.dumps({"gatewayMode": "true"})
+        raise DeviceError(f"POPLAR_TARGET_OPTIONS is {text!r}. It must be a JSON object, such as {example}.") from None
+    return {**given, "gatewayMode": given.get("gatewayMode", str(chip.lower() != "c600")).lower()}
 
 
 def import_popart() -> ModuleType:

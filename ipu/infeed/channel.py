@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
 from typing import Generic, Iterable, Iterator, TypeVar
@@ -86,7 +87,7 @@ class Prefetcher(Iterator[T]):
     """The iterator that `prefetch` returns."""
 
     def __init__(self, channel: Channel[T], items: Iterator[T]) -> None:
-        self._channel = channel
+        self._channel, self._process = channel, os.getpid()
         # A daemon that does not refer to `self`: neither exit nor garbage collection waits for it.
         self._thread = threading.Thread(target=_produce, args=(items, channel), name="ipu-infeed", daemon=True)
         self._thread.start()
@@ -103,8 +104,12 @@ class Prefetcher(Iterator[T]):
 
     def close(self) -> None:
         """Stop the producer. One that is stuck inside its own code is left behind after a second."""
-        self._channel.close()
+        self._stop()
         self._thread.join(timeout=1)
+
+    def _stop(self) -> None:
+        if os.getpid() == self._process:  # a forked child lacks the thread, which may hold the channel's lock
+            self._channel.close()
 
     def __enter__(self) -> Prefetcher[T]:
         return self
@@ -113,7 +118,7 @@ class Prefetcher(Iterator[T]):
         self.close()
 
     def __del__(self) -> None:
-        self._channel.close()
+        self._stop()
 
 
 def prefetch(iterable: Iterable[T], depth: int = 2) -> Prefetcher[T]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
-from typing import Any, Iterable, Iterator, NamedTuple, TypeVar
+from collections import Counter, defaultdict
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
+from typing_extensions import Self
 
 from ipu import builder as bF
+from ipu import instances
 from ipu.compiler import compile
-from ipu.errors import DataError
+from ipu.errors import DataError, Error
 from ipu.files import PathLike
 from ipu.infeed import prefetch
 from ipu.models.architecture import Architecture
@@ -22,6 +24,7 @@ from ipu.weights.hub import at_revision, fetch, pinned, read_config, weights_fil
 
 DEFAULT_MODEL = "facebook/detr-resnet-50"
 MIN_SIZE, MAX_SIZE = 32, 2048
+_CHOICE = 8  # photographs that an instance reads beyond a step, so that several are likely to agree on a canvas
 Key = TypeVar("Key")
 
 
@@ -44,6 +47,16 @@ def load_architecture(model: PathLike) -> Architecture:
     if config.get("model_type") != "detr":
         raise DataError(f"{model} is not a detector that is known here. Try {DEFAULT_MODEL}.")
     return Detr(config, open_weights(pinned(model, path)))
+
+
+def _most_wanted(waiting: Mapping[tuple[int, ...], list[Any]], step: int) -> tuple[int, ...] | None:
+    """The canvas on which a step of every instance does the most photographs. All of them get the same answer."""
+    done: Counter[tuple[int, ...]] = Counter()
+    queued: Counter[tuple[int, ...]] = Counter()
+    for share in instances.current().allgather([(canvas, len(items)) for canvas, items in waiting.items() if items]):
+        done.update({tuple(canvas): min(count, step) for canvas, count in share})
+        queued.update({tuple(canvas): count for canvas, count in share})
+    return max(done, key=lambda canvas: (done[canvas], queued[canvas]), default=None)
 
 
 class Detector:
@@ -77,23 +90,29 @@ class Detector:
         self.size = size or self._architecture.size
         self._ipus, self._replicas, self._precision = ipus, replicas, precision
         self._sessions: dict[tuple[int, ...], Session] = {}
+        self._closings = 0
         if ipus == "auto":  # all canvases share one device, so the largest decides
             widest = self._compile(self._architecture.fit(1, 100, self.size)[0])
             self._ipus = len(widest.plan.stages)
 
-    def _compile(self, canvas: tuple[int, ...]) -> Any:
+    def _build(self, canvas: tuple[int, ...]) -> tuple[bF.Graph, Any]:
         with bF.Graph() as graph:
             pixels, filled = (
                 bF.placeholder("uint8", (1, *canvas, 3), "pixels"),
                 bF.placeholder("int32", (1, 2), "filled"),
             )
-            found = self._architecture.detect(pixels, filled)
-        return compile(graph, found, ipus=self._ipus, precision=self._precision)
+            return graph, self._architecture.detect(pixels, filled)
+
+    def _compile(self, canvas: tuple[int, ...]) -> Any:
+        return compile(*self._build(canvas), ipus=self._ipus, precision=self._precision)
 
     def _session(self, canvas: tuple[int, ...]) -> Session:
         if canvas not in self._sessions:
-            self._sessions[canvas] = Session(self._compile(canvas), device=self._device, replicas=self._replicas)
+            self._sessions[canvas] = self._open(canvas)
         return self._sessions[canvas]
+
+    def _open(self, canvas: tuple[int, ...]) -> Session:
+        return Session(self._compile(canvas), device=self._device, replicas=self._replicas)
 
     def _place(self, key: Key, photo: np.ndarray) -> tuple[Key, tuple[int, ...], dict[str, np.ndarray]]:
         if not isinstance(photo, np.ndarray):
@@ -115,31 +134,55 @@ class Detector:
     def stream(self, photos: Iterable[tuple[Key, np.ndarray]]) -> Iterator[tuple[Key, Boxes]]:
         """Yield (key, boxes) for each (key, photograph), which a thread reads and scales ahead.
 
-        With a pipeline or replicas, photographs wait for others of their canvas, so the order may change.
+        With a pipeline, replicas or instances, photographs wait for others of their canvas, so the order may change.
+        The instances of a job must all call it, each with any number of photographs. They take their steps together.
         """
-        waiting = defaultdict(list)
-        with prefetch((self._place(key, photo) for key, photo in photos), depth=2) as placed:
-            for item in placed:
-                canvas = item[2]["pixels"].shape[1:3]
-                waiting[canvas].append(item)
-                if len(waiting[canvas]) == self._session(canvas).step_size:
-                    yield from self._run(canvas, waiting.pop(canvas))
-        for canvas, items in waiting.items():
-            yield from self._run(canvas, items)
+        job, closings = instances.current(), self._closings
+        waiting: dict[tuple[int, ...], list[Any]] = defaultdict(list)
+        with prefetch(self._placed(photos, closings), depth=2) as placed:
+            while True:
+                self._check_open(closings)
+                step = max((session.step_size for session in self._sessions.values()), default=1)
+                enough = step + _CHOICE * (job.count > 1)
+                while all(len(items) < enough for items in waiting.values()) and (item := next(placed, None)):
+                    waiting[item[2]["pixels"].shape[1:3]].append(item)
+                canvas = _most_wanted(waiting, step)
+                if canvas is None:
+                    return
+                if canvas not in self._sessions:
+                    self._session(canvas)  # which tells how many photographs a step takes
+                    continue
+                size = self._session(canvas).step_size
+                items, waiting[canvas] = waiting[canvas][:size], waiting[canvas][size:]
+                yield from self._run(canvas, items)
+
+    def _placed(self, photos: Iterable[tuple[Key, np.ndarray]], closings: int) -> Iterator[Any]:
+        for key, photo in photos:
+            yield self._place(key, photo)
+            self._check_open(closings)
+
+    def _check_open(self, closings: int) -> None:
+        """`close` ends the streams that have begun. A later call starts afresh."""
+        if self._closings != closings:
+            raise Error("The detector is closed")
 
     def _run(self, canvas: tuple[int, ...], items: list[Any]) -> Iterator[tuple[Any, Boxes]]:
-        results = list(self._session(canvas).stream(feeds for _, _, feeds in items))
+        """One step. An instance with nothing for this canvas runs it blank, or the others would wait forever."""
+        feeds = [feeds for _, _, feeds in items]
+        feeds = feeds or [{"pixels": np.zeros((1, *canvas, 3), np.uint8), "filled": np.array([canvas], np.int32)}]
+        results = list(self._session(canvas).stream(feeds))
         for (key, (height, width, _), _), found in zip(items, results):
             boxes, scores, categories = (values[0, : found.count[0]] for values in found[:3])
             yield key, Boxes(boxes.clip(0, 1) * np.array([width, height] * 2, np.float32), scores, categories)
 
     def close(self) -> None:
+        self._closings += 1
         while self._sessions:
             self._sessions.popitem()[1].close()
         if self._owns_device:
             self._device.close()
 
-    def __enter__(self) -> Detector:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

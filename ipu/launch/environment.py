@@ -15,6 +15,7 @@ from typing import Any, Mapping
 from ipu.errors import Error
 from ipu.files import write_atomically
 from ipu.launch import poplar
+from ipu.terminal import printable
 
 _RECORD, _LOCK = ".ipu-deploy.json", ".ipu-deploy.lock"
 
@@ -48,30 +49,32 @@ class Environment:
     def python(self) -> Path:
         return self.folder / "bin" / "python"
 
-    def prepare(self, extras: set[str]) -> None:
+    def prepare(self, extras: set[str], poptorch: bool = False) -> None:
         """Make sure that the checkout is installed, with `extras`. Safe when several start at once."""
         self._check_python()
-        if self._ready(extras):
+        for_sdk = self._sdk_packages(poptorch)
+        if self._ready(extras, for_sdk):
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         if not self.python.exists() and not (self.folder / _LOCK).exists() and any(self.folder.iterdir()):
             raise Error(f"{self.folder} holds files but no bin/python. Name another folder in IPU_VENV.")
         with open(self.folder / _LOCK, "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not self._ready(extras):
-                self._install(sorted(extras.union(self._record().get("extras", ()))))
+            if not self._ready(extras, for_sdk):
+                self._install(sorted(extras.union(self._record().get("extras", ()))), for_sdk)
 
-    def _ready(self, extras: set[str]) -> bool:
+    def _ready(self, extras: set[str], for_sdk: list[str]) -> bool:
         if not self.python.exists():
             return False
         record = self._record()
         if record:
             current = record.get("of") == self._fingerprint()
-            return current and {*extras, *self._sdk_packages()} <= {*record["extras"], *record["sdk"]}
-        return not self._sdk_packages() and self._succeeds("-c", _ALREADY_INSTALLED, self.root, *extras)
+            return current and {*extras, *for_sdk} <= {*record["extras"], *record["sdk"]}
+        return not for_sdk and self._succeeds("-c", _ALREADY_INSTALLED, self.root, *extras)
 
-    def _install(self, extras: list[str]) -> None:
-        print(f"Installing ipu-deploy in {self.folder}. The first time takes a few minutes.", file=sys.stderr)
+    def _install(self, extras: list[str], for_sdk: list[str]) -> None:
+        where = printable(str(self.folder))
+        print(f"Installing ipu-deploy in {where}. The first time takes a few minutes.", file=sys.stderr)
         # No fingerprint yet: if we are interrupted, the next run installs again.
         write_atomically(self.folder / _RECORD, json.dumps({"version": 1, "extras": extras}))
         if not self.python.exists():
@@ -82,15 +85,17 @@ class Environment:
             )
         project = f".[{','.join(extras)}]" if extras else "."
         # Ubuntu 20.04's pip cannot make an editable install of our layout. Nothing that fits is upgraded.
-        for packages in (["pip>=23"], [*self._sdk_packages(), "--editable", project]):
+        for packages in (["pip>=23"], [*for_sdk, "--editable", project]):
             remedy = "Mend what pip reports above, and run this again."
             self._run(self.python, "-m", "pip", "install", "--quiet", *packages, remedy=remedy)
-        record = {"version": 1, "extras": extras, "sdk": self._sdk_packages(), "of": self._fingerprint()}
+        record = {"version": 1, "extras": extras, "sdk": for_sdk, "of": self._fingerprint()}
         write_atomically(self.folder / _RECORD, json.dumps(record))
 
-    def _sdk_packages(self) -> list[str]:
-        # The SDK's modules were compiled against NumPy 1.
-        return ["numpy<2", *map(str, poplar.wheels(self.sdk))] if self.sdk else []
+    def _sdk_packages(self, poptorch: bool) -> list[str]:
+        """The SDK's modules were compiled against NumPy 1. PopTorch's wheel is large, with the torch that it pins."""
+        if not self.sdk:
+            return []
+        return ["numpy<2", *map(str, poplar.wheels(self.sdk) if poptorch else ())]
 
     def _base_python(self) -> str:
         version = self.sdk and poplar.python_version(self.sdk)
@@ -115,7 +120,10 @@ class Environment:
 
     def _record(self) -> dict[str, Any]:
         path = self.folder / _RECORD
-        return json.loads(path.read_bytes()) if path.exists() else {}
+        try:
+            return json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError:  # damaged, so install again
+            return {"version": 1}
 
     def _succeeds(self, *arguments: str | Path) -> bool:
         command = [self.python, "-I", *arguments]

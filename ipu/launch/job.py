@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Iterator, Mapping, Sequence
 
 from ipu.errors import Error
-from ipu.sdk import MAX_IPUS
+from ipu.sdk import ipus_to_acquire
 
 # What an instance on another host needs from this shell. Tokens are left out: a command line is public.
 _FORWARDED = re.compile(
     r"PATH|LD_LIBRARY_PATH|LIBRARY_PATH|CPATH|PYTHONPATH|OPAL_PREFIX|CXX|IPU_CXXFLAGS|RDMAV_FORK_SAFE|IPU_CACHE|HF_HOME"
-    r"|HF_HUB_OFFLINE|XDG_CACHE_HOME|IPUOF_VIPU_API_TIMEOUT|POPLAR_(SDK_ENABLED|ENGINE_OPTIONS|LOG_LEVEL)"
-    r"|POPART_(LOG_LEVEL|CACHE_DIR)|IPU_SIM_THREADS"
+    r"|HF_HUB_OFFLINE|XDG_CACHE_HOME|IPUOF_VIPU_API_TIMEOUT|POPLAR_(SDK_ENABLED|ENGINE_OPTIONS|RUNTIME_OPTIONS|LOG_LEVEL)"
+    r"|POPART_(LOG_LEVEL|CACHE_DIR)|IPU_SIM_THREADS|IPU_CACHE_LIMIT|IPU_CHECK_OPS|TTY_COMPATIBLE"
 )
 _ONE_MACHINE = {
     "pml": "ob1",
@@ -49,14 +49,7 @@ class Job:
                 f"{self.replicas} replicas cannot be shared evenly by {self.instances} instances. "
                 f"Make --replicas a multiple of {self.instances}."
             )
-        local, ipus = self.replicas // self.instances, self.ipus or 1
-        needed = local * ipus
-        if needed & (needed - 1) or needed > MAX_IPUS:
-            raise Error(
-                f"Each instance would need {local} replicas x {ipus} IPUs = {needed} IPUs, "
-                f"but a process takes a power of two, {MAX_IPUS} at most. "
-                "Change --replicas, --ipus or --instances."
-            )
+        ipus_to_acquire(self.ipus or 1, self.replicas // self.instances)  # what a Session would refuse is refused now
 
     def poprun(self, vipu: Mapping[str, str | None], environ: Mapping[str, str]) -> list[str]:
         """The start of a poprun command. `vipu` holds the values of its --vipu-* options."""
@@ -69,7 +62,7 @@ class Job:
             "host": ",".join(self.hosts),
             "num-instances": self.instances,
             "num-replicas": self.replicas,
-            "ipus-per-replica": self.ipus,
+            "ipus-per-replica": ipus_to_acquire(self.ipus, self.replicas // self.instances),
             **{f"vipu-{name}": value for name, value in vipu.items()},
             "mpi-local-args": " ".join(_exports(environ)),
         }

@@ -15,12 +15,14 @@ from ipu.errors import Error
 from ipu.launch import poplar
 from ipu.launch.environment import Environment
 from ipu.launch.job import Job, slurm_hosts
+from ipu.terminal import printable
 
 ROOT = Path(__file__).resolve().parents[2]
 
 # Commands whose instances share the work. Any other would do all of it once in each.
 _ON_DEVICE = ("detect", "demo", "train")
 _SHARING = (*_ON_DEVICE, "data asr-features")
+_IMPORTING = ("check", "plan", "compile", "verify")
 _EXTRAS = {"demo": "demo", "test": "test", "data asr-features": "audio"}
 _VIPU = {
     "partition": "IPUOF_VIPU_API_PARTITION_ID",
@@ -60,7 +62,7 @@ def _parse(arguments: list[str], environ: Mapping[str, str]) -> argparse.Namespa
     )
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
-        parser.error(f"unknown option {unknown[0]}. A command's options follow its name: demo --out DIR")
+        parser.error(f"unknown option {printable(unknown[0])}. A command's options follow its name: demo --out DIR")
     if options.command and options.command[0] not in ("sim", "test"):  # what follows those is another program's
         options, options.command = own.parse_known_args(options.command, options)
     return options
@@ -137,10 +139,30 @@ def _extras(command: list[str], instances: int) -> set[str]:
     extras = {extra for name, extra in _EXTRAS.items() if name == _name(command)}
     if instances > 1:
         extras.add("mpi")
-    script = command[1] if command[0] == "sim" and command[1:] else ""
-    if os.path.isfile(script) and re.search(rb"^\s*(import|from) (pop)?torch\b", Path(script).read_bytes(), re.M):
+    exported = command[0] in _IMPORTING and any(word.lower().endswith(".pt2") for word in command[1:])
+    if exported or _imports(command, "(pop)?torch") or (command[0] in _IMPORTING and _scripts(command)):
         extras.add("torch")
     return extras
+
+
+def _scripts(command: list[str]) -> list[Path]:
+    """The user's Python that the command runs: a script, or the file of a FILE.py:FACTORY."""
+    factories = (re.fullmatch(r"(.*\.py)(:\w*)?", word) for word in command[1:] if command[0] in _IMPORTING)
+    words = command[1:2] if command[0] == "sim" else [found[1] for found in factories if found]
+    return [Path(word) for word in words if os.path.isfile(word)]
+
+
+def _imports(command: list[str], module: str) -> bool:
+    pattern = rf"^\s*(from |import ([\w. ]+, *)*){module}\b".encode()
+    return any(re.search(pattern, script.read_bytes(), re.M) for script in _scripts(command))
+
+
+def _quoted(word: str) -> str:
+    """For a shell. Control characters are spelt out, so that the terminal does not obey them."""
+    if printable(word) == word:
+        return shlex.quote(word)
+    spelt = re.sub(r"[^ -~]|['\\]", lambda found: "".join(f"\\{byte:03o}" for byte in os.fsencode(found[0])), word)
+    return f"$'{spelt}'"
 
 
 def launch(arguments: list[str], environ: Mapping[str, str]) -> None:
@@ -149,7 +171,7 @@ def launch(arguments: list[str], environ: Mapping[str, str]) -> None:
     words = options.command = ["--version"] if options.version else options.command or ["demo"]
     sdk = None if options.sdk == "none" else poplar.find(options.sdk, environ)
     if sdk:
-        print(f"Using the Poplar SDK in {sdk}", file=sys.stderr)
+        print(f"Using the Poplar SDK in {printable(str(sdk))}", file=sys.stderr)
         environ = poplar.enable(sdk, environ)
     if not sdk or words[0] == "test":  # the tests are for the simulator, on a pod too
         environ = {name: value for name, value in environ.items() if name != "POPLAR_SDK_ENABLED"}
@@ -157,29 +179,28 @@ def launch(arguments: list[str], environ: Mapping[str, str]) -> None:
     environment = Environment(folder, ROOT, sdk, environ)
     environ = {**environ, "PATH": f"{folder / 'bin'}{os.pathsep}{environ.get('PATH', os.defpath)}"}
 
-    launcher, instances = _launcher(options, sdk is not None, environ)
+    # mpirun gives each instance a terminal, so Rich would write its colour codes into a pipe.
+    launched = environ if sys.stdout.isatty() else {"TTY_COMPATIBLE": "0", **environ}
+    launcher, instances = _launcher(options, sdk is not None, launched)
     if words[0] == "test":
         command = [str(environment.python), "-m", "pytest", *words[1:]]
     else:
         command = [*launcher, str(folder / "bin" / "ipu"), *(["--help"] if words == ["help"] else words)]
     if options.dry_run:
-        sys.stdout.buffer.write(os.fsencode(shlex.join(command) + "\n"))
+        sys.stdout.buffer.write(os.fsencode(" ".join(map(_quoted, command)) + "\n"))
         return
     if launcher and not shutil.which(launcher[0], path=environ["PATH"]):
         raise Error(f"{launcher[0]} was not found. {_MISSING[launcher[0]]}")
-    environment.prepare(_extras(words, instances))
-    if launcher and not sys.stdout.isatty():
-        # mpirun gives each instance a terminal, so Rich would write its colour codes into a pipe.
-        environ = {"TTY_COMPATIBLE": "0", **environ}
+    environment.prepare(_extras(words, instances), poptorch=_imports(words, "poptorch"))
     if words[0] == "test":
         os.chdir(ROOT)
-    os.execvpe(command[0], command, environ)
+    os.execvpe(command[0], command, launched if launcher else environ)
 
 
 def main() -> None:
     try:
         launch(sys.argv[1:], os.environ)
     except (Error, OSError) as error:
-        sys.exit(f"run_ipu.sh: {error}")
+        sys.exit(f"run_ipu.sh: {printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -7,15 +7,18 @@ import importlib
 import os
 import sys
 import threading
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Iterator
 from weakref import WeakValueDictionary
 
-from ipu import custom_ops, sdk
+from ipu import cache, custom_ops, instances, sdk
 from ipu.errors import DeviceError
-from ipu.files import cache_dir
+from ipu.forks import parent_only
 from ipu.ir.flat import Model
 from ipu.ir.record import record_of
 from ipu.ir.serde import to_onnx
+from ipu.sdk import ipus_to_acquire
 
 KINDS = ("auto", "sim", "ipu", "ipu-model")
 
@@ -37,6 +40,8 @@ class Device:
         self.kind = kind
         self.popart: Any = importlib.import_module("ipu.sim.popart") if kind == "sim" else sdk.import_popart()
         self._held: dict[int, Any] = {}
+        self._process = os.getpid()
+        parent_only(self)
         self.lock = threading.RLock()  # held by a session for as long as it uses the IPUs
         self.loaded: WeakValueDictionary[int, Any] = WeakValueDictionary()  # the Executable on each of `_held`
 
@@ -53,6 +58,7 @@ class Device:
             # The default is 4 tiles (popart: willow/include/popart/defaulttilecount.hpp).
             return manager.createIpuModelDevice({"numIPUs": total, "tilesPerIPU": sdk.TILES})
         if self.kind == "ipu" and os.environ.get("POPDIST_NUM_TOTAL_REPLICAS"):
+            instances.current().start()
             # poprun has set IPUs aside for each instance (examples at 69f35e67: nlp/bert/popart/utils/device.py).
             popdist = importlib.import_module("popdist")
             if not popdist.checkNumIpusPerReplica(per_replica):
@@ -69,7 +75,7 @@ class Device:
             )
         return found
 
-    def prepare(self, model: Model, options: Any) -> None:
+    def prepare(self, model: Model, options: Any, chip: str = "bow") -> None:
         """Load the model's custom ops, and have PopART keep what it compiles."""
         module = model.module
         folders = {custom_ops.folder_of(node.domain, node.op) for node in module.graph.walk() if record_of(node).custom}
@@ -78,16 +84,28 @@ class Device:
             library.load()
         if self.kind == "ipu":
             # PopART's own key leaves out custom ops, codelets and the values of weights and constants, though they
-            # are compiled into the program (willow/src/ir.cpp). So they choose the folder.
+            # are compiled into the program (willow/src/ir.cpp), and the target's options (devicemanager.cpp). So they
+            # choose the folder.
             weights = dict.fromkeys((value.weight for value in module.weights()), ("", 0))
             key = hashlib.sha256(to_onnx(module, weights).SerializeToString())
             for chunk in (chunk for value in module.weights() for chunk in value.weight.chunks()):
                 key.update(chunk.view("uint8").data)
             key.update(" ".join(sorted(library.digest for library in libraries)).encode())
-            root = os.environ.get("POPART_CACHE_DIR") or cache_dir() / "engines"
-            options.enableEngineCaching, options.cachePath = True, os.path.join(root, key.hexdigest()[:16])
+            key.update(ascii(sorted(sdk.target_options(chip).items())).encode())
+            options.enableEngineCaching, options.cachePath = True, str(cache.folder("engines") / key.hexdigest()[:16])
+
+    @contextmanager
+    def compiling(self, options: Any) -> Iterator[None]:
+        """One process at a time uses an entry of the engine cache, which PopART writes in place and with no lock.
+
+        Nothing inside may run or load an engine, since that waits for the instances that wait here.
+        """
+        with cache.lent(Path(options.cachePath)) if self.kind == "ipu" else nullcontext():
+            yield
 
     def close(self) -> None:
+        if os.getpid() != self._process:  # the IPUs are the parent's
+            return
         self.loaded.clear()
         while self._held:
             self._held.popitem()[1].detach()
@@ -97,16 +115,3 @@ class Device:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def ipus_to_acquire(ipus: int, replicas: int) -> int:
-    """IPUs for each replica. Hardware comes in powers of two, so a model on 3 IPUs holds 4."""
-    if not isinstance(replicas, int) or replicas < 1 or replicas & (replicas - 1):
-        raise DeviceError(f"IPUs are acquired in powers of two, so replicas must be 1, 2, 4, 8, ..., not {replicas!r}")
-    each = 1 << (ipus - 1).bit_length()
-    if each * replicas > sdk.MAX_IPUS:
-        raise DeviceError(
-            f"{replicas} replicas x {each} IPUs is more than the {sdk.MAX_IPUS} that one process can hold. "
-            "Share the replicas between processes, with `run_ipu.sh --instances`."
-        )
-    return each

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 from typing import Any, Iterable, Mapping
 
 import numpy as np
 
+from ipu import instances, sdk
 from ipu.compiler import Bundle
 from ipu.compiler.bundle import Subgraph
 from ipu.compiler.passes.target import NOT_PADDING, TURN
 from ipu.errors import DataError
 from ipu.files import PathLike, atomic_path
+from ipu.forks import parent_only
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import IPU_NUMBER
 from ipu.ir.record import assignments
-from ipu.runtime.device import Device, ipus_to_acquire
+from ipu.runtime.device import Device
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -55,7 +58,7 @@ class Executable:
             max((n.attrs.get(IPU_NUMBER, 0) for n in graph.nodes), default=0) + 1,
             max(subgraph.stages, 1),
         )
-        self.total_ipus = ipus_to_acquire(self.ipus, replicas) * replicas
+        self.total_ipus = sdk.ipus_to_acquire(self.ipus, replicas) * replicas
         # PopART wants a micro-batch for each stage. With twice that, filling and draining take a third of a step.
         depth = self.stages if self.execution.pipelined else 1
         self.batches = max(batches_per_step, depth) if batches_per_step else 2 * depth if depth > 1 else 1
@@ -68,20 +71,26 @@ class Executable:
         self._session: Any = None
         self._parked: Arrays | None = None  # the variables that change, while another program has the IPUs
         self._idle: dict[str, np.ndarray] = {}  # zeros for the inputs of the entry points that do not run
+        self._stopped = False
+        parent_only(self)
 
     @property
     def session(self) -> Any:
-        """The PopART session, ready for a call. PopART loads its program again by itself, but not its variables."""
-        if self.device.loaded.get(self.total_ipus) is not self:
-            self._take_turn()
+        """The PopART session, ready for a call."""
+        self._take_turn()
         return self._session
 
     def _take_turn(self) -> None:
-        """Have the IPUs' last user keep its variables on the host, and bring this one's back."""
+        """Have the IPUs' last user keep its variables on the host, and bring this one's program and variables back."""
         last = self.device.loaded.get(self.total_ipus)
+        if last is self or self._stopped:
+            return
         if last is not None:
             last._parked = last.read(last._lasting())
+            # Loading runs the engine, so an instance must not leave `only_on` with a load that the others lack.
+            instances.current().before_rejoining((self.device, self.total_ipus), last._take_turn)
         self.device.loaded[self.total_ipus] = self
+        self._session.loadEngineAndConnectStreams()
         if self._parked is not None and not self.execution.constant_weights:
             self._session.writeWeights(self.popart.PyWeightsIO(dict(self._parked)))
             self._session.weightsFromHost()
@@ -101,8 +110,12 @@ class Executable:
             options.virtualGraphMode = popart.VirtualGraphMode.Manual
         options.enableReplicatedGraphs = self.replicas > 1
         options.replicatedGraphCount = self.replicas
-        self.device.prepare(self.subgraph.model, options)
+        self.device.prepare(self.subgraph.model, options, self.subgraph.target.chip.name)
         return options
+
+    @cached_property
+    def _options(self) -> Any:
+        return self.options()
 
     def create(self, device_info: Any) -> Any:
         """The PopART session, not yet compiled."""
@@ -111,7 +124,7 @@ class Executable:
     def _arguments(self, device_info: Any) -> dict[str, Any]:
         flow = self.popart.DataFlow(self.batches, dict.fromkeys(self.outputs, self.popart.AnchorReturnType("All")))
         model = self.subgraph.onnx.SerializeToString()
-        return {"fnModel": model, "dataFlow": flow, "deviceInfo": device_info, "userOptions": self.options()}
+        return {"fnModel": model, "dataFlow": flow, "deviceInfo": device_info, "userOptions": self._options}
 
     def start(self) -> None:
         """A program without outputs computes nothing, and needs no session."""
@@ -119,12 +132,24 @@ class Executable:
             return
         with self.device.lock:
             before = self.subgraph.locations()
-            self._session = self.create(self.device.acquire(self.ipus, self.replicas))
-            self.session.prepareDevice()
+            device_info = self.device.acquire(self.ipus, self.replicas)
+            with self.device.compiling(self._options):
+                self._session = self.create(device_info)
+                self._session.prepareDevice(loadEngine=False)
             after = self.subgraph.locations()  # which refuses a file that was written to
             for path, _ in set(before.values()) - set(after.values()):
                 raise DataError(f"The weights file {path} was replaced while PopART read it. Make the session again.")
             self.session.weightsFromHost()
+
+    def stop(self) -> None:
+        """Give up the IPUs now. Left to the collector, instances could differ on whether there is anything to park."""
+        self._stopped = True
+        if self.device.loaded.get(self.total_ipus) is self:
+            del self.device.loaded[self.total_ipus]
+
+    def export(self, device_info: Any, path: PathLike) -> None:
+        with self.device.compiling(self._options):
+            self.create(device_info).compileAndExport(os.fspath(path))
 
     def new_step(self, inputs: Mapping[str, Info], turn: int) -> Step:
         return Step(inputs, self.step_size, turn)
@@ -180,7 +205,7 @@ class Executable:
         return {name: found[name] if name in found else np.array(weight.read()) for name, weight in weights.items()}
 
     def profile(self) -> dict[str, Any]:
-        measure = getattr(self._session and self.session, "customOpProfile", list)
+        measure = getattr(self._session, "customOpProfile", list)
         return {"ipus": self.ipus, "stages": self.stages, "step_size": self.step_size, "custom_ops": measure()}
 
 
@@ -193,8 +218,14 @@ def compile_offline(
     ipu_version: str = "ipu2",
 ) -> None:
     """Compile for real hardware without attaching to any, into the file `path` and the engine cache. Needs the SDK."""
-    executable = Executable(bundle.subgraph(subgraph), Device("ipu"), replicas)
-    target = {"numIPUs": executable.total_ipus, "ipuVersion": ipu_version}
-    offline = executable.popart.DeviceManager().createOfflineIPUDevice(target)
     with atomic_path(path) as partial:
-        executable.create(offline).compileAndExport(os.fspath(partial))
+        export_offline(bundle.subgraph(subgraph), partial, replicas, ipu_version)
+
+
+def export_offline(subgraph: Subgraph, path: PathLike, replicas: int, ipu_version: str) -> None:
+    executable = Executable(subgraph, Device("ipu"), replicas)
+    # An engine loads only on the target that it was compiled for, and offline there is no gateway unless one is asked
+    # for (popart: willow/src/popx/devicexmanager.cpp).
+    gateway = sdk.target_options(subgraph.target.chip.name)["gatewayMode"]
+    target = {"numIPUs": executable.total_ipus, "ipuVersion": ipu_version, "gatewayMode": gateway}
+    executable.export(executable.popart.DeviceManager().createOfflineIPUDevice(target), path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import closing
 from numbers import Integral
 from typing import Any, Generator, Iterable, Iterator, Mapping, Sequence
@@ -76,6 +77,7 @@ class Session:
         self._owns_device = self._device is not device
         self._infeeds = list(source.infeeds) if isinstance(source, Graph) else []
         self._lock, self._closed = self._device.lock, False
+        self._process = os.getpid()
         self.device = self._device.kind
         self.replicas = self._infeeds[0].replicas if self._infeeds and replicas == 1 else replicas
         self._request = Request(source, self._names, ipus, precision, self.replicas, batches_per_step, training)
@@ -109,6 +111,7 @@ class Session:
         takes `feed_dict`, or fetches, which wait for the queue and have a first axis of replicas if there
         are several. With both, the enqueue op runs first.
         """
+        self._check_open()
         name = self._name(subgraph)
         arrays = type(feeds) is dict and type(next(iter(feeds.values()), None)) is np.ndarray
         if not arrays or feed_dict or self._infeeds or self._entries is None or name in self._entries.hosts:
@@ -153,17 +156,24 @@ class Session:
         """Yield the fetches for each of `feeds`, in order. A thread prepares the next step while the device works."""
         entries, name = self._bind(), self._name(subgraph)
         if name in entries.hosts:
-            yield from (self.run(each, subgraph=name) for each in feeds)
+            yield from (self.run(each, subgraph=name) for each in self._while_open(feeds))
         else:
             yield from self._stream(entries.get(name), feeds)
 
     def _stream(self, entry: Entry, feeds: Iterable[Any]) -> Iterator[Any]:
         # Training reads no feed ahead, so that a checkpoint can say how many it has used.
-        ahead = self._request.training is None
+        ahead, feeds = self._request.training is None, self._while_open(feeds)
         with prefetch(_steps(entry, feeds), depth=1) if ahead else closing(_steps(entry, feeds)) as steps:
             for step in steps:
                 for result in self._run(entry, step):
                     yield map_leaves(result.get, entry.fetches)
+
+    def _while_open(self, feeds: Iterable[Any]) -> Iterator[Any]:
+        """A feed that was taken after `close` would be lost to whatever reads the user's iterator next."""
+        self._check_open()
+        for each in feeds:
+            yield each
+            self._check_open()
 
     def _run(self, entry: Entry, step: Step) -> list[dict[str, np.ndarray]]:
         with self._lock:
@@ -248,10 +258,15 @@ class Session:
             raise Error("The session is closed")
 
     def close(self) -> None:
-        """Wake whatever waits on an infeed, and release the device."""
+        """Wake whatever waits on an infeed, and release the device. A forked child leaves both to its parent."""
+        if os.getpid() != self._process:  # a thread that the child lacks may hold any of the locks
+            self._closed = True
+            return
         for infeed in self._infeeds:
             infeed.close()
         with self._lock:
+            for executable in self._executables:
+                executable.stop()
             self._closed, self._entries = True, None
             if self._owns_device:
                 self._device.close()

@@ -46,7 +46,7 @@ class Trainer(Executable):
 
     def options(self) -> Any:
         options = super().options()
-        if self.device.kind == "ipu" and os.environ.get("POPDIST_NUM_TOTAL_REPLICAS"):
+        if self.device.kind == "ipu" and os.environ.get("POPDIST_NUM_TOTAL_REPLICAS") and not self.job.is_alone:
             importlib.import_module("popdist.popart").configureSessionOptions(options)
         elif self.job.count > 1:
             if self.device.kind != "sim":

@@ -125,7 +125,7 @@ def test_a_link_to_the_script_finds_the_checkout(checkout, tmp_path):
     assert not (checkout / ".venv").exists()
 
 
-def test_a_pod_gets_the_sdks_wheel_and_poprun(sdk, venv, log):
+def test_a_pod_gets_poprun_and_the_sdks_variables(sdk, venv, log):
     arguments = ["--sdk", sdk, "--hosts", "a, b", "--instances=4", "--partition", "p 1"]
     arguments += [
         "--launcher-arg=--update-partition=yes",
@@ -135,14 +135,14 @@ def test_a_pod_gets_the_sdks_wheel_and_poprun(sdk, venv, log):
         "--ipus",
         "2",
     ]
-    variables = {"IPU_VENV": venv, "IPUOF_VIPU_API_HOST": "vipu", "HF_TOKEN": "secret"}
+    variables = {"IPU_VENV": venv, "IPUOF_VIPU_API_HOST": "vipu", "HF_TOKEN": "secret", "POPLAR_RUNTIME_OPTIONS": "{}"}
     printed = dry_run(*arguments, **variables)
     assert calls(log) == []
 
     done = run_ipu(*arguments, **variables)
     assert done.stdout.startswith(f"1|{sdk}/popart-ubuntu_20_04-3.3.0/python:")
     *_, install, launched = calls(log)
-    assert install[5:] == ["numpy<2", str(next(sdk.glob("poptorch*"))), "--editable", ".[mpi]"]
+    assert install[5:] == ["numpy<2", "--editable", ".[mpi]"]
     assert launched == printed
     forwarded = launched.pop(7)
     assert launched == [
@@ -151,7 +151,9 @@ def test_a_pod_gets_the_sdks_wheel_and_poprun(sdk, venv, log):
         *(str(venv / "bin/ipu"), "detect", "my photos", "--replicas=8", "--ipus", "2"),
     ]
     assert forwarded.startswith("--mpi-local-args=-x ") and "TOKEN" not in forwarded
-    assert {"POPLAR_SDK_ENABLED", "RDMAV_FORK_SAFE", "PYTHONPATH", "PATH"} < set(forwarded.split())
+    assert {"POPLAR_SDK_ENABLED", "RDMAV_FORK_SAFE", "PYTHONPATH", "PATH", "POPLAR_RUNTIME_OPTIONS"} < set(
+        forwarded.split()
+    )
 
 
 def test_the_environment_is_made_with_the_sdks_python(tmp_path, log):
@@ -235,8 +237,8 @@ def test_slurm_ranges_are_inclusive_and_keep_their_zeros(spans):
     [
         ("--instances 2 detect x --replicas 3", "3 replicas cannot be shared evenly by 2 instances"),
         ("--hosts a,b --instances 3 detect x", "3 instances cannot be shared evenly by 2 hosts"),
-        ("--instances 2 detect x --ipus 3", "1 replicas x 3 IPUs = 3 IPUs"),
-        ("--instances 2 detect x --ipus 16 --replicas 16", "= 128 IPUs"),
+        ("--instances 2 detect x --replicas 6", "must be 1, 2, 4, 8, ..., not 3"),
+        ("--instances 2 detect x --ipus 16 --replicas 16", "8 replicas x 16 IPUs is more than the 64"),
         ("--instances 2 detect x --ipus auto", "ipu plan"),
         ("--instances 0 detect x", "not a positive whole number"),
         ("--hosts a,,b detect x", "'' is not a host name"),
@@ -272,6 +274,33 @@ def test_a_poptorch_script_gets_torch(venv, log, tmp_path):
         (tmp_path / "script.py").write_text(f"import os\nimport {module}\n")
         run_ipu("sim", tmp_path / "script.py", IPU_VENV=venv)
         assert calls(log)[-2][-1] == project
+
+
+@pytest.mark.parametrize(
+    ("command", "imports", "project", "wheel"),
+    [
+        ("sim a.py", "import torch", ".[torch]", False),
+        ("sim a.py", "import os, poptorch", ".[torch]", True),
+        ("compile a.py:model", "from poptorch import Block", ".[torch]", True),
+        ("compile a.pt2", "", ".[torch]", False),
+        ("compile a.onnx", "", ".", False),
+    ],
+)
+def test_poptorchs_wheel_is_for_a_job_that_imports_it(sdk, venv, log, tmp_path, command, imports, project, wheel):
+    (tmp_path / "a.py").write_text(imports)
+    run_ipu("--sdk", sdk, *command.split(), cwd=tmp_path, IPU_VENV=venv)
+    assert calls(log)[-2][5:] == ["numpy<2", *[str(next(sdk.glob("poptorch*")))] * wheel, "--editable", project]
+
+
+def test_three_ipus_hold_four_as_in_a_session(sdk, venv):
+    assert "--ipus-per-replica=4" in dry_run("--sdk", sdk, "--instances", 2, "detect", "x", "--ipus", 3, IPU_VENV=venv)
+
+
+def test_a_dry_run_spells_out_control_characters(venv, log):
+    name = "it's \x1b[2J\\é"
+    printed = run_ipu("--dry-run", "detect", name, IPU_VENV=venv).stdout
+    subprocess.run(["bash", "-c", printed], check=True, capture_output=True)
+    assert "\x1b" not in printed and calls(log) == [["ipu", "detect", name]]
 
 
 def test_sh_can_run_it():

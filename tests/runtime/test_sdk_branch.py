@@ -42,7 +42,10 @@ def __getattr__(name):
 FAKE_POPDIST = """
 def checkNumIpusPerReplica(count): return count == 1
 def getNumIpusPerReplica(): return 1
-def getDeviceId(count): return 37
+def getDeviceId(count): return started and 37
+def isBackendInitialized(): return bool(started)
+def init(): started.append(True)
+started = []
 """
 PROGRAM = """
 import json, sys
@@ -68,6 +71,7 @@ def with_sdk(tmp_path):
         (tmp_path / "popdist.py").write_text(FAKE_POPDIST)
         action = action or f"assert ipu.Session(graph, y, {options}).run({{'x': [1]}}) == {stages + 1}"
         environment = {**os.environ, "POPLAR_SDK_ENABLED": str(tmp_path), "PYTHONPATH": str(tmp_path), **variables}
+        environment["POPART_CACHE_DIR"] = str(tmp_path / "engines")
         command = [sys.executable, "-c", prelude + PROGRAM.format(stages=stages, action=action)]
         done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
         return done.stderr if done.returncode else json.loads(done.stdout)
@@ -80,6 +84,7 @@ def test_auto_takes_hardware_and_calls_popart_in_its_order(with_sdk):
         ["tryAcquireAvailableDevice", 8],
         ["InferenceSession", True, True, 2],
         ["prepareDevice"],
+        ["loadEngineAndConnectStreams"],
         ["weightsFromHost"],
         ["initAnchorArrays"],
         ["run"],
@@ -103,13 +108,20 @@ def test_under_poprun_the_device_comes_from_popdist(with_sdk):
     assert "takes 2 IPUs a replica" in with_sdk(stages=2, POPDIST_NUM_TOTAL_REPLICAS="2")
 
 
-def test_offline_compiling_attaches_to_nothing(with_sdk, tmp_path):
+@pytest.mark.parametrize(
+    ("chip", "target", "gateway"),
+    [("bow", "", "true"), ("c600", "", "false"), ("bow", '{"gatewayMode": false}', "false")],
+)
+def test_offline_compiling_attaches_to_nothing(with_sdk, tmp_path, chip, target, gateway):
     calls = with_sdk(
         stages=2,
-        action="b = ipu.compile(graph, y); import ipu.runtime.executable as r; r.compile_offline(b, 'm.popef')",
+        prelude="from ipu.runtime.executable import compile_offline",
+        action=f"compile_offline(ipu.compile(graph, y, chip={chip!r}), 'm.popef')",
+        POPLAR_TARGET_OPTIONS=target,
     )
     assert [call[0] for call in calls] == ["createOfflineIPUDevice", "InferenceSession", "compileAndExport"]
-    assert calls[0][1] == {"numIPUs": 2, "ipuVersion": "ipu2"} and (tmp_path / "m.popef").exists()
+    assert calls[0][1] == {"numIPUs": 2, "ipuVersion": "ipu2", "gatewayMode": gateway}
+    assert (tmp_path / "m.popef").exists()
 
 
 @pytest.mark.parametrize(

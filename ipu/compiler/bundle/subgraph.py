@@ -58,7 +58,8 @@ class Subgraph:
         module = passes.run(passes.TO_PROGRAM, self.source.copy(self.signatures), target)
         pipelined = any(PIPELINE_STAGE in node.attrs for node in module.graph.nodes[:1])
         training = target.optimizer is not None and not target.trains_in_graph
-        program = Program(module, execution_of(module.graph, pipelined=pipelined, training=training))
+        execution = execution_of(module.graph, pipelined=pipelined, training=training, writable=target.writable)
+        program = Program(module, execution)
         if target.ipus is None:
             return program
         by_hand = self.by_hand or target.layers_per_ipu is not None

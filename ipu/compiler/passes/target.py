@@ -28,6 +28,7 @@ class Target:
         float32: for each entry point, the nodes that the conversion kept and why, by label. The pass fills it.
         places: stages to keep from an earlier plan, as the marks of each node by its label.
         optimizer, replicas: for a session that trains, with the replicas of all instances.
+        writable: the host may write new weights, so PopART must not compile them in.
     """
 
     chip: Chip
@@ -43,6 +44,7 @@ class Target:
     places: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     optimizer: Accumulator | None = None
     replicas: int = 1
+    writable: bool = False
     costs: dict[Hashable, Cost] = field(default_factory=dict, repr=False, compare=False)
 
     @property

@@ -23,7 +23,7 @@ class Execution(NamedTuple):
         return not (value.is_variable and control.aliases and self.aliased)
 
 
-def execution_of(graph: Graph, *, pipelined: bool, training: bool) -> Execution:
+def execution_of(graph: Graph, *, pipelined: bool, training: bool, writable: bool = False) -> Execution:
     """PopART gives each graph its own copy of a constant, so weights that several read must be variables.
 
     It lets a loop read a variable in place only with aliasZeroCopy, which it refuses in a pipeline and with the
@@ -35,6 +35,6 @@ def execution_of(graph: Graph, *, pipelined: bool, training: bool) -> Execution:
         for each in (graph.graphs() if nested else ())
         for value in {value for node in each.nodes for value in node.inputs if value.is_variable}
     )
-    constant = not (training or assignments(graph) or max(readers.values(), default=0) > 1)
+    constant = not (training or writable or assignments(graph) or max(readers.values(), default=0) > 1)
     could = (record_of(node).control.aliases and any(x.is_variable for x in node.reads) for node in nested)  # type: ignore[union-attr]
     return Execution(pipelined, constant, not (constant or pipelined or training) and any(could))

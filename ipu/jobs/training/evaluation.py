@@ -2,10 +2,32 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ipu import instances
+from ipu.compiler.compilation import prepare
 from ipu.data.samples import Dataset
 from ipu.jobs.detector import Detector
 from ipu.metrics import coco_ap
+from ipu.runtime.rewritable import RewritableSession
+
+
+class Validator(Detector):
+    """A Detector whose model goes on training. It is compiled once, which takes minutes on a pod."""
+
+    _sessions: dict[tuple[int, ...], Any]
+
+    def _open(self, canvas: tuple[int, ...]) -> RewritableSession:
+        graph, found = self._build(canvas)
+        bundle = prepare(graph, found, ipus=self._ipus, precision=self._precision, writable=True)
+        session = RewritableSession(bundle, device=self._device, replicas=self._replicas)
+        session.take_weights(graph)  # so that the first evaluation after resuming is like any other
+        return session
+
+    def refresh(self) -> None:
+        """Take up the model's present weights. The graph is built again, since it folds norms into them."""
+        for canvas, session in self._sessions.items():
+            session.take_weights(self._build(canvas)[0])
 
 
 def evaluate(detector: Detector, dataset: Dataset) -> dict[str, float]:

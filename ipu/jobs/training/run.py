@@ -14,12 +14,11 @@ from ipu import builder as bF
 from ipu import instances
 from ipu.errors import Error
 from ipu.infeed import prefetch
-from ipu.jobs.detector import Detector
 from ipu.jobs.model_files import read_weights
 from ipu.jobs.training import checkpoints
 from ipu.jobs.training.batches import micro_batches, most_objects, open_datasets
 from ipu.jobs.training.config import Config
-from ipu.jobs.training.evaluation import evaluate
+from ipu.jobs.training.evaluation import Validator, evaluate
 from ipu.jobs.training.events import EventFile
 from ipu.models.faster_rcnn.detector import FasterRcnn
 from ipu.models.faster_rcnn.losses import build_losses
@@ -69,6 +68,12 @@ class Run:
             self._session = stack.enter_context(self._compile(accumulation))
             if state:
                 self._session.load_state({**self._session.state(), **state})
+            # With as many IPUs as training has, the two sessions take turns on one device.
+            ipus = self._session.profile()["ipus"] if self._ipus else None
+            layout: dict[str, Any] = {"device": self._device, "ipus": ipus, "replicas": self._replicas.local}
+            self._validator = stack.enter_context(
+                Validator(self._model, precision=self.config.training.precision, **layout)
+            )
             if self._leads:
                 self._events = EventFile(self.folder / "tensorboard", self.step + 1)
             self._stack = stack.pop_all()
@@ -193,11 +198,8 @@ class Run:
     def _evaluate(self) -> None:
         if self._validation is None:
             return
-        # With as many IPUs as training has, the two sessions take turns on one device.
-        ipus = self._session.profile()["ipus"] if self._ipus else None
-        replicas, precision = self._replicas.local, self.config.training.precision
-        with Detector(self._model, device=self._device, ipus=ipus, replicas=replicas, precision=precision) as detector:
-            self.ap = evaluate(detector, self._validation)
+        self._validator.refresh()
+        self.ap = evaluate(self._validator, self._validation)
         self._record("validation", self.ap)
         if self.ap:
             self._say(f"step {self.step}: AP {self.ap['ap']:.3f}, AP50 {self.ap['ap50']:.3f}")

@@ -9,6 +9,7 @@ from typing import Any, Iterable, Iterator, Mapping, Union
 
 import numpy as np
 
+from ipu import instances
 from ipu.engine import STAGE, Engine
 from ipu.engine.errors import (
     NotSimulated,
@@ -19,6 +20,7 @@ from ipu.engine.errors import (
 )
 from ipu.engine.overflow import Overflows
 from ipu.files import write_atomically
+from ipu.forks import parent_only
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Module, Value
 from ipu.ir.record import assignments, is_assignment
@@ -37,6 +39,9 @@ Arrays = Mapping[str, np.ndarray]
 
 
 class InferenceSession:
+    _was_loaded = False
+    _runs_to_load = 1  # loading an engine runs the program that sets its random seed (popx/devicex.cpp)
+
     def __init__(
         self,
         fnModel: bytes | str,
@@ -112,13 +117,26 @@ class InferenceSession:
 
     def prepareDevice(self, loadEngine: bool = True) -> None:
         if self._engine is None:
+            parent_only(self)
             checks.check_device_types(self._module.graph)
             self._compile()
             weights = [value.weight for value in self._written.weights() if value.name not in self._host_weights]
             release(weights, needed_later=bool(self._module.variables))
             release([value.weight for value in self._written.variables], needed_later=False)
         if loadEngine:
-            self._device.program = self._program
+            self._load()
+
+    def loadEngineAndConnectStreams(self) -> None:
+        require(self._engine is not None, "Call prepareDevice() before loadEngineAndConnectStreams()")
+        self._load()
+
+    def _load(self) -> None:
+        """On hardware, a program that is loaded again over another session's has lost its variables."""
+        if self._was_loaded and self._device.program is not self._program and self._device.type == DeviceType.Ipu:
+            self._wiped = bool(self._module.variables)
+        self._device.program, self._was_loaded = self._program, True
+        for _ in range(self._runs_to_load):
+            instances.current().engine_run()
 
     def _compile(self) -> None:
         module, options = self._module, self._options
@@ -139,9 +157,10 @@ class InferenceSession:
     def _prepared(self, call: str) -> Engine:
         if self._engine is None:
             raise popart_exception(f"Call prepareDevice() before {call}()")
-        # On hardware PopART loads the program again over another session's, but not the variables (popx/devicex.cpp).
-        if self._device.program is not self._program and self._device.type == DeviceType.Ipu:
-            self._device.program, self._wiped = self._program, bool(self._module.variables)
+        # PopART loads the program whenever it is to run it (popx/devicex.cpp).
+        displaced = self._device.program is not self._program and self._device.type == DeviceType.Ipu
+        if displaced and call != "customOpProfile":
+            self._load()
         if self._wiped and call in ("run", "weightsToHost"):
             raise popart_exception(
                 f"Another session has used the device, which lost these variables. "
@@ -192,6 +211,7 @@ class InferenceSession:
             require(device.type != DeviceType.Ipu, "The device is detached. Call attach() first.")
         if isinstance(stepio, PyStepIO) and stepio.asserts:
             self._check_buffers(stepio)
+        instances.current().engine_run()
         results = self._compute(engine, map(functools.partial(self._read, stepio), range(self._transfers)))
         results = map(_finite, results) if self._options.enableFloatingPointChecks else results
         if self._all_of_each:
@@ -244,11 +264,13 @@ class InferenceSession:
 
     def weightsFromHost(self) -> None:
         self._prepared("weightsFromHost")
+        instances.current().engine_run()
         self._wiped = False
         self._replica_weights = [dict(self._host_weights) for _ in self._replica_weights]
 
     def weightsToHost(self) -> None:
         self._prepared("weightsToHost")
+        instances.current().engine_run()
         self._fetched_weights.update(self._replica_weights[0])
 
     def _fitted(self, name: str, array: np.ndarray) -> np.ndarray:
@@ -306,7 +328,13 @@ class InferenceSession:
         write_atomically(fn, serialize(module, places))
 
     def setRandomSeed(self, seedValue: int) -> None:
-        self._prepared("setRandomSeed").seed(seedValue, self._options.globalReplicaOffset)
+        engine = self._prepared("setRandomSeed")
+        engine.seed(seedValue, self._options.globalReplicaOffset)
+        if self._is_random(engine):  # otherwise PopART runs nothing (session.cpp)
+            instances.current().engine_run()
+
+    def _is_random(self, engine: Engine) -> bool:
+        return engine.is_random
 
     def customOpProfile(self) -> list[dict[str, Any]]:
         """Not in PopART: what the program of each custom op did in the last micro-batch."""

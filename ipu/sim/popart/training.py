@@ -41,6 +41,8 @@ _DRAWN = "filled by the session"
 
 
 class TrainingSession(InferenceSession):
+    _runs_to_load = 2  # and the one that sends the optimizer
+
     def __init__(
         self,
         fnModel: bytes | str,
@@ -233,6 +235,7 @@ class TrainingSession(InferenceSession):
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
         self._optimizer.check_replacement(optimizer)
         self._optimizer = optimizer.snapshot()
+        instances.current().engine_run()
 
     def weightsFromHost(self) -> None:
         super().weightsFromHost()
@@ -247,6 +250,9 @@ class TrainingSession(InferenceSession):
     def setRandomSeed(self, seedValue: int) -> None:
         super().setRandomSeed(seedValue)
         self._random = np.random.default_rng([seedValue, self._options.globalReplicaOffset])
+
+    def _is_random(self, engine: Engine) -> bool:
+        return engine.is_random or bool(self._masks)
 
     def _check_writable(self) -> None:
         """constantWeights is for inference only."""
