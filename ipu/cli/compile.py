@@ -8,12 +8,15 @@ from typing import Any
 import click
 
 from ipu import sdk
-from ipu.cli.model_options import model_path
+from ipu.cli.model_options import input_files
 from ipu.cli.options import replicas_option
 from ipu.cli.output import json_option, note, print_json
+from ipu.cli.owning import own_folder
 from ipu.cli.plan import compile_model, compile_options, print_plan
-from ipu.compiler.bundle.storage import model_file
-from ipu.files import refuse_overwrite
+from ipu.compiler.bundle import manifest
+from ipu.compiler.bundle.storage import files_of, model_file
+from ipu.files import refuse_overwrites
+from ipu.ledger import Ledger
 
 
 @click.command("compile")
@@ -27,25 +30,41 @@ def command(output: Path, offline: bool, replicas: int, as_json: bool, **setting
 
     MODEL is an ONNX file, a .pt2 file, FILE.py:FACTORY or a bundle. Without --ipus it gets the fewest that fit.
     """
-    for written in (output, output / model_file(0)):
-        refuse_overwrite(written, [model_path(settings["model"])])
     if offline:
         sdk.import_popart()  # fail now if there is none
     elif replicas != 1:
         raise click.UsageError("A bundle runs with any number of replicas, so --replicas is only for --offline.")
+    refuse_overwrites([output, output / model_file(0), *files_of(output)], input_files(settings))
+    own_folder(output)
+    ledger = Ledger(output, _released_engines(output))  # the manifest lists all but the engines
     bundle = compile_model(**settings)
+    engines = {
+        name: (output / model_file(index)).with_suffix(".popef")
+        for index, (name, subgraph) in enumerate(bundle.subgraphs.items())
+        if offline and subgraph.model.outputs
+    }
+    for engine in engines.values():
+        ledger.check(engine)
     bundle.save(output)
+    ledger.start_again()
+    ledger.remove_earlier()  # they are another model's
     if offline:
-        from ipu.runtime.executable import compile_offline
+        from ipu.runtime.executable import export_offline
 
         version = "ipu21" if bundle.chip == "c600" else "ipu2"
-        for index, (name, subgraph) in enumerate(bundle.subgraphs.items()):
-            if subgraph.model.outputs:
-                note(f"Compiling the subgraph {name!r} with Poplar, which takes minutes.")
-                engine = (output / model_file(index)).with_suffix(".popef")
-                compile_offline(bundle, engine, subgraph=name, replicas=replicas, ipu_version=version)
+        for name, engine in engines.items():
+            note(f"Compiling the subgraph {name!r} with Poplar, which takes minutes.")
+            with ledger.writing(engine) as partial:
+                export_offline(bundle.subgraph(name), partial, replicas, version)
     if as_json:
         print_json({"bundle": str(output), "subgraphs": list(bundle.subgraphs), "plan": bundle.plan.to_json()})
     else:
         print_plan(bundle.plan)
     note(f"Wrote {output}")
+
+
+def _released_engines(folder: Path) -> list[Path]:
+    """Beside a bundle of version 1, which has no ledger."""
+    models = [path for path in files_of(folder) if path.suffix == ".onnx"]
+    engines = [path.with_suffix(".popef") for path in models if path.with_suffix(".popef").is_file()]
+    return engines if engines and manifest.read(folder)["version"] == 1 else []

@@ -9,10 +9,11 @@ import click
 
 from ipu import instances
 from ipu.cli.output import json_option, note, print_json, track
+from ipu.cli.owning import own_file
 from ipu.data import speech
+from ipu.data.shard_sets import stale_shards
 from ipu.data.tfrecord import shard_paths, shard_writers
 from ipu.errors import DataError, import_extra
-from ipu.files import refuse_overwrite
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -64,11 +65,17 @@ def command(
         raise click.UsageError(f"{workers} workers need at least as many --output-shards, not {len(paths)}.")
     if saved and saved.resolve() in [path.resolve() for path in paths]:
         raise click.UsageError("--transcripts and --out name the same file.")
-    for path in paths:
-        refuse_overwrite(path, [archive])
+    job, stale = instances.current(), []
+    if job.index == 0:  # for all of this run's instances
+        ours = [path for number, path in enumerate(paths) if number % workers - worker in range(job.count)]
+        own_file(out, shards=ours, share=shard_id or 0)
+        stale = stale_shards(out, len(paths), ["uttid", "transcript", "frames"], [archive])
+    job.barrier()
     mine = range(worker, len(paths), workers)
     report = _write(archive, _transcripts(archive, saved), paths, mine, seed, skip_bad)
-    if reports := instances.current().gather(report):
+    if reports := job.gather(report):
+        for path in stale:
+            path.unlink(missing_ok=True)
         _print(reports, as_json)
 
 

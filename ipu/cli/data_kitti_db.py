@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 
 from ipu.cli.output import json_option, note, print_json, print_table, track
+from ipu.cli.owning import own_file
 from ipu.data.kitti import DIFFICULTIES, UNRATED, read_frame_list
 from ipu.data.kitti_db import write_kitti_database
-from ipu.files import refuse_overwrite
 
 
 @click.command("kitti-db")
@@ -26,7 +26,7 @@ def command(root: Path, out: Path, split: Path | None, as_json: bool) -> None:
 
     ROOT holds label_2, calib and velodyne. Read the result with ipu.data.KittiDatabase.
     """
-    refuse_overwrite(out, [split] if split else [])
+    own_file(out)
     counts = write_kitti_database(
         root,
         out,

@@ -7,12 +7,13 @@ from pathlib import Path
 import click
 
 from ipu.cli.output import json_option, print_json, track
+from ipu.cli.owning import own_file
 from ipu.data.datasets import open_dataset
 from ipu.data.parallel import parallel_map
 from ipu.data.photos import is_photo
 from ipu.data.record_dataset import sample_record
+from ipu.data.shard_sets import stale_shards
 from ipu.data.tfrecord import shard_paths, shard_writers
-from ipu.files import refuse_overwrite
 
 
 @click.command()
@@ -40,13 +41,16 @@ def command(
     numbering = open_dataset(categories_from) if categories_from else None
     dataset = open_dataset(dataset_path, images=images, categories=numbering.categories if numbering else None)
     paths = shard_paths(out, shards)
-    for path in paths:
-        refuse_overwrite(path, dataset.files + (numbering.files if numbering else []))
+    inputs = dataset.files + (numbering.files if numbering else [])
+    own_file(out, inputs, shards=paths)
+    stale = stale_shards(out, shards, ["ipu/version"], inputs)
     count = len(dataset)
     records = parallel_map(lambda index: sample_record(dataset, index, first_in_file=index < shards), range(count))
     with shard_writers(paths) as writers:
         for index, record in enumerate(track(records, "Writing", count)):
             writers[index % shards](record)
+    for path in stale:
+        path.unlink()
     if as_json:
         print_json({"records": count, "files": [str(path) for path in paths], "categories": dataset.categories})
     else:

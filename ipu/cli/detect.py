@@ -11,9 +11,10 @@ import click
 from ipu import instances
 from ipu.cli.options import device_option, ipus_option, precision_option, replicas_option
 from ipu.cli.output import json_option, note, print_json, print_table, track
+from ipu.cli.owning import own_folder
 from ipu.data import find_photos, open_dataset
 from ipu.errors import Error
-from ipu.files import check_writable, refuse_overwrite
+from ipu.files import refuse_overwrite
 from ipu.jobs.detection import PICTURES, RESULTS, DetectionJob, GroundTruth, Outcome
 from ipu.jobs.detector import DEFAULT_MODEL, Detector
 
@@ -63,9 +64,9 @@ def command(
     for path in photos.files.values():
         if pictures in path.resolve().parents:
             raise Error(f"{path} is inside {out / PICTURES}, where it could be overwritten. Choose another --out.")
-    refuse_overwrite(out / RESULTS, [annotations] if annotations else [])
+    refuse_overwrite(out / RESULTS, [*photos.files.values(), *([annotations] if annotations else [])])
     truth = GroundTruth(open_dataset(annotations).to_coco()) if annotations else None
-    check_writable(out / RESULTS)
+    own_folder(out, [PICTURES])
     job = instances.current()
     local = job.replicas(replicas).local
     with Detector(model, size=size, device=device, ipus=ipus, replicas=local, precision=precision) as detector:

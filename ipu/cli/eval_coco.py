@@ -8,7 +8,6 @@ import click
 
 from ipu.cli.eval_report import input_file, percent, plot_option
 from ipu.cli.output import json_option, note, print_json, print_table
-from ipu.files import refuse_overwrite
 from ipu.metrics import coco_ap, plot_pr_curves
 from ipu.metrics.coco import read_results
 
@@ -40,5 +39,4 @@ def command(
         if per_class:
             print_table(["Class", "AP %"], [(name, percent(ap)) for name, ap in result.per_class.items()])
     if plot:
-        refuse_overwrite(plot, [annotations, detections])
         plot_pr_curves({"COCO, all classes": {f"IoU {iou:.2f}": pr for iou, pr in result.pr.items()}}, plot)

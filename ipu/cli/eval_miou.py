@@ -8,6 +8,7 @@ import click
 import numpy as np
 from PIL import Image
 
+from ipu.cli.arrays import read_array
 from ipu.cli.eval_report import input_path, percent, plot_option
 from ipu.cli.output import json_option, note, print_json, print_table, track
 from ipu.errors import DataError, Error
@@ -102,9 +103,9 @@ def _pair(labels: dict[str, Path], predictions: dict[str, Path]) -> list[tuple[P
 
 
 def _read(path: Path) -> np.ndarray:
+    if path.suffix.lower() == ".npy":
+        return read_array(path)
     try:
-        if path.suffix.lower() == ".npy":
-            return np.lib.format.open_memmap(path, mode="r")
         with Image.open(path, formats=["PNG", "TIFF"]) as image:
             mode, pages, ids = image.mode, getattr(image, "n_frames", 1), np.asarray(image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

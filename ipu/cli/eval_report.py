@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from pathlib import Path
+from typing import Any, Callable
 
 import click
 
+from ipu.cli.owning import own_file
 from ipu.metrics.plot import plot_format
 
 input_path = click.Path(exists=True, path_type=Path)
@@ -14,18 +17,21 @@ input_file = click.Path(exists=True, dir_okay=False, path_type=Path)
 input_folder = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
-def _drawable(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
-    if path is not None:
-        plot_format(path)
-    return path
+def plot_option(command: Callable[..., None]) -> Callable[..., None]:
+    """--plot, whose file the command owns from its start."""
 
+    @functools.wraps(command)
+    def owning(*, plot: Path | None, **arguments: Any) -> None:
+        if plot is not None:
+            plot_format(plot)
+            own_file(plot)
+        command(plot=plot, **arguments)
 
-plot_option = click.option(
-    "--plot",
-    type=click.Path(dir_okay=False, path_type=Path),
-    callback=_drawable,
-    help="Draw precision against recall to this .png, .svg or .pdf file.",
-)
+    return click.option(
+        "--plot",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Draw precision against recall to this .png, .svg or .pdf file.",
+    )(owning)
 
 
 def percent(fraction: float) -> str:

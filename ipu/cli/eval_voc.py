@@ -8,7 +8,6 @@ import click
 
 from ipu.cli.eval_report import input_path, percent, plot_option
 from ipu.cli.output import json_option, note, print_json, print_table
-from ipu.files import refuse_overwrite
 from ipu.metrics import plot_pr_curves, voc_ap
 
 
@@ -36,5 +35,4 @@ def command(annotations: Path, detections: Path, iou: float, plot: Path | None, 
         mean = ["mean", "", percent(result.ap11), percent(result.ap)]
         print_table(["Class", "Objects", "11-point AP % (2007)", "Area AP % (2010 on)"], [*rows, mean])
     if plot:
-        refuse_overwrite(plot, [annotations, detections])
         plot_pr_curves({f"VOC, IoU {iou:g}": {name: curve.pr for name, curve in curves if curve.objects}}, plot)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import inspect
 import math
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
+from ipu.cli.arrays import read_arrays
 from ipu.cli.eval_report import input_file, percent, plot_option
 from ipu.cli.output import json_option, print_json, print_table
 from ipu.errors import DataError
-from ipu.files import refuse_overwrite
 from ipu.metrics import detection_metrics, plot_pr_curves, read_waymo_objects
 from ipu.metrics.coco import load_json
 from ipu.metrics.waymo import DetectionMetrics
@@ -61,7 +59,6 @@ def command(
         rows = [(name, percent(row["ap"]), percent(row["aph"])) for name, row in report.items()]
         print_table(["Breakdown", "AP %", "APH %"], rows)
     if plot:
-        refuse_overwrite(plot, [ground_truth, predictions])
         plot_pr_curves(_panels(result), plot, columns=2)
 
 
@@ -77,11 +74,7 @@ def _read(ground_truth: Path, predictions: Path) -> dict[str, Any]:
 def _arrays(path: Path, prefix: str) -> dict[str, np.ndarray]:
     parameters = inspect.signature(detection_metrics).parameters
     names = [name for name in parameters if name.startswith(prefix)]
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            arrays = {name: archive[name] for name in archive if name.startswith(prefix)}
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise DataError(f"{path} cannot be read as an .npz file of plain arrays: {error}") from error
+    arrays = read_arrays(path, prefix)
     required = {name for name in names if parameters[name].default is not None}
     faults = [f"lacks {name}" for name in sorted(required - set(arrays))]
     faults += [f"has an unknown array {name}" for name in arrays if name not in names]

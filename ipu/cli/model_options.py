@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import click
 
@@ -60,6 +60,13 @@ def _constants(ctx: click.Context, param: click.Parameter, values: tuple[str, ..
 def model_path(model: Path) -> Path:
     """The file or folder that MODEL names, without a factory's name."""
     return Path(re.sub(r"(?<=\.py):\w*$", "", str(model)))
+
+
+def input_files(settings: Mapping[str, Any]) -> list[Path]:
+    """The files that MODEL, --calibrate and --ops name."""
+    samples = (Path(feeds.name) for feeds in settings["calibration"] or ())
+    sources = (file for folder in settings["ops"] for file in folder.iterdir())
+    return [model_path(settings["model"]), *samples, *sources]
 
 
 def _model(ctx: click.Context, param: click.Parameter, model: Path) -> Path:

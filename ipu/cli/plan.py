@@ -11,8 +11,8 @@ import click
 from ipu import compiler, custom_ops
 from ipu.cli import model_options, options
 from ipu.cli.output import json_option, note, print_json, print_table
+from ipu.cli.owning import own_file
 from ipu.compiler.planning import report
-from ipu.files import refuse_overwrite
 
 
 def compile_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -48,7 +48,8 @@ def compile_model(model: Path, ops: Sequence[Path], trust_ops: bool, **settings:
             bundle = compiler.compile(source, **settings)
         finally:
             for warning in caught:
-                note(f"Warning: {warning.message}")
+                for line in f"Warning: {warning.message}".split("\n"):
+                    note(line)
     used = len(bundle.plan.ipus)
     if isinstance(settings["ipus"], int) and used < settings["ipus"]:
         note(
@@ -92,7 +93,7 @@ def command(subgraph: str | None, picture: Path | None, as_json: bool, **setting
             print_plan(plan)
 
     if picture:
-        refuse_overwrite(picture, [model_options.model_path(settings["model"])])
+        own_file(picture, model_options.input_files(settings))
     try:
         bundle = compile_model(**settings)
     except compiler.PlanError as error:

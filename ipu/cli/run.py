@@ -14,9 +14,11 @@ from ipu import compiler
 from ipu.cli import model_options, options
 from ipu.cli.arrays import read_arrays
 from ipu.cli.output import json_option, note, print_json, print_table, track
+from ipu.cli.owning import own_file
 from ipu.compiler.bundle import Subgraph
+from ipu.compiler.bundle.storage import files_of
 from ipu.errors import DataError, ShapeError
-from ipu.files import atomic_path, check_writable, refuse_overwrite
+from ipu.files import atomic_path
 from ipu.ir.dtypes import Info
 from ipu.nested import leaves
 from ipu.runtime import Session
@@ -136,9 +138,7 @@ def command(
 ) -> None:
     """Run BUNDLE on an array for each of its inputs, with any number of rows."""
     loaded = compiler.load(bundle, trust_ops=trust_ops)
-    own_files = [path for path in bundle.iterdir() if path.suffix in (".onnx", ".json", ".bin")]
-    refuse_overwrite(output, [*own_files, *([source] if source else [])])
-    check_writable(output)
+    own_file(output, files_of(bundle))
     name = subgraph or loaded.main
     chosen = loaded.subgraph(name)
     info = chosen.model.info

@@ -16,7 +16,7 @@ from typing import IO, Callable, Iterable, Iterator, NamedTuple, Sequence, Union
 import google_crc32c
 
 from ipu.errors import DataError
-from ipu.files import PathLike, atomic_path
+from ipu.files import PathLike, atomic_path, naming_failures
 
 Sources = Union[PathLike, Sequence[PathLike]]
 
@@ -141,7 +141,7 @@ def shard_paths(path: PathLike, count: int) -> list[Path]:
 def shard_writers(paths: Sequence[Path]) -> Iterator[list[Callable[[bytes], None]]]:
     """Yield a function a path that appends a record. No file gets its name unless the block succeeds."""
     with ExitStack() as renames:
-        shards = [_Shard(renames.enter_context(atomic_path(path)), _wants_gzip(path)) for path in paths]
+        shards = [_Shard(renames.enter_context(atomic_path(path)), path) for path in paths]
         yield [shard.write for shard in shards]
         for shard in shards:
             shard.finish()
@@ -150,9 +150,9 @@ def shard_writers(paths: Sequence[Path]) -> Iterator[list[Callable[[bytes], None
 class _Shard:
     """Open only while it is written to: 1,024 shards are customary, and so is a limit of 1,024 open files."""
 
-    def __init__(self, path: Path, zipped: bool) -> None:
-        self._path = path
-        self._zipper = zlib.compressobj(wbits=_GZIP_WBITS) if zipped else None
+    def __init__(self, partial: Path, path: Path) -> None:
+        self._partial, self._path = partial, path
+        self._zipper = zlib.compressobj(wbits=_GZIP_WBITS) if _wants_gzip(path) else None
 
     def write(self, record: bytes) -> None:
         self._append(self._zipper.compress(frame(record)) if self._zipper else frame(record))
@@ -161,7 +161,7 @@ class _Shard:
         self._append(self._zipper.flush() if self._zipper else b"")
 
     def _append(self, content: bytes) -> None:
-        with open(self._path, "ab") as file:
+        with naming_failures(self._path), open(self._partial, "ab") as file:
             file.write(content)
 
 

@@ -10,12 +10,14 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from ipu import instances
-from ipu.data.photos import Photo, Photos
+from ipu.data.photos import Photo, Photos, is_photo
 from ipu.errors import DataError
-from ipu.files import atomic_path, write_atomically
+from ipu.files import check_writable
+from ipu.jobs import older_outputs
 from ipu.jobs.detector import Detector
-from ipu.jobs.drawing import draw_boxes
+from ipu.jobs.drawing import draw_boxes, encoded
 from ipu.jobs.journal import Journal
+from ipu.ledger import Ledger
 
 PICTURES, RESULTS, PROGRESS = "pictures", "detections.json", ".progress"
 
@@ -89,10 +91,11 @@ class DetectionJob:
     def run(self, resume: bool, report: Callable[[str], None], track: Callable[..., Iterable[Any]]) -> Outcome | None:
         """Do this instance's share. Instance 0 gets everyone's, and the others None."""
         job, journal = instances.current(), Journal(self.out / PROGRESS, self.settings)
-        if not resume and job.index == 0:
-            journal.clear()
         done = journal.read() if resume else {}
+        if job.index == 0:
+            self._prepare_folder(journal, done, resume, report)
         job.barrier()
+        ledger = Ledger(self.out, instance=job.index)
         outcome = Outcome()
 
         def pending() -> Iterator[tuple[Any, np.ndarray]]:
@@ -119,7 +122,7 @@ class DetectionJob:
             counted = 0
             for (entry, photo, pixels), found in self.detector.stream(pending()):
                 rows = list(zip(found.boxes.tolist(), found.scores.tolist(), found.categories.tolist()))
-                self._draw(photo, pixels, rows)
+                self._draw(photo, pixels, rows, ledger)
                 journal.add(job.index, photo.key, rows)
                 outcome.results.append({**entry, "found": rows})
                 before, counted = counted, outcome.count
@@ -131,6 +134,25 @@ class DetectionJob:
             pass
         shares = job.gather(vars(outcome))
         return None if shares is None else _merge(shares)
+
+    def _prepare_folder(
+        self, journal: Journal, done: Mapping[str, Any], resume: bool, report: Callable[[str], None]
+    ) -> None:
+        """Before anything is changed, refuse a run that would come to a file of the user's."""
+        results, pictures = self.out / RESULTS, self.out / PICTURES
+        older = (results, pictures, bool(journal.files()))
+        ledger = Ledger(self.out, older_outputs.of_detection(*older), older_outputs.like_pictures(*older))
+        ledger.check(results)
+        check_writable(results)
+        if others := [path for path in pictures.rglob("*") if not (path.is_dir() or ledger.is_ours(path))]:
+            for _, photo, image_id in self._identified():
+                if image_id is not None and photo.key not in done:
+                    ledger.check(self._picture_path(photo))
+            if photos := sorted(filter(is_photo, others)):
+                report(f"Your own pictures in {pictures}, such as {photos[0].name}, are kept, and not searched.")
+        if not resume:
+            journal.clear()
+            ledger.start_again()
 
     def _identified(self) -> Iterator[tuple[int, Photo, Any]]:
         """Each photograph with its position and image id. Two with one id in the annotations would falsify AP."""
@@ -155,14 +177,13 @@ class DetectionJob:
                 name += ".jpg"
         return self.out / PICTURES / name
 
-    def _draw(self, photo: Photo, pixels: np.ndarray, rows: Sequence[Any]) -> None:
+    def _draw(self, photo: Photo, pixels: np.ndarray, rows: Sequence[Any], ledger: Ledger) -> None:
         picture = draw_boxes(pixels, [row for row in rows if row[1] >= self.min_score], self.detector.categories)
         path = self._picture_path(photo)
-        with atomic_path(path) as partial:
-            picture.save(partial, "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=90, compress_level=1)
+        ledger.write(path, encoded(picture, path.suffix))
 
     def write_results(self, outcome: Outcome) -> list[dict[str, Any]]:
-        """Write, and return, COCO results with every score."""
+        """Write, and return, COCO results with every score. The pictures that an earlier run left are removed."""
         names = self.detector.categories
         ids = self.truth.category_ids(names) if self.truth else {own: own for own in names}
         detections = [
@@ -177,7 +198,9 @@ class DetectionJob:
             for (x1, y1, x2, y2), score, category in result["found"]
             if category in ids
         ]
-        write_atomically(self.out / RESULTS, json.dumps(detections))
+        ledger = Ledger(self.out)
+        ledger.write(self.out / RESULTS, json.dumps(detections).encode())
+        ledger.remove_earlier()
         return detections
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import colorsys
+import io
 from typing import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -33,3 +34,10 @@ def draw_boxes(
 
 def _colour(category: int) -> tuple[int, ...]:
     return tuple(round(255 * value) for value in colorsys.hsv_to_rgb(category * _GOLDEN_TURN % 1, 0.65, 1))
+
+
+def encoded(picture: Image.Image, suffix: str) -> bytes:
+    """A PNG or a JPEG. Saving straight to a file, Pillow does not notice a last write that a full disk cuts short."""
+    buffer = io.BytesIO()
+    picture.save(buffer, "PNG" if suffix.lower() == ".png" else "JPEG", quality=90, compress_level=1)
+    return buffer.getvalue()

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from ipu.errors import DataError
+from ipu.files import naming_failures
+from ipu.ledger import json_lines
 
 VERSION = 1
+_START = b'{"version": '
 
 
 class Journal:
@@ -17,15 +20,23 @@ class Journal:
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         self.folder, self.header = folder, {"version": VERSION, **settings}
 
+    def files(self) -> list[Path]:
+        paths = sorted(path for path in self.folder.glob("*.jsonl") if path.stem.isdecimal())
+        for path in paths:
+            with path.open("rb") as file:
+                if not _START.startswith(file.read(len(_START))):
+                    raise DataError(f"{path} was not written by ipu-deploy. Move it, or choose another output folder.")
+        return paths
+
     def clear(self) -> None:
-        for path in self.folder.glob("*.jsonl"):
+        for path in self.files():
             path.unlink()
 
     def read(self) -> dict[str, Any]:
         """Every instance's entries, by key. A line that a kill cut short is work that was not finished."""
         entries = {}
-        for path in sorted(self.folder.glob("*.jsonl")):
-            header, *rows = [row for row in map(_parse, path.read_bytes().splitlines()) if row] or [self.header]
+        for path in self.files():
+            header, *rows = [row for row in json_lines(path) if isinstance(row, dict)] or [self.header]
             changed = [
                 f"{key} was {header.get(key)!r}" for key, value in self.header.items() if header.get(key) != value
             ]
@@ -35,15 +46,10 @@ class Journal:
         return entries
 
     def add(self, instance: int, key: str, result: Any) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / f"{instance}.jsonl").open("a", encoding="ascii") as file:
-            header = "" if file.tell() else json.dumps(self.header)
-            # The break comes first, so that an entry never joins a line that was cut short.
-            file.write(f"{header}\n{json.dumps({'key': key, 'result': result})}")
-
-
-def _parse(line: bytes) -> Any:
-    try:
-        return json.loads(line)
-    except ValueError:
-        return None
+        path = self.folder / f"{instance}.jsonl"
+        with naming_failures(path):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="ascii") as file:
+                header = "" if file.tell() else json.dumps(self.header)
+                # The break comes first, so that an entry never joins a line that was cut short.
+                file.write(f"{header}\n{json.dumps({'key': key, 'result': result})}")

@@ -29,6 +29,12 @@ def describe(model: FasterRcnn, **more: Any) -> dict[str, str]:
     return {_KEY: json.dumps({"version": VERSION, "architecture": "faster_rcnn", **described, **more})}
 
 
+def is_ours(path: Path) -> bool:
+    """Whether a file starts as one with `describe`'s metadata does, even if the rest is cut off."""
+    with path.open("rb") as file:
+        return f'"{_KEY}"'.encode() in file.read(64)
+
+
 def read_metadata(path: Path) -> dict[str, Any]:
     """What `describe` wrote; nothing for a file from elsewhere."""
     text = header_metadata(path).get(_KEY, "{}")

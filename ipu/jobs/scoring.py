@@ -20,6 +20,7 @@ from ipu.ir.weights import Weight
 from ipu.jobs.packing import Window, pack, windows
 from ipu.models.gpt2 import Gpt2
 from ipu.nested import NestedMap
+from ipu.outputs import own_folder
 from ipu.weights import open_weights
 from ipu.weights.hub import at_revision, fetch, pinned, read_config
 
@@ -29,6 +30,7 @@ DEFAULT_MODEL = "distilbert/distilgpt2"
 # Rows are packed, so more lengths would save little, and each is a program to compile, hold and load.
 SHORT_ROW = 256
 _INPUTS = ("ids", "positions", "labels")
+_ROWS = "rows_"  # and a length, to name a subgraph
 _CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
 
 
@@ -72,12 +74,13 @@ class LanguageModel:
 
     def save(self, folder: PathLike) -> None:
         """Write the bundle, and beside it the two files that the host needs."""
-        for path in (Path(folder, name) for name in self._files):
-            if path.exists() and not Path(folder, manifest.NAME).exists():
-                raise DataError(f"{path} is not part of a bundle, and would be overwritten. Choose another folder.")
-        replace(self.bundle, host_subgraphs={}).save(folder)
-        for name, path in self._files.items():
-            write_atomically(Path(folder, name), path.read_bytes())
+        with own_folder(folder):
+            for path in (Path(folder, name) for name in self._files):
+                if path.exists() and not _holds_language_model(Path(folder)):
+                    raise DataError(f"{path} is not part of a bundle, and would be overwritten. Choose another folder.")
+            replace(self.bundle, host_subgraphs={}).save(folder)
+            for name, path in self._files.items():
+                write_atomically(Path(folder, name), path.read_bytes())
 
     def _build(self, config: Mapping[str, Any], weights: Mapping[str, Weight]) -> bF.Graph:
         with bF.Graph() as graph:
@@ -89,7 +92,7 @@ class LanguageModel:
                     f"{network.vocabulary} tokens. Are they of one model?"
                 )
             for length in sorted({min(SHORT_ROW, network.context), network.context}):
-                name = f"rows_{length}"
+                name = f"{_ROWS}{length}"
                 feeds = {key: bF.placeholder("int32", (1, length), f"{name}/{key}") for key in _INPUTS}
                 graph.add_subgraph(name, {"log_pplx_per_token": network.losses(**feeds)}, feeds)
         graph.add_host_subgraph("default", self._score)
@@ -153,6 +156,11 @@ def _texts(feeds: Mapping[str, Any]) -> list[str]:
         except UnicodeError as error:
             raise DataError(f"Item {index} of 'text' is not valid UTF-8: {error}") from None
     return texts
+
+
+def _holds_language_model(folder: Path) -> bool:
+    subgraphs = manifest.read(folder).get("subgraphs", ()) if (folder / manifest.NAME).exists() else ()
+    return any(record["name"].startswith(_ROWS) for record in subgraphs)
 
 
 def _read_config(path: Path, model: PathLike) -> dict[str, Any]:

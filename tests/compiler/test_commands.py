@@ -150,11 +150,18 @@ def test_cutting_and_joining_change_nothing(count, size, stacked):
     assert np.array_equal(batches.join(batches, infos)["x"], array)
 
 
-def test_offline_compiles_for_the_chip_and_the_replicas(cli, monkeypatch):
-    calls = []
+def test_offline_compiles_for_the_chip_and_the_replicas_and_replaces_only_its_own_engine(cli, monkeypatch):
+    def export(subgraph, path, replicas, ipu_version):
+        path.write_text(f"{replicas} of {ipu_version}")
+
     monkeypatch.setattr(ipu.sdk, "import_popart", lambda: None)
-    monkeypatch.setattr(
-        "ipu.runtime.executable.compile_offline", lambda bundle, path, **options: calls.append((path, options))
-    )
-    cli("compile {} -o bundle --offline --chip c600 --replicas 2")
-    assert calls == [(Path("bundle/model.popef"), {"subgraph": "default", "replicas": 2, "ipu_version": "ipu21"})]
+    monkeypatch.setattr("ipu.runtime.executable.export_offline", export)
+    engine = Path("bundle/model.popef")
+    for options, content in (("", "1 of ipu2"), (" --chip c600 --replicas 2", "2 of ipu21")):
+        cli("compile {} -o bundle --offline" + options)
+        assert engine.read_text() == content
+    cli("compile {} -o bundle")
+    assert not engine.exists()
+    engine.write_text("mine")
+    cli("compile {} -o bundle --offline", 1)
+    assert engine.read_text() == "mine"

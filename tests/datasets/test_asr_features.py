@@ -158,6 +158,12 @@ def test_a_repeated_utterance_is_refused(folder, changes):
     assert f"utterance {IDS[2]}" in run("-o out", status=1).output
 
 
+def test_another_count_of_shards_replaces_the_last(folder):
+    for count in (3, 1, 2):
+        run(f"-o out/t --output-shards {count}")
+        assert len(contents(folder / "out")) == count and len(examples("out")) == len(IDS)
+
+
 def test_no_shard_has_its_name_until_the_end(folder, monkeypatch):
     def interrupt_at_the_last(uttid, *rest):
         assert list(folder.glob("out/[!.]*")) == []

@@ -22,11 +22,12 @@ from ipu.compiler.passes.target import Target
 from ipu.compiler.planning.chips import CHIPS
 from ipu.compiler.planning.execution import Execution
 from ipu.compiler.planning.plan import Plan
-from ipu.files import PathLike, atomic_path
+from ipu.files import PathLike, atomic_path, naming_failures
 from ipu.ir.graph import Module, Value
 from ipu.ir.record import record_of
 from ipu.ir.weight_files import WeightsFile
 from ipu.ir.weights import InFile, Weight
+from ipu.outputs import own_folder
 
 WEIGHTS_FILE = "weights.bin"
 _ALIGNMENT = 64
@@ -53,10 +54,15 @@ def model_file(index: int) -> str:
 
 
 def save(bundle: Contents, folder: PathLike) -> None:
-    """Every file is written in full before any takes its name, and the manifest takes its name last."""
     folder = Path(folder)
     if folder.exists() and not folder.is_dir():
         raise BundleError(f"{folder} is a file, and a bundle is a folder. Choose another name.")
+    with own_folder(folder, ["ops"], again=True):
+        _save(bundle, folder)
+
+
+def _save(bundle: Contents, folder: Path) -> None:
+    """Every file is written in full before any takes its name, and the manifest takes its name last."""
     older = _older_files(folder)
     files: dict[str, Any] = {}
     with ExitStack() as renames:
@@ -69,7 +75,8 @@ def save(bundle: Contents, folder: PathLike) -> None:
             return renames.enter_context(atomic_path(path))
 
         def write(name: str, content: bytes) -> str:
-            claim(name).write_bytes(content)
+            with naming_failures(folder / name):
+                claim(name).write_bytes(content)
             files[name] = manifest.describe(content)
             return name
 
@@ -80,7 +87,7 @@ def save(bundle: Contents, folder: PathLike) -> None:
             signature = map(manifest.encode_tree, subgraph.signatures[name])
             source = write_module(sources[name], f"{_stem(index)}.source", places, write)
             records[index].update(zip(("fetches", "feeds"), signature), name=name, source=source)
-        with partial.open("wb") as file:
+        with naming_failures(folder / WEIGHTS_FILE), partial.open("wb") as file:
             files[WEIGHTS_FILE] = manifest.describe(_written(places, file))
         ipus, counts = (getattr(bundle.programs[0].target, key) for key in ("ipus", "layers_per_ipu"))
         fields = {
@@ -95,9 +102,15 @@ def save(bundle: Contents, folder: PathLike) -> None:
             "custom_ops": _save_ops(bundle, write),
             "files": files,
         }
-        pending.write_bytes(manifest.dumps(fields))
+        with naming_failures(folder / manifest.NAME):
+            pending.write_bytes(manifest.dumps(fields))
     for name in older - files.keys():
         (folder / name).unlink(missing_ok=True)
+
+
+def files_of(folder: Path) -> list[Path]:
+    """The files of the bundle in `folder`, if there is one."""
+    return [folder / name for name in (manifest.NAME, *_older_files(folder))]
 
 
 def _older_files(folder: Path) -> set[str]:

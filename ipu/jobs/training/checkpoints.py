@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
-from filelock import FileLock, Timeout
 from safetensors.numpy import save
 
 from ipu.errors import DataError, Error
-from ipu.files import atomic_path
-from ipu.jobs.model_files import STATE, describe, read_metadata
+from ipu.files import write_atomically
+from ipu.jobs.model_files import STATE, describe, is_ours, read_metadata
 from ipu.models.faster_rcnn.detector import FasterRcnn
+from ipu.outputs import own_folder
 from ipu.weights.hub import WEIGHTS_FILE
 from ipu.weights.loading import Weights, load_weights
 
@@ -44,25 +43,18 @@ class Checkpoint(NamedTuple):
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """Keep other runs out of `folder`, and clear what a killed one left half written."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise Error(f"Another run is training into {folder}. Wait for it, or choose another --out.") from None
-    with held:
-        if (folder / WEIGHTS_FILE).exists() and not (folder / CHECKPOINT_FILE).exists():
+    """Own `folder`. The header of the model or of the checkpoint shows whether it is ours to replace."""
+    with own_folder(folder, ["shapes"], doing="training into", keep=True):
+        model = folder / WEIGHTS_FILE
+        if model.exists() and not (folder / CHECKPOINT_FILE).exists():
             raise Error(f"{folder} holds a {WEIGHTS_FILE} and no checkpoint to resume from. Choose another --out.")
-        for partial in folder.glob(".*.partial"):
-            partial.unlink()
+        if model.exists() and not is_ours(model):
+            raise Error(f"{model} was not written by `ipu train`, and would be overwritten. Move it first.")
         yield
 
 
 def _write(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
-    with atomic_path(path) as partial, partial.open("wb") as file:
-        file.write(save({name: np.asarray(value, order="C") for name, value in tensors.items()}, metadata))
-        file.flush()
-        os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+    write_atomically(path, save({name: np.asarray(value, order="C") for name, value in tensors.items()}, metadata))
 
 
 def write_model(folder: Path, model: FasterRcnn) -> None:

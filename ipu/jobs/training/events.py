@@ -14,6 +14,7 @@ from typing import Any, Mapping
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from ipu.data.tfrecord import frame
+from ipu.files import naming_failures
 
 _SCHEMA = """
 name: "event.proto"
@@ -45,7 +46,8 @@ class EventFile:
     """A new file in `folder`. TensorBoard hides what earlier files hold from `first_step` on."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        folder.mkdir(exist_ok=True)
+        with naming_failures(folder):
+            folder.mkdir(exist_ok=True)
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
         self._append(file_version="brain.Event:2")
         self._append(step=first_step, session_log={"status": _START})
@@ -56,5 +58,5 @@ class EventFile:
         self._append(step=step, summary={"value": values})
 
     def _append(self, **fields: Any) -> None:
-        with self._path.open("ab") as file:
+        with naming_failures(self._path), self._path.open("ab") as file:
             file.write(frame(_Event(wall_time=time.time(), **fields).SerializeToString()))

@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ipu.files import write_atomically
+from ipu.jobs import older_outputs
+from ipu.jobs.drawing import encoded
+from ipu.ledger import Ledger
 
 _SIDE = 128
 _SHAPE_SIDES = (20, 56)
@@ -48,17 +50,18 @@ def _draw(rng: np.random.RandomState) -> tuple[Image.Image, list[tuple[int, np.n
 def write_shapes(annotations: Path, count: int, seed: int) -> None:
     """Write COCO annotations, after their pictures, which go in a folder of the same name."""
     folder = annotations.with_suffix("")
-    folder.mkdir(parents=True, exist_ok=True)
+    ledger = Ledger(folder.parent, older_outputs.of_shapes(folder.parent))
+    ledger.check(annotations)
     rng = np.random.RandomState(seed)
     images: list[dict[str, object]] = []
     objects: list[dict[str, object]] = []
     for number in range(1, count + 1):
         picture, shapes = _draw(rng)
-        picture.save(folder / f"{number:06d}.jpg", quality=90)
+        ledger.write(folder / f"{number:06d}.jpg", encoded(picture, ".jpg"))
         images.append({"id": number, "file_name": f"{number:06d}.jpg", "width": _SIDE, "height": _SIDE})
         for kind, box in shapes:
             x, y, width, height = np.concatenate([box[:2], box[2:] - box[:2]]).tolist()
             ids = {"id": len(objects) + 1, "image_id": number, "category_id": kind + 1}
             objects.append({**ids, "bbox": [x, y, width, height], "area": width * height, "iscrowd": 0})
     categories = [{"id": number, "name": name} for number, name in enumerate(_KINDS, start=1)]
-    write_atomically(annotations, json.dumps({"images": images, "annotations": objects, "categories": categories}))
+    ledger.write(annotations, json.dumps({"images": images, "annotations": objects, "categories": categories}).encode())
