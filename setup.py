@@ -55,6 +55,8 @@ setup(
         'tokenizers<0.20.4; python_version < "3.9"',  # the last with wheels for 3.8
         'safetensors<0.6; python_version < "3.9"',
         "pycocotools",
+        "lxml>=5",
+        "pyyaml",
         "protobuf>=4.22",
         "google-crc32c",
         "cityhash",

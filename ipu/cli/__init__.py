@@ -66,7 +66,7 @@ _COMMANDS = {
     "train": "Train a detector.",
     "score": "Score lines of text with a language model.",
     "eval": "Compute COCO, VOC, KITTI, Waymo or mean-IoU metrics.",
-    "data": "Prepare datasets.",
+    "data": "Check and prepare datasets.",
     "build-ops": "Compile the custom ops.",
     "sim": "Run a PopART or PopTorch script with no SDK.",
     "doctor": "Inspect and self-test this machine.",
@@ -79,7 +79,8 @@ _EVAL = {
     "miou": "Mean IoU of label maps.",
 }
 _DATA = {
-    "to-tfrecord": "Write a COCO or VOC dataset as TFRecords.",
+    "check": "Report what a dataset holds, and everything suspect in it.",
+    "to-tfrecord": "Write a COCO, VOC, YOLO or KITTI dataset as TFRecords.",
     "kitti-db": "Build KITTI's ground-truth object database.",
     "asr-features": "Write log-mel features of a LibriSpeech-style archive.",
 }

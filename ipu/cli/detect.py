@@ -9,9 +9,10 @@ from typing import Any, Iterable, Mapping
 import click
 
 from ipu import instances
-from ipu.cli.options import device_option, ipus_option, precision_option, replicas_option
+from ipu.cli.options import device_option, ipus_option, precision_option, replicas_option, split_option
 from ipu.cli.output import json_option, note, print_json, print_table, track
 from ipu.data import find_photos, open_dataset
+from ipu.data.photos import Photos
 from ipu.errors import Error
 from ipu.files import check_writable, refuse_overwrite
 from ipu.jobs.detection import PICTURES, RESULTS, DetectionJob, GroundTruth, Outcome
@@ -23,7 +24,8 @@ _MOST_ROWS = 50  # with more photographs, the table is by category instead
 @click.command("detect")
 @click.argument("images", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder for results.")
-@click.option("--annotations", type=click.Path(exists=True, path_type=Path), help="COCO JSON: use its ids, report AP.")
+@click.option("--annotations", type=click.Path(path_type=Path), help="A dataset: use its ids, and report AP.")
+@split_option
 @click.option(
     "--model", default=DEFAULT_MODEL, show_default=True, help="A hub name[@revision], a folder or a training run."
 )
@@ -41,6 +43,7 @@ def command(
     images: tuple[Path, ...],
     out: Path,
     annotations: Path | None,
+    split: str | None,
     model: str,
     size: int | None,
     min_score: float,
@@ -64,7 +67,7 @@ def command(
         if pictures in path.resolve().parents:
             raise Error(f"{path} is inside {out / PICTURES}, where it could be overwritten. Choose another --out.")
     refuse_overwrite(out / RESULTS, [annotations] if annotations else [])
-    truth = GroundTruth(open_dataset(annotations).to_coco()) if annotations else None
+    truth = _ground_truth(annotations, split, photos)
     check_writable(out / RESULTS)
     job = instances.current()
     local = job.replicas(replicas).local
@@ -77,6 +80,8 @@ def command(
             min_score=min_score,
             annotated=bool(truth),
         )
+        for doubt in truth.doubts(detector.categories) if truth and job.index == 0 else ():
+            note(doubt)
         work = DetectionJob(detector, photos, out, settings, min_score, truth)
         outcome = work.run(resume, note, lambda items, total: items if job.index else track(items, "Detecting", total))
     if outcome is None:
@@ -91,10 +96,25 @@ def command(
         from ipu.metrics import coco_ap
 
         stats = coco_ap(truth.coco, detections, image_ids=[result["image_id"] for result in outcome.results]).stats
+        if len(outcome.results) < len(truth.table.pictures):
+            note(f"AP covers {len(outcome.results):,} of the {len(truth.table.pictures):,} annotated pictures.")
     _report(outcome, detector.categories, min_score, stats, as_json)
     note(f"Wrote {out / RESULTS} and the pictures in {out / PICTURES}.")
     if outcome.failures:
         raise Error(f"{len(outcome.failures)} of the photographs could not be read; each is named above.")
+
+
+def _ground_truth(annotations: Path | None, split: str | None, photos: Photos) -> GroundTruth | None:
+    if annotations is None:
+        if split:
+            raise click.UsageError("--split chooses a part of --annotations, which is not given.")
+        return None
+    dataset = open_dataset(annotations, split=split)
+    if dataset._split and not split and instances.current().index == 0:
+        note(f"Using the split {dataset._split} of {annotations}. --split chooses another.")
+    truth = GroundTruth(dataset)
+    truth.pair(photos)  # so that a doubt shows before the model is compiled
+    return truth
 
 
 def _written(model: Path) -> int | None:

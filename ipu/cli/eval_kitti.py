@@ -10,7 +10,7 @@ import click
 
 from ipu.cli.eval_report import input_file, input_folder, percent, plot_option
 from ipu.cli.output import json_option, note, print_json, print_table
-from ipu.data.kitti import DIFFICULTIES, frame_files, label_files, read_frame_list
+from ipu.data.kitti import DIFFICULTIES, label_files, read_frame_list, result_files
 from ipu.metrics import kitti_ap, plot_pr_curves
 from ipu.metrics.kitti import IOU_THRESHOLDS, METRICS, KittiAP
 
@@ -49,7 +49,7 @@ def command(
     """
     frames = read_frame_list(split) if split else None
     result = kitti_ap(labels, results, frames=frames, iou_thresholds=thresholds)
-    unanswered = len(label_files(labels, frames).keys() - frame_files(results, "data").keys())
+    unanswered = len(label_files(labels, frames).keys() - result_files(results, labels).keys())
     if unanswered:
         fate = "their objects count as missed" if split else "they are left out; use --split to choose frames"
         note(f"{unanswered} labelled frames have no result file, so {fate}.")

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import click
 
+from ipu.cli.output import note
+from ipu.data.datasets import open_dataset, splits_of
+from ipu.data.samples import Dataset
 from ipu.metrics.plot import plot_format
 
 input_path = click.Path(exists=True, path_type=Path)
@@ -26,6 +29,16 @@ plot_option = click.option(
     callback=_drawable,
     help="Draw precision against recall to this .png, .svg or .pdf file.",
 )
+
+
+def chosen_split(annotations: Path, split: str | None) -> Path | Dataset:
+    """What to score against. A dataset with several splits says which one it opened."""
+    if not split and not splits_of(annotations):
+        return annotations
+    dataset = open_dataset(annotations, split=split)
+    if not split:
+        note(f"Using the split {dataset._split} of {annotations}. --split chooses another.")
+    return dataset
 
 
 def percent(fraction: float) -> str:

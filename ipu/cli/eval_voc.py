@@ -6,25 +6,29 @@ from pathlib import Path
 
 import click
 
-from ipu.cli.eval_report import input_path, percent, plot_option
+from ipu.cli.eval_report import chosen_split, input_path, percent, plot_option
+from ipu.cli.options import split_option
 from ipu.cli.output import json_option, note, print_json, print_table
 from ipu.files import refuse_overwrite
 from ipu.metrics import plot_pr_curves, voc_ap
 
 
 @click.command("voc")
-@click.argument("annotations", type=input_path)
+@click.argument("annotations", type=click.Path(path_type=Path))
 @click.argument("detections", type=input_path)
 @click.option("--iou", type=float, default=0.5, show_default=True, help="The IoU that a match must reach.")
+@split_option
 @plot_option
 @json_option
-def command(annotations: Path, detections: Path, iou: float, plot: Path | None, as_json: bool) -> None:
+def command(
+    annotations: Path, detections: Path, iou: float, split: str | None, plot: Path | None, as_json: bool
+) -> None:
     """Pascal VOC AP of DETECTIONS against ANNOTATIONS.
 
-    ANNOTATIONS is a list such as ImageSets/Main/test.txt, a folder of XML files, COCO JSON or TFRecords.
+    ANNOTATIONS is a list such as ImageSets/Main/test.txt, a folder of XML files, or any other dataset.
     DETECTIONS is a folder of the development kit's result files, one for each class, or COCO results.
     """
-    result = voc_ap(annotations, detections, iou_threshold=iou)
+    result = voc_ap(chosen_split(annotations, split), detections, iou_threshold=iou)
     if result.left_out:
         note(f"Left out, as the annotations have no such class: {', '.join(result.left_out)}")
     curves = result.per_class.items()

@@ -14,10 +14,10 @@ import numpy as np
 
 from ipu.cli.eval_report import input_file, percent, plot_option
 from ipu.cli.output import json_option, print_json, print_table
+from ipu.data.coco import load_json
 from ipu.errors import DataError
 from ipu.files import refuse_overwrite
 from ipu.metrics import detection_metrics, plot_pr_curves, read_waymo_objects
-from ipu.metrics.coco import load_json
 from ipu.metrics.waymo import DetectionMetrics
 from ipu.metrics.waymo_config import SHARDS, TYPES
 

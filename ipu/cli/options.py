@@ -32,3 +32,4 @@ replicas_option = click.option(
 precision_option = click.option(
     "--precision", type=click.Choice(["float32", "float16"]), default="float32", show_default=True
 )
+split_option = click.option("--split", metavar="NAME", help="The dataset's split, such as val, if it has several.")

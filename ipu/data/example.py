@@ -74,10 +74,13 @@ class Features:
     def text(self, key: str) -> str:
         return self.optional(key, "bytes", b"").decode(errors="replace")
 
-
-def as_image_id(source_id: str) -> int | str:
-    """A stored id as COCO's files spell it: a number if it reads back the same."""
-    return int(source_id) if re.fullmatch(r"0|[1-9][0-9]{0,17}", source_id) else source_id
+    def source_id(self) -> int | str | None:
+        """The stored id as COCO's files spell it: a number if it reads back the same."""
+        key = "image/source_id"
+        if key in self.stored and self.stored[key].WhichOneof("kind") == "int64":
+            return None if (number := self.optional(key, "int64")) is None else int(number)
+        text = self.text(key)
+        return int(text) if re.fullmatch(r"0|[1-9][0-9]{0,17}", text) else text or None
 
 
 def parse_example(record: bytes) -> dict[str, Any]:

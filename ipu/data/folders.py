@@ -2,120 +2,126 @@
 
 from __future__ import annotations
 
-import copy
-import unicodedata
-from collections import Counter
+import os
 from functools import cached_property
-from pathlib import Path, PurePosixPath
-from typing import Mapping, NamedTuple, Sequence
-from urllib.parse import unquote
+from pathlib import Path
+from typing import Any, Iterable, Sequence
 
-from ipu.data.photos import is_photo, walk
+from ipu.data.findings import Findings
+from ipu.data.paths import folded, pair
+from ipu.data.photos import is_photo, walk_names
 from ipu.data.pixels import decode_image, is_turned, read_photo
-from ipu.data.samples import Annotation, Dataset, Sample
+from ipu.data.samples import Annotation, Dataset, Sample, annotation_in
+from ipu.data.table import Table
 from ipu.errors import DataError
 
+_ADVICE = "Name its folder with --images (images= in Python)."
 
-class Entry(NamedTuple):
-    annotation: Annotation
-    size: tuple[int, int] | None
-    """The (height, width) that the labels were drawn on, if they say."""
-    spellings: Sequence[str]
-    """Names that the picture may have, the likeliest first."""
+
+class Locator:
+    """Finds each picture's file, from the names that it may have, the likeliest first.
+
+    A name is tried as it stands in each of `folders`. Failing that, it is matched by its ending with the pictures
+    anywhere under `searched`, which are listed once.
+    """
+
+    def __init__(
+        self, spellings: Sequence[Sequence[str]], folders: Sequence[Path], searched: Sequence[Path] | None = None
+    ) -> None:
+        self.spellings = spellings
+        self._folders = list(dict.fromkeys(folder.absolute() for folder in folders))
+        self._prefixes = [os.path.join(folder, "") for folder in self._folders if folder.is_dir()]
+        self._searched = self._folders if searched is None else searched
+
+    def find(self, index: int) -> Path:
+        spellings = self.spellings[index]
+        matches = [exact] if (exact := self._exact(spellings[0])) else self.matches[index]
+        if len(matches) != 1:
+            raise DataError(self.failure(index))
+        return Path(matches[0])
+
+    def failure(self, index: int) -> str:
+        name, matches = self.spellings[index][0], self.matches[index]
+        if matches:
+            return f"The picture {name!r} could be {matches[0]} or {matches[1]}. {_ADVICE}"
+        searched = [folder for folder in self._searched if folder.is_dir()] or self._searched
+        return f"The picture {name!r} is not under {' or '.join(map(str, searched))}. {_ADVICE}"
+
+    @cached_property
+    def known(self) -> dict[int, str]:
+        """The pictures that are just where their labels say."""
+        return {at: path for at, spellings in enumerate(self.spellings) if (path := self._exact(spellings[0]))}
+
+    @cached_property
+    def matches(self) -> list[list[str]]:
+        """The files that each picture could be."""
+        if len(self.known) == len(self.spellings):
+            return [[path] for path in self.known.values()]
+        visited: set[str] = set()
+        files = (path for folder in self._searched if folder.is_dir() for path in walk_names(folder, visited))
+        matches = pair(self.spellings, list(filter(is_photo, dict.fromkeys(files))), self.known)
+        taken = {paths[0] for paths in matches if len(paths) == 1}
+        for index, spellings in enumerate(self.spellings):
+            if len(matches[index]) != 1:  # another spelling may lead out of the folders, or settle the doubt
+                exact = [path for path in map(self._exact, spellings[1:]) if path and path not in taken]
+                matches[index] = exact[:1] or matches[index]
+        return matches
+
+    def _exact(self, spelling: str) -> str | None:
+        spelling = spelling.replace("\\", "/")
+        for prefix in [""] if spelling.startswith("/") else self._prefixes:
+            if os.path.isfile(prefix + spelling):
+                return prefix + spelling
+        return None
 
 
 class FolderDataset(Dataset):
-    """Annotations held in memory, and pictures looked for under `folders` when first needed."""
+    """Annotations held in memory, and pictures looked for when first needed."""
 
     def __init__(
-        self, entries: Sequence[Entry], categories: Mapping[int, str], files: Sequence[Path], folders: Sequence[Path]
+        self, format: str, table: Table, files: Sequence[Path], locator: Locator, split: str | None = None
     ) -> None:
-        super().__init__(categories, files)
-        self._entries = entries
-        self._folders = folders
+        super().__init__(table.categories, files)
+        self._format, self._split, self._table, self._locator = format, split, table, locator
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._table.pictures)
 
     def annotation(self, index: int) -> Annotation:
-        # A copy, so that augmenting in place leaves the next epoch's boxes alone.
-        return copy.deepcopy(self._entries[index].annotation)
+        return annotation_in(self._table, index)
 
     def __getitem__(self, index: int) -> Sample:
-        entry = self._entries[index]
-        path = self._locate(entry)
+        size, path = self._table.pictures[index].size, self._locator.find(index)
         content = path.read_bytes()
-        if is_turned(content, str(path), entry.size):
+        if is_turned(content, str(path), size):
             image = read_photo(content, name=str(path))
         else:
             image = decode_image(content, str(path))
-        if entry.size not in (None, image.shape[:2]):
+        if size not in (None, image.shape[:2]):
             raise DataError(
-                f"{path} has a height and width of {image.shape[:2]}, but its labels are for {entry.size}. "
+                f"{path} has a height and width of {image.shape[:2]}, but its labels are for {size}. "
                 "If the picture was resized, scale its boxes and correct its size in the annotations."
             )
         return Sample(**vars(self.annotation(index)), image=image)
 
     def _encoded(self, index: int) -> bytes:
-        return self._locate(self._entries[index]).read_bytes()
+        return self._locator.find(index).read_bytes()
 
-    def _labelled_size(self, index: int) -> tuple[int, int] | None:
-        return self._entries[index].size
+    def _file_name(self, index: int) -> str:
+        name, found = self._table.pictures[index].name, self._locator.find(index).name
+        return name if folded(name).endswith(folded(found)) else found
 
-    def _locate(self, entry: Entry) -> Path:
-        spellings = [spelling.replace("\\", "/") for spelling in entry.spellings]
-        for spelling in spellings:
-            for folder in self._folders:
-                if (folder / spelling).is_file():
-                    return folder / spelling
-        for spelling in spellings:
-            if matches := self._closest(spelling) or self._closest(unquote(spelling)):
-                if len(matches) > 1:
-                    raise DataError(
-                        f"The picture {spelling!r} could be {matches[0]} or {matches[1]}. "
-                        "Name its folder with --images (images= in Python)."
-                    )
-                return matches[0]
-        searched = [folder for folder in self._folders if folder.is_dir()] or self._folders
-        raise DataError(
-            f"The picture {entry.annotation.name!r} is not under {' or '.join(map(str, searched))}. "
-            "Name its folder with --images (images= in Python)."
-        )
+    def _outlines(self, index: int) -> Sequence[Any]:
+        return self._table.outlines[self._table.rows(index)]
 
-    def _closest(self, spelling: str) -> list[Path]:
-        """The files whose paths end most like one from another machine, in whatever letter case."""
-        wanted = _folded(spelling)
-        matches = self._by_name.get(wanted.name, [])
-        for depth in range(2, len(wanted.parts) + 1):
-            tail = wanted.parts[-depth:]
-            closer = [path for path in matches if _folded(str(path)).parts[-depth:] == tail]
-            # When clip1/0.jpg is missing, clip2/0.jpg must not stand in for it.
-            if closer or self._tails[tail[1:]] > self._tails[tail]:
-                matches = closer
-        return matches
+    def _has_outlines(self) -> bool:
+        return bool(self._table.outlines)
 
-    @cached_property
-    def _tails(self) -> Counter[tuple[str, ...]]:
-        """How many of the annotations' paths have each ending."""
-        paths = (_folded(entry.annotation.name.replace("\\", "/")).parts for entry in self._entries)
-        return Counter(parts[start:] for parts in paths for start in range(len(parts)))
-
-    @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
-        """The pictures under `folders`, by folded name with and without the suffix."""
-        found: dict[str, list[Path]] = {}
-        visited: set[str] = set()
-        files = (path for folder in self._folders if folder.is_dir() for path in walk(folder, visited))
-        for path in filter(is_photo, dict.fromkeys(files)):
-            for name in (_folded(path.name).name, _folded(path.name).stem):
-                found.setdefault(name, []).append(path)
-        return found
+    def _tabulate(self, findings: Findings) -> Table:
+        return self._table
 
 
-def labelled_size(height: float, width: float) -> tuple[int, int] | None:
-    """Tools write 0 for a size that they do not know."""
-    return (round(height), round(width)) if height > 0 and width > 0 else None
-
-
-def _folded(path: str) -> PurePosixPath:
-    return PurePosixPath(unicodedata.normalize("NFC", path).casefold())
+def children(folder: Path, names: Iterable[str]) -> list[Path]:
+    """What a folder holds under these lower-case names, in whatever letter case and in their order."""
+    held = sorted(os.listdir(folder)) if folder.is_dir() and os.access(folder, os.R_OK) else []
+    return [folder / child for name in names for child in held if child.lower() == name]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Sequence
+from typing import Iterable, Sequence
 
 import numpy as np
 
-from ipu.data.kitti_text import finite_numbers, word_lines
+from ipu.data.ids import Ids
+from ipu.data.kitti_text import finite_numbers, text_lines, word_lines
 from ipu.errors import DataError
 from ipu.files import PathLike
 
@@ -21,6 +23,15 @@ UNRATED = "unrated"
 _TYPES = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc", "DontCare")
 _SPELLING = {name.lower(): name for name in _TYPES}
 _MATRICES = {"P2": (3, 4), "R0_rect": (3, 3), "Tr_velo_to_cam": (3, 4)}
+# The object benchmark's keys, then the tracking benchmark's and the odometry benchmark's.
+_KEYS = {
+    **{name.lower(): name for name in _MATRICES},
+    "r_rect": "R0_rect",
+    "tr_velo_cam": "Tr_velo_to_cam",
+    "tr": "Tr_velo_to_cam",
+}
+_NO_3D = [-1.0, -1.0, -1.0, -1000.0, -1000.0, -1000.0, -10.0]  # as the development kit writes it
+_NUMBER = re.compile(r"[-+]?([0-9.,]+(e[-+]?[0-9]+)?|nan|inf)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -77,16 +88,24 @@ class KittiCalibration:
 def read_kitti_labels(path: PathLike) -> KittiLabels:
     """Read a label file, or a result file, whose lines end in a score. Types may be in any letter case."""
     types, rows = [], []
-    for where, (name, *fields) in word_lines(path):
-        if len(fields) not in (14, 15):
+    for where, words in word_lines(path):
+        if len(words) in (17, 18) and words[0].isdecimal() and not _NUMBER.fullmatch(words[2]):
+            raise DataError(
+                f"{where}: this is a tracking label, with a frame and a track before the type. "
+                "Write a file for each frame, without those two fields."
+            )
+        # CVAT writes a type of several words as it is.
+        length = next((at for at in range(1, len(words)) if _NUMBER.fullmatch(words[at])), 1)
+        name, fields = " ".join(words[:length]), words[length:]
+        if len(fields) not in (7, 14, 15):
             raise DataError(
                 f"{where}: found {len(fields) + 1} fields. A KITTI label has 15, or 16 with a score, "
-                "separated by spaces, and its type is one word."
+                "or only the first 8, separated by spaces."
             )
-        row = finite_numbers(fields, where)
+        row = finite_numbers(fields, where) + _NO_3D * (len(fields) == 7)
         if not row[1].is_integer():
             raise DataError(f"{where}: the occlusion, field 3, is {fields[1]}; expected a whole number")
-        types.append(_SPELLING.get(name.lower(), name))
+        types.append(_SPELLING.get(name.lower().replace(" ", "_"), name))
         rows.append([*row, math.nan][:15])
     return labels_from_rows(types, rows)
 
@@ -111,21 +130,33 @@ def labels_from_rows(types: Sequence[str], rows: Sequence[Sequence[float]]) -> K
 
 
 def read_kitti_calibration(path: PathLike) -> KittiCalibration:
-    """Read one frame's calibration file from the object benchmark."""
-    spelling = {name.lower(): name for name in _MATRICES}
-    found = {}
-    for where, (key, *fields) in word_lines(path):
-        name = spelling.get(key.lower().rstrip(":"))
+    """Read a calibration file of the object, tracking or odometry benchmark."""
+    found, keys = {}, set()
+    for where, line in text_lines(path):
+        key, *fields = line.replace(":", " ", 1).split() or [""]
+        keys.add(key.lower())
+        name = _KEYS.get(key.lower())
         if name is None:
             continue
         if name in found:
             raise DataError(f"{where}: {name} is given twice; a calibration file covers one frame")
         rows, columns = _MATRICES[name]
+        if len(fields) == 16 and finite_numbers(fields[12:], where) == [0, 0, 0, 1]:  # padded to 4 x 4
+            fields = fields[:12]
+        if name == "R0_rect" and len(fields) == 12 and not any(finite_numbers(fields[3::4], where)):
+            del fields[3::4]
         if len(fields) != rows * columns:
             raise DataError(f"{where}: {name} has {len(fields)} numbers; expected {rows * columns}")
         found[name] = np.eye(4)
         found[name][:rows, :columns] = np.reshape(finite_numbers(fields, where), (rows, columns))
+    if "tr" in keys:  # the odometry benchmark's matrix leads to the rectified camera already
+        found.setdefault("R0_rect", np.eye(4))
     missing = [name for name in _MATRICES if name not in found]
+    if missing and "calib_time" in keys:
+        raise DataError(
+            f"{path} is one of the raw recordings' calibration files. Put P_rect_02 as P2, R_rect_00 as R0_rect, "
+            "and the laser's R and T as the 3 x 4 Tr_velo_to_cam into one file."
+        )
     if missing:
         raise DataError(
             f"{path} has no {' or '.join(missing)}. Expected lines such as '{missing[0]}: 1.0 0.0 ...', "
@@ -140,9 +171,21 @@ def read_kitti_calibration(path: PathLike) -> KittiCalibration:
 def read_kitti_scan(path: PathLike) -> np.ndarray:
     """Read a velodyne .bin file as float32 [N, 4]: x forward, y left, z up, and reflectance."""
     size = os.path.getsize(path)
+    values = np.fromfile(path, "<f4")
+    if size % 20 == 0 and _has_rings(values.reshape(-1, 5)):
+        raise DataError(
+            f"{path} has five numbers a point, the last a ring's number, as in nuScenes. Keep the first four."
+        )
     if size % 16:
         raise DataError(f"{path} has {size:,} bytes, which is no whole number of 16-byte points. Is it cut short?")
-    return np.fromfile(path, "<f4").reshape(-1, 4)
+    return values.reshape(-1, 4)
+
+
+def _has_rings(points: np.ndarray) -> bool:
+    """In a scan of four numbers a point, every fifth number is x, y, z and reflectance in turn, so few are whole."""
+    with np.errstate(invalid="ignore"):
+        whole = points[:4096] == np.round(points[:4096])
+    return len(whole) >= 32 and bool(whole[:, 4].all()) and bool((whole[:, :2].mean(axis=0) < 0.5).all())
 
 
 def points_in_box(points: np.ndarray, box: np.ndarray) -> np.ndarray:
@@ -161,8 +204,10 @@ def read_frame_list(path: PathLike) -> list[str]:
     for where, fields in word_lines(path):
         if len(fields) != 1:
             raise DataError(f"{where}: expected one frame name a line, and found {len(fields)} words")
-        name = Path(fields[0])
-        frames[name.stem if name.suffix.lower() in (".txt", ".png", ".bin") else name.name] = None
+        name = Path(fields[0].replace("\\", "/"))
+        frames[name.stem if name.suffix.lower() in (".txt", ".png", ".jpg", ".jpeg", ".bin", ".pcd") else name.name] = (
+            None
+        )
     if not frames:
         raise DataError(f"{path} is empty; expected one frame name a line, such as 000007")
     return list(frames)
@@ -172,6 +217,7 @@ def frame_files(folder: PathLike, *subfolders: str) -> dict[str, Path]:
     """The .txt files, by frame name, of the first of `subfolders` that exists, or else of `folder`."""
     home = next((Path(folder, name) for name in subfolders if Path(folder, name).is_dir()), Path(folder))
     files = sorted(file for file in home.iterdir() if file.suffix.lower() == ".txt" and file.name[0] != ".")
+    files = [file for file in files if file.name.lower() not in ("classes.txt", "readme.txt")]
     if not files:
         raise DataError(f"{home} holds no .txt files; expected one for each frame, such as 000000.txt")
     return {file.stem: file for file in files}
@@ -179,13 +225,29 @@ def frame_files(folder: PathLike, *subfolders: str) -> dict[str, Path]:
 
 def label_files(folder: PathLike, frames: Sequence[str] | None = None) -> dict[str, Path]:
     """The label files of `frames`, or all, from a label_2 folder or one up to two levels above it."""
-    files = frame_files(folder, "label_2", "training/label_2")
+    files = frame_files(folder, "label_2", "training/label_2", "labels")
     if frames is None:
         return files
     if isinstance(frames, str) or not len(frames):
         raise DataError(f"Expected a list of one or more frame names, and found {frames!r}")
-    names = [name if name in files else name.zfill(6) for name in map(str, frames)]
+    names = _spelt_as(files, frames)
     missing = [name for name in names if name not in files]
     if missing:
         raise DataError(f"{folder} has no label file for {len(missing)} of the frames, such as {missing[0]!r}")
     return {name: files[name] for name in names}
+
+
+def result_files(folder: PathLike, labels: PathLike) -> dict[str, Path]:
+    """The result files, by the names that their frames have among the labels: 7.txt answers 000007.txt."""
+    files = frame_files(folder, "data")
+    found: dict[str, Path] = {}
+    for name, file in zip(_spelt_as(label_files(labels), files), files.values()):
+        if found.setdefault(name, file) != file:
+            raise DataError(f"{found[name]} and {file} both hold results for frame {name}; keep one")
+    return found
+
+
+def _spelt_as(known: Iterable[str], frames: Iterable[object]) -> list[str]:
+    names = list(known)
+    ids = Ids(names)
+    return [frame if (at := ids.find(frame)) is None else names[at] for frame in map(str, frames)]

@@ -11,6 +11,7 @@ from typing import Iterable, Iterator
 import numpy as np
 
 from ipu.data.pixels import read_photo
+from ipu.data.shards import check_shards
 from ipu.data.tfrecord import Place, is_tfrecord, scan
 from ipu.errors import DataError
 from ipu.files import PathLike
@@ -34,6 +35,7 @@ class Photo:
     """The id that its TFRecord gives it."""
     _place: Place | None = field(default=None, repr=False)
     _content: bytes | Exception | None = field(default=None, repr=False)
+    _file_name: str = field(default="", repr=False)  # the one that its TFRecord gives it
 
     def read(self, *, rotate: bool = True) -> np.ndarray:
         """The pixels, as uint8 [height, width, 3]. Raises a DataError that says which photograph failed."""
@@ -70,8 +72,8 @@ def find_photos(paths: PathLike | Iterable[PathLike], *, exclude: Iterable[PathL
     The order is stable. Hidden files and the subfolders in `exclude` are passed over. A named file is
     listed even if it is missing, so that it fails alone, when it is read.
     """
-    sources = [paths] if isinstance(paths, (str, os.PathLike)) else paths
-    given = [match for source in sources for match in _matches(Path(source))]
+    sources = [Path(source) for source in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
+    given = [match for source in sources for match in _matches(source)]
     skipped = {os.path.realpath(folder) for folder in exclude}
     found: dict[str, Path] = {}
     for path in given:
@@ -79,16 +81,22 @@ def find_photos(paths: PathLike | Iterable[PathLike], *, exclude: Iterable[PathL
             found.setdefault(os.path.realpath(file), file)
     if not found:
         raise DataError(f"No photographs or TFRecords in {', '.join(map(str, given))}.")
+    check_shards(list(filter(_holds_records, found.values())), sources)
     root = os.path.commonpath([os.path.abspath(path if path.is_dir() else path.parent) for path in given])
     return Photos({os.path.relpath(file, root): file for file in found.values()})
 
 
 def walk(top: Path, visited: set[str]) -> Iterator[Path]:
     """The visible files under `top` in a stable order, leaving out subfolders that are in `visited`."""
+    return map(Path, walk_names(top, visited))
+
+
+def walk_names(top: Path, visited: set[str]) -> Iterator[str]:
+    """`walk`, without the cost of a Path for each file."""
     for folder, subfolders, names in os.walk(top, onerror=_refuse_folder, followlinks=True):
         visited.add(os.path.realpath(folder))  # A link to a parent would otherwise never end.
         subfolders[:] = [name for name in _visible(subfolders) if os.path.realpath(Path(folder, name)) not in visited]
-        yield from (Path(folder, name) for name in _visible(names))
+        yield from (os.path.join(folder, name) for name in _visible(names))
 
 
 def _matches(path: Path) -> list[Path]:
@@ -96,8 +104,8 @@ def _matches(path: Path) -> list[Path]:
     return [Path(match) for match in matches] or [path]
 
 
-def is_photo(path: Path) -> bool:
-    return path.suffix.lower() in PHOTO_SUFFIXES
+def is_photo(path: Path | str) -> bool:
+    return os.path.splitext(path)[1].lower() in PHOTO_SUFFIXES
 
 
 def _is_input(path: Path) -> bool:
@@ -110,19 +118,20 @@ def _holds_records(path: Path) -> bool:
 
 def _records(name: str, path: Path) -> Iterator[Photo]:
     """A Photo a record. One that is no picture fails alone; damage to the file also ends the file."""
-    from ipu.data.example import Features, as_image_id  # protobuf is slow to import.
+    from ipu.data.example import Features  # protobuf is slow to import.
 
     key = _file_key(path)
     try:
         for place, record in scan(path):
-            image_id = None
+            image_id, file_name = None, ""
             try:
                 features = Features(record or b"")
-                image_id = as_image_id(source_id) if (source_id := features.text("image/source_id")) else None
+                image_id, file_name = features.source_id(), features.text("image/filename")
                 content = features.required("image/encoded", "bytes")
             except DataError as error:
                 content = DataError(f"{place}: {error}")
-            yield Photo(f"{name}/{place.number:06d}", path, f"{key}:{place.number}", image_id, place, content)
+            number = place.number
+            yield Photo(f"{name}/{number:06d}", path, f"{key}:{number}", image_id, place, content, file_name)
     except (DataError, OSError) as error:
         yield Photo(f"{name}/rest", path, f"{key}:rest", _content=error)
 

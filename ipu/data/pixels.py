@@ -68,6 +68,15 @@ def is_turned(encoded: bytes, name: str, labelled_size: tuple[int, int] | None) 
     return code > 1 and not (code > 4 and height != width and labelled_size == (height, width))
 
 
+def upright_size(path: PathLike) -> tuple[int, int]:
+    """A picture's (height, width) as a viewer shows it, from its header."""
+    with open_image(path) as image:
+        width, height = image.size
+        if image.format == "TIFF" and orientation(image) > 4:  # Pillow's releases differ on a turned TIFF's size.
+            return read_photo(path).shape[:2]
+        return (width, height) if orientation(image) > 4 else (height, width)
+
+
 @contextmanager
 def open_image(source: PathLike | bytes, name: str | None = None) -> Iterator[Image.Image]:
     """Open a picture lazily. Whatever goes wrong with it inside the block becomes a DataError."""

@@ -6,11 +6,13 @@ import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ipu.data.findings import Findings
 from ipu.data.parallel import parallel_map
+from ipu.data.table import Object, Picture, Table, tabulate
 from ipu.data.tfrecord import check_instance
 from ipu.errors import DataError
 
@@ -38,36 +40,25 @@ class Sample(Annotation):
     """uint8 [height, width, 3]."""
 
 
-class Object(NamedTuple):
-    """One object as a reader finds it."""
-
-    box: Sequence[float]
-    label: int
-    crowd: bool = False
-    difficult: bool = False
-    area: float | None = None
-
-
-def make_annotation(image_id: int | str, name: str, objects: Sequence[Object]) -> Annotation:
-    """Stack `objects`, putting in order the corners of boxes that were dragged backwards."""
-    corners = np.array([item.box for item in objects], np.float32).reshape(-1, 2, 2)
-    if not np.isfinite(corners).all():
-        raise DataError("a box has a coordinate that is not a finite number.")
-    corners.sort(axis=1)
-    areas = (corners[:, 1] - corners[:, 0]).prod(axis=1)
+def annotation_in(table: Table, index: int) -> Annotation:
+    """Its arrays are copies, so that augmenting in place leaves the next epoch's boxes alone."""
+    picture, rows = table.pictures[index], table.rows(index)
     return Annotation(
-        image_id,
-        name,
-        boxes=corners.reshape(-1, 4),
-        labels=np.array([item.label for item in objects], np.int32),
-        crowd=np.array([item.crowd for item in objects], bool),
-        difficult=np.array([item.difficult for item in objects], bool),
-        area=np.array([item.area or area for item, area in zip(objects, areas)], np.float32),
+        picture.image_id,
+        picture.name,
+        boxes=table.corners(rows).astype(np.float32),
+        labels=table.labels[rows].copy(),
+        crowd=table.crowd[rows].copy(),
+        difficult=table.difficult[rows].copy(),
+        area=table.area[rows].astype(np.float32),
     )
 
 
 class Dataset(ABC):
     """Labelled pictures, by index or as a stream. Made by `open_dataset`; safe across threads."""
+
+    _format = ""
+    _split: str | None = None  # the one that was opened, if the dataset has several
 
     def __init__(self, categories: Mapping[int, str], files: Sequence[Path]) -> None:
         self.categories = dict(categories)
@@ -88,9 +79,32 @@ class Dataset(ABC):
     def _encoded(self, index: int) -> bytes:
         """A sample's picture as it is stored."""
 
-    def _labelled_size(self, index: int) -> tuple[int, int] | None:
-        """The (height, width) that a sample's labels give, if its boxes depend on it."""
-        return None
+    def _file_name(self, index: int) -> str:
+        """The name of a sample's picture, even where its labels give an outdated one."""
+        return self.annotation(index).name
+
+    def _outlines(self, index: int) -> Sequence[Any]:
+        """An outline or None for each of a sample's objects, or nothing."""
+        return []
+
+    def _has_outlines(self) -> bool:
+        return False
+
+    def _picture(self, index: int) -> Picture:
+        item = self.annotation(index)
+        columns = item.boxes, self.category_ids[item.labels], item.crowd, item.difficult, item.area
+        return Picture(item.image_id, item.name, None, list(map(Object, *(column.tolist() for column in columns))))
+
+    def _tabulate(self, findings: Findings) -> Table:
+        """All the labels at once."""
+        pictures = []
+        for index in range(len(self)):
+            try:
+                pictures.append(self._picture(index))
+            except DataError as error:
+                findings.error("records that cannot be read", error)
+                pictures.append(Picture(f"#{index}", "", None))
+        return tabulate(pictures, self.categories, findings)
 
     def __iter__(self) -> Iterator[Sample]:
         return self.stream()
@@ -128,19 +142,7 @@ class Dataset(ABC):
 
     def to_coco(self) -> dict[str, Any]:
         """The ground truth as parsed COCO JSON. Difficult objects become crowds, which COCO AP ignores."""
-        images = []
-        objects: list[dict[str, Any]] = []
-        for index in range(len(self)):
-            item = self.annotation(index)
-            images.append({"id": item.image_id, "file_name": item.name})
-            images[-1].update(zip(("height", "width"), self._labelled_size(index) or ()))
-            rows = zip(item.boxes.tolist(), item.labels, item.crowd | item.difficult, item.area.tolist())
-            for (x1, y1, x2, y2), label, crowd, area in rows:
-                ids = {"id": len(objects) + 1, "image_id": item.image_id}
-                box = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": area, "iscrowd": int(crowd)}
-                objects.append({**ids, "category_id": int(self.category_ids[label]), **box})
-        categories = [{"id": key, "name": name} for key, name in self.categories.items()]
-        return {"images": images, "annotations": objects, "categories": categories}
+        return self._tabulate(Findings()).to_coco()
 
 
 def _turns(size: int, seed: int | None, epochs: int | None, first: int, step: int) -> Iterator[tuple[int, int]]:
@@ -151,27 +153,3 @@ def _turns(size: int, seed: int | None, epochs: int | None, first: int, step: in
         bits = np.random.PCG64([seed or 0, epoch])
         order = range(size) if seed is None else np.random.RandomState(bits).permutation(size)
         yield from ((position, int(order[position % size])) for position in group)
-
-
-def class_name(typed: str) -> str:
-    """A name without the stray or non-breaking spaces that would split one class in two."""
-    return " ".join(typed.split())
-
-
-class Labels:
-    """Turns a file's category ids or names into positions in `categories`."""
-
-    def __init__(self, categories: Mapping[int, str]) -> None:
-        self.categories = categories
-        self._by_id = {key: label for label, key in enumerate(categories)}
-        self._by_name = {name: label for label, name in enumerate(map(class_name, categories.values()))}
-
-    def find(self, key: int | None, name: str | None) -> int:
-        """Names decide, since tools number the same classes differently from one export to the next."""
-        label = None if key is None else self._by_id.get(key)
-        if name and (label is None or self.categories[key or 0] != name):
-            label = self._by_name.get(class_name(name))
-        if label is None:
-            known = ", ".join(f"{key} ({name})" for key, name in self.categories.items())
-            raise DataError(f"the category {name or key!r} is not among the dataset's: {known}.")
-        return label

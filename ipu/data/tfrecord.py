@@ -15,6 +15,7 @@ from typing import IO, Callable, Iterable, Iterator, NamedTuple, Sequence, Union
 
 import google_crc32c
 
+from ipu.data.shards import check_shards
 from ipu.errors import DataError
 from ipu.files import PathLike, atomic_path
 
@@ -76,17 +77,17 @@ def is_tfrecord(path: Path) -> bool:
 def tfrecord_files(sources: Sources) -> list[Path]:
     """Expand folders and patterns to files, in a stable order and each once."""
     files: dict[str, Path] = {}
-    for source in [sources] if isinstance(sources, (str, os.PathLike)) else sources:
-        path = Path(source)
+    paths = [Path(source) for source in ([sources] if isinstance(sources, (str, os.PathLike)) else sources)]
+    for path in paths:
         if path.is_dir():
             matches = [file for file in path.glob("[!.]*") if file.is_file() and is_tfrecord(file)]
         else:
             matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path))]
         if not (matches := [match for match in matches if match.is_file()]):
-            raise DataError(f"{source}: no TFRecord file is there. Give a file, a folder or a pattern.")
-        _refuse_mixed_shards(matches)
+            raise DataError(f"{path}: no TFRecord file is there. Give a file, a folder or a pattern.")
         for file in sorted(matches):
             files.setdefault(os.path.realpath(file), file)
+    check_shards(list(files.values()), paths)
     return list(files.values())
 
 
@@ -163,16 +164,6 @@ class _Shard:
     def _append(self, content: bytes) -> None:
         with open(self._path, "ab") as file:
             file.write(content)
-
-
-def _refuse_mixed_shards(files: Iterable[Path]) -> None:
-    """Shards left by a run with another shard count would silently repeat every record."""
-    firsts: dict[Path, tuple[str, Path]] = {}
-    for file in files:
-        if shard := re.fullmatch(r"(.+)-\d+-of-(\d+)(.*)", file.name):
-            count, first = firsts.setdefault(file.with_name(shard[1]), (shard[2], file))
-            if count != shard[2]:
-                raise DataError(f"{first} and {file} are from different sets of shards. Remove the older set.")
 
 
 def _wants_gzip(path: Path) -> bool:

@@ -4,64 +4,22 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ipu import instances
+from ipu.data.ids import distinct_ids
 from ipu.data.photos import Photo, Photos
 from ipu.errors import DataError
 from ipu.files import atomic_path, write_atomically
 from ipu.jobs.detector import Detector
 from ipu.jobs.drawing import draw_boxes
+from ipu.jobs.ground_truth import GroundTruth
 from ipu.jobs.journal import Journal
 
 PICTURES, RESULTS, PROGRESS = "pictures", "detections.json", ".progress"
-
-
-class GroundTruth:
-    """A COCO annotation file's ids for photographs and categories."""
-
-    def __init__(self, coco: Mapping[str, Any]) -> None:
-        self.coco = coco
-        self._ids = {str(image["id"]): image["id"] for image in coco["images"]}
-        self._sizes = {image["id"]: (image["height"], image["width"]) for image in coco["images"] if "width" in image}
-        self._by_name: dict[str, list[tuple[tuple[str, ...], Any]]] = {}
-        for image in coco["images"]:
-            parts = PurePosixPath(image["file_name"].replace("\\", "/").lower()).parts
-            self._by_name.setdefault(parts[-1] if parts else "", []).append((parts, image["id"]))
-
-    def image_id(self, photo: Photo) -> Any:
-        """The id of the entry whose file name agrees longest with the photograph's path, or None."""
-        if photo.image_id is not None:
-            return self._ids.get(str(photo.image_id))
-        path = PurePosixPath(photo.path.absolute().as_posix().lower()).parts
-        entries = self._by_name.get(path[-1], [])
-        if len(entries) > 1:
-            entries = sorted((e for e in entries if path[-len(e[0]) :] == e[0]), key=lambda e: -len(e[0]))
-        return entries[0][1] if entries else None
-
-    def read(self, photo: Photo, image_id: Any, report: Callable[[str], None]) -> np.ndarray:
-        """The pixels that the boxes refer to. As in a Dataset, they are upright unless the size says otherwise."""
-        upright, size = photo.read(), self._sizes.get(image_id)
-        if size is None or size == upright.shape[:2]:
-            return upright
-        stored = photo.read(rotate=False)
-        if size == stored.shape[:2]:
-            return stored
-        report(
-            f"Warning: {photo.name} is {upright.shape[1]}x{upright.shape[0]}, but was annotated at "
-            f"{size[1]}x{size[0]}. Its boxes will not match, which lowers AP."
-        )
-        return upright
-
-    def category_ids(self, names: Mapping[int, str]) -> dict[int, int]:
-        """The file's id for each of the model's categories, by name. One whose id means another there is left out."""
-        by_name = {category["name"].casefold(): category["id"] for category in self.coco["categories"]}
-        taken = set(by_name.values())
-        found = {own: by_name.get(name.casefold(), None if own in taken else own) for own, name in names.items()}
-        return {own: theirs for own, theirs in found.items() if theirs is not None}
 
 
 @dataclass
@@ -135,15 +93,22 @@ class DetectionJob:
     def _identified(self) -> Iterator[tuple[int, Photo, Any]]:
         """Each photograph with its position and image id. Two with one id in the annotations would falsify AP."""
         claimed: dict[Any, str] = {}
+        if self.truth:
+            self.truth.pair(self.photos)
         for position, photo in enumerate(self.photos):
             if not self.truth:
-                yield position, photo, position + 1 if photo.image_id is None else photo.image_id
+                counted = position if photo._place else position + 1  # a Dataset counts records from 0
+                yield position, photo, counted if photo.image_id is None else photo.image_id
                 continue
             image_id = self.truth.image_id(photo)
             if image_id is not None and claimed.setdefault(image_id, photo.name) != photo.name:
                 raise DataError(
                     f"{claimed[image_id]} and {photo.name} both match image {image_id} of the annotations. "
                     "Give only the one that they describe."
+                    + (
+                        " If records share an image/source_id, give the records as the annotations too."
+                        * bool(photo._place)
+                    )
                 )
             yield position, photo, image_id
 
@@ -165,15 +130,16 @@ class DetectionJob:
         """Write, and return, COCO results with every score."""
         names = self.detector.categories
         ids = self.truth.category_ids(names) if self.truth else {own: own for own in names}
+        image_ids = distinct_ids(*([result[key] for result in outcome.results] for key in ("image_id", "position")))
         detections = [
             {
-                "image_id": result["image_id"],
+                "image_id": image_id,
                 "file_name": result["name"],
                 "category_id": ids[category],
                 "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
                 "score": round(score, 6),
             }
-            for result in outcome.results
+            for image_id, result in zip(image_ids, outcome.results)
             for (x1, y1, x2, y2), score, category in result["found"]
             if category in ids
         ]

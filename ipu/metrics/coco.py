@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import io
-import json
 import math
 import os
+from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from ipu.data.classes import distinct_names
+from ipu.data.coco import STRAYS, bbox_of, load_json
+from ipu.data.datasets import read_labels
+from ipu.data.findings import Findings, Request
+from ipu.data.ids import Ids, normal_id
+from ipu.data.samples import Dataset
+from ipu.data.table import Table
 from ipu.errors import DataError
 from ipu.files import PathLike
 
@@ -30,6 +36,7 @@ class CocoAP:
     per_class: dict[str, float]  # AP by category name
     pr: dict[float, np.ndarray]  # by IoU threshold: [101, 2] (precision, recall), the mean over classes
     unknown_categories: dict[Any, int]  # detections left out, by the category id that the annotations lack
+    stray_annotations: int = 0  # left out, as their picture or category is not listed
 
     @property
     def ap(self) -> float:
@@ -41,54 +48,47 @@ class CocoAP:
 
 
 def coco_ap(
-    annotations: PathLike | Mapping[str, Any],
+    annotations: PathLike | Mapping[str, Any] | Dataset,
     detections: PathLike | Sequence[Mapping[str, Any]],
     *,
     image_ids: Iterable[int | str] | None = None,
 ) -> CocoAP:
-    """Score COCO results against COCO annotations, each a JSON file or its parsed content.
+    """Score COCO results against annotations, each a JSON file or its parsed content.
+
+    `annotations` may also be a Dataset, or anything that `ipu.data.open_dataset` opens.
 
     `image_ids` limits the evaluation to those images. Otherwise every annotated image counts, with or without
     detections. The inputs are not modified.
     """
-    dataset, dataset_name = load_json(annotations, "the annotations")
-    if not isinstance(dataset, Mapping) or not {"images", "categories"} <= dataset.keys():
+    findings = Findings()
+    table, results = read_labels(annotations, Request(findings=findings)), read_results(detections)
+    images, categories = Ids(picture.image_id for picture in table.pictures), Ids(table.categories)
+    asked = [] if image_ids is None else list(image_ids)
+    owners = {key: images.find(key) for key in {*asked, *(result["image_id"] for result in results)}}
+    if strangers := [key for key, owner in owners.items() if owner is None]:
+        name = annotations if isinstance(annotations, (str, os.PathLike)) else "the annotations"
+        theirs = f", whose ids look like {table.pictures[0].image_id!r}" if table.pictures else ""
         raise DataError(
-            f'{dataset_name}: expected COCO annotations, an object with "images" and "categories". '
-            "Annotations come first, and detections second."
+            f"{len(strangers)} image ids, such as {min(strangers, key=str)!r}, are not in {name}{theirs}. "
+            f"Check that the detections were made on this split, with its image ids.{shared_id_advice(table)}"
         )
-    images = set(_each(dataset["images"], f"{dataset_name}, image", lambda image: normal_id(image["id"])))
-    names = dict(_each(dataset["categories"], f"{dataset_name}, category", _category))
-    truths = _each(dataset.get("annotations") or [], f"{dataset_name}, annotation", _truth)
-    results = read_results(detections)
-    chosen = images if image_ids is None else {normal_id(image) for image in image_ids}
-    strangers = (chosen | {result["image_id"] for result in results}) - images
-    if strangers:
-        raise DataError(
-            f"{len(strangers)} image ids, such as {min(strangers, key=str)!r}, are not in {dataset_name}. "
-            "Check that the detections were made on this split, with its image ids."
-        )
-    unknown: dict[Any, int] = {}
-    for result in results:
-        if result["category_id"] not in names:
-            unknown[result["category_id"]] = unknown.get(result["category_id"], 0) + 1
-    return CocoAP(*_evaluate(truths, results, chosen, names), unknown)
+    labels = {key: categories.find(key) for key in {result["category_id"] for result in results}}
+    unknown = Counter(result["category_id"] for result in results if labels[result["category_id"]] is None)
+    found = [{**row, "image_id": owners[row["image_id"]], "category_id": labels[row["category_id"]]} for row in results]
+    chosen = range(len(table.pictures)) if image_ids is None else {owners[key] or 0 for key in asked}
+    strays = sum(finding.count for finding in findings.listed() if finding.what == STRAYS)
+    return CocoAP(*_evaluate(table, found, chosen), dict(unknown), strays)
+
+
+def shared_id_advice(table: Table) -> str:
+    renamed = any(str(picture.image_id).endswith(f"#{at}") for at, picture in enumerate(table.pictures))
+    return " Records that share an image/source_id are called ID#POSITION." if renamed else ""
 
 
 def read_results(detections: PathLike | Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Checked copies of COCO results, each with image_id, category_id, bbox, area and score."""
     results, name = load_json(detections, "the detections")
     return _each(results, f"{name}, detection", _result)
-
-
-def load_json(source: Any, description: str) -> tuple[Any, str]:
-    """The content of a JSON file, or `source` itself if it is no path, and a name for messages."""
-    if not isinstance(source, (str, os.PathLike)):
-        return source, description
-    try:
-        return json.loads(Path(source).read_bytes()), str(source)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{source} is not valid JSON: {error}") from error
 
 
 def _each(entries: Any, where: str, parse: Callable[[Any], Any]) -> list[Any]:
@@ -100,18 +100,9 @@ def _each(entries: Any, where: str, parse: Callable[[Any], Any]) -> list[Any]:
             parsed.append(parse(entry))
         except KeyError as error:
             raise DataError(f"{where} {index} has no {error}") from error
-        except (TypeError, ValueError, OverflowError) as error:
+        except (TypeError, ValueError, OverflowError, AttributeError) as error:
             raise DataError(f"{where} {index}: {error}") from error
     return parsed
-
-
-def normal_id(value: Any) -> int | str:
-    """Tools write one id as 7, 7.0 or "7"."""
-    if isinstance(value, str):
-        return int(value) if value.isdecimal() else value
-    if int(value) != value:
-        raise ValueError(f"{value!r} is not an id")
-    return int(value)
 
 
 def _finite(value: Any, field: str) -> float:
@@ -124,40 +115,28 @@ def _finite(value: Any, field: str) -> float:
     return number
 
 
-def _category(entry: Mapping[str, Any]) -> tuple[int | str, str]:
-    return normal_id(entry["id"]), str(entry.get("name", entry["id"]))
-
-
-def _box(entry: Mapping[str, Any]) -> dict[str, Any]:
-    bbox = [_finite(value, "bbox") for value in entry["bbox"]]
-    if len(bbox) != 4:
-        raise ValueError(f"bbox is {bbox}; expected [left, top, width, height]")
-    ids = {key: normal_id(entry[key]) for key in ("image_id", "category_id")}
-    return {**ids, "bbox": bbox, "area": bbox[2] * bbox[3]}
-
-
-def _truth(entry: Mapping[str, Any]) -> dict[str, Any]:
-    box = _box(entry)
-    x, y, width, height = box["bbox"]
-    # A box dragged backwards in a labelling tool has a negative size, and pycocotools would never match it.
-    bbox = [min(x, x + width), min(y, y + height), abs(width), abs(height)]
-    area = abs(_finite(entry.get("area") or box["area"], "area"))
-    return {**box, "bbox": bbox, "area": area, "iscrowd": int(entry.get("iscrowd") or 0)}
-
-
 def _result(entry: Mapping[str, Any]) -> dict[str, Any]:
-    return {**_box(entry), "score": _finite(entry["score"], "score")}
+    bbox = list(bbox_of(entry))
+    ids = {key: normal_id(entry[key]) for key in ("image_id", "category_id")}
+    return {**ids, "bbox": bbox, "area": bbox[2] * bbox[3], "score": _finite(entry["score"], "score")}
 
 
 def _evaluate(
-    truths: list[dict[str, Any]], results: list[dict[str, Any]], chosen: set[Any], names: dict[Any, str]
+    table: Table, results: list[dict[str, Any]], chosen: Iterable[int]
 ) -> tuple[dict[str, float], dict[str, float], dict[float, np.ndarray]]:
+    """`results` and `chosen` give positions in the table, not ids."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
     # pycocotools cannot sort a mix of numbers and text, takes annotation id 0 for "unmatched", and drops
     # annotations that share an id. So everything is numbered afresh, in the order that it would choose.
-    images, categories = _numbered(chosen), _numbered(names)
+    images = _numbered({at: table.pictures[at].image_id for at in chosen})
+    categories = _numbered(dict(enumerate(table.categories)))
+    columns = table.owners, table.labels, table.bbox, table.area, table.crowd | table.difficult
+    truths = [
+        dict(image_id=owner, category_id=label, bbox=bbox, area=area, iscrowd=int(crowd))
+        for owner, label, bbox, area, crowd in zip(*(column.tolist() for column in columns))
+    ]
 
     def index(boxes: list[dict[str, Any]]) -> COCO:
         coco = COCO()
@@ -182,12 +161,10 @@ def _evaluate(
     stats = {name: float(x) if x >= 0 else math.nan for name, x in zip(STAT_NAMES, evaluation.stats)}
     precision = evaluation.eval["precision"][..., 0, -1]  # [IoU, recall, class], at any size and 100 boxes
     present = precision[0, 0] >= 0
-    labels = list(names.values())
+    names = distinct_names(table.categories)
     per_class = {
-        names[key] if labels.count(names[key]) == 1 else f"{names[key]} ({key})": (
-            float(precision[..., number].mean()) if present[number] else math.nan
-        )
-        for key, number in categories.items()
+        names[label]: float(precision[..., number].mean()) if present[number] else math.nan
+        for label, number in categories.items()
     }
     pr = {
         round(float(iou), 2): np.stack([curves[:, present].mean(axis=1), evaluation.params.recThrs], axis=1)
@@ -197,5 +174,7 @@ def _evaluate(
     return stats, per_class, pr
 
 
-def _numbered(ids: Iterable[Any]) -> dict[Any, int]:
-    return {key: n for n, key in enumerate(sorted(ids, key=lambda key: (isinstance(key, str), key)))}
+def _numbered(ids: Mapping[int, Any]) -> dict[int, int]:
+    """Each position's rank by its id."""
+    keys = {at: int(key) if str(key).isdecimal() and len(str(key)) < 100 else key for at, key in ids.items()}
+    return {at: n for n, at in enumerate(sorted(keys, key=lambda at: (isinstance(keys[at], str), keys[at], at)))}

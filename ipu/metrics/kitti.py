@@ -9,7 +9,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu.data.kitti import DIFFICULTIES, KittiLabels, frame_files, label_files, labels_from_rows, read_kitti_labels
+from ipu.data.kitti import DIFFICULTIES, KittiLabels, label_files, labels_from_rows, read_kitti_labels, result_files
 from ipu.errors import DataError
 from ipu.files import PathLike
 from ipu.metrics import lingvo, matching
@@ -190,14 +190,12 @@ def _load(
     frames: Sequence[str] | None,
 ) -> tuple[Sequence[KittiLabels], Sequence[KittiLabels]]:
     if isinstance(labels, (str, os.PathLike)) and isinstance(results, (str, os.PathLike)):
-        result_files = frame_files(results, "data")
-        files = label_files(labels, list(result_files) if frames is None else frames)
-        if not files.keys() & result_files.keys():
+        answers = result_files(results, labels)
+        files = label_files(labels, list(answers) if frames is None else frames)
+        if not files.keys() & answers.keys():
             raise DataError(f"{results} has a result file for none of the frames, such as {next(iter(files))}.txt")
         return [read_kitti_labels(file) for file in files.values()], [
-            _scored(read_kitti_labels(result_files[name]), result_files[name])
-            if name in result_files
-            else labels_from_rows([], [])
+            _scored(read_kitti_labels(answers[name]), answers[name]) if name in answers else labels_from_rows([], [])
             for name in files
         ]
     if isinstance(labels, (str, os.PathLike)) or isinstance(results, (str, os.PathLike)) or frames is not None:

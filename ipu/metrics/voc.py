@@ -6,19 +6,23 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from ipu.data.classes import distinct_names
+from ipu.data.datasets import read_labels
+from ipu.data.findings import Request
+from ipu.data.ids import Ids
 from ipu.data.kitti_text import finite_numbers, word_lines
+from ipu.data.paths import without_suffix
+from ipu.data.samples import Dataset
+from ipu.data.table import Table
 from ipu.errors import DataError
 from ipu.files import PathLike
 from ipu.metrics.arrays import envelope, iou_limit, ratio, run_starts
-from ipu.metrics.coco import normal_id, read_results
+from ipu.metrics.coco import read_results, shared_id_advice
 from ipu.metrics.overlap import aligned_pairs
-
-if TYPE_CHECKING:
-    from ipu.data.samples import Annotation, Dataset
 
 
 class VocCurve(NamedTuple):
@@ -59,26 +63,25 @@ def voc_ap(
     `detections` is a folder with one of the kit's result files for each class (comp4_det_test_car.txt or
     car.txt), one such file, or COCO results. Difficult objects and crowds count neither way.
     """
-    from ipu.data.datasets import open_dataset
-
     threshold = iou_limit("voc_ap: iou_threshold", iou_threshold)
-    dataset = open_dataset(annotations) if isinstance(annotations, (str, os.PathLike)) else annotations
-    items = [dataset.annotation(index) for index in range(len(dataset))]
+    truth = read_labels(annotations, Request())
+    if not truth.pictures:
+        raise DataError(f"{annotations}: the dataset has no images.")
     left_out: list[str] = []
     if isinstance(detections, (str, os.PathLike)) and Path(detections).suffix.lower() != ".json":
-        found = _from_text(Path(detections), list(dataset.categories.values()), left_out)
+        found = _from_text(Path(detections), list(truth.categories.values()), left_out)
     else:
-        found = _from_coco(read_results(detections), list(dataset.categories), left_out)
-    table = _table(found, items)
+        found = _from_coco(read_results(detections), list(truth.categories), left_out)
+    table = _table(found, truth)
     if left_out and not len(table):
-        raise DataError(f"{left_out[0]} names none of the classes: {', '.join(dataset.categories.values())}")
+        raise DataError(f"{left_out[0]} names none of the classes: {', '.join(truth.categories.values())}")
 
-    classes = len(dataset.categories)
+    classes = len(truth.categories)
     table = table[np.argsort(-table["score"], kind="stable")]
-    hit, counted, objects = _match(items, table, classes, threshold)
+    hit, counted, objects = _match(truth, table, classes, threshold)
     per_class = {
         name: _curve(hit[counted & (table["label"] == label)], int(objects[label]))
-        for label, name in enumerate(dataset.categories.values())
+        for label, name in enumerate(distinct_names(truth.categories))
     }
     figures = [curve[:2] for curve in per_class.values() if curve.objects] or [(math.nan, math.nan)]
     ap, ap11 = np.mean(figures, axis=0).tolist()
@@ -86,13 +89,10 @@ def voc_ap(
 
 
 def _match(
-    items: list[Annotation], table: np.ndarray, classes: int, threshold: float
+    truth: Table, table: np.ndarray, classes: int, threshold: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Which of the sorted detections hit, which count at all, and each class's number of objects."""
-    boxes = np.concatenate([item.boxes for item in items]).astype(np.float64)
-    labels = np.concatenate([item.labels for item in items])
-    ignored = np.concatenate([item.difficult | item.crowd for item in items])
-    image = np.repeat(np.arange(len(items)), [len(item.labels) for item in items])
+    boxes, labels, image, ignored = truth.corners(), truth.labels, truth.owners, truth.difficult | truth.crowd
     pairs = aligned_pairs(boxes, image * classes + labels, table["box"], table["image"] * classes + table["label"])
     # A detection claims only the object that it overlaps most, even if a better detection has it already.
     pairs = pairs.take(np.lexsort((pairs.truth, -pairs.iou, pairs.prediction)))
@@ -115,25 +115,29 @@ def _curve(hit: np.ndarray, objects: int) -> VocCurve:
     return VocCurve(float(best[:-1][hit].sum() / objects), float(eleven.mean()), pr, objects)
 
 
-def _table(found: Iterator[_Detection], items: list[Annotation]) -> np.ndarray:
-    # COCO results hold 000012 as 12. An exact spelling comes first, in case a dataset has both.
-    images = {normal_id(item.image_id): index for index, item in enumerate(items)}
-    images.update({item.image_id: index for index, item in enumerate(items)})
+def _table(found: Iterator[_Detection], truth: Table) -> np.ndarray:
+    images = Ids(picture.image_id for picture in truth.pictures)
     rows = []
     for where, image_id, label, score, box in found:
-        image = images.get(image_id, images.get(normal_id(image_id)))
+        try:
+            image = images.find(image_id)
+            image = images.find(without_suffix(str(image_id))) if image is None else image
+        except DataError as error:
+            raise DataError(f"{where}: {error}") from None
         if image is None:
             raise DataError(
                 f"{where}: the annotations have no image {image_id!r}; their ids look like "
-                f"{items[0].image_id!r}. Check that the detections were made on this split."
+                f"{truth.pictures[0].image_id!r}. Check that the detections were made on this split."
+                + shared_id_advice(truth)
             )
         rows.append((image, label, score, box))
     return np.array(rows, [("image", "i8"), ("label", "i8"), ("score", "f8"), ("box", "f8", 4)])
 
 
 def _from_coco(results: list[dict[str, Any]], category_ids: list[int], left_out: list[str]) -> Iterator[_Detection]:
-    labels = {key: label for label, key in enumerate(category_ids)}
-    unknown = {result["category_id"] for result in results} - set(labels)
+    ids, used = Ids(category_ids), {result["category_id"] for result in results}
+    labels = {key: label for key in used if (label := ids.find(key)) is not None}
+    unknown = used - set(labels)
     left_out += sorted(f"category id {key}" for key in unknown)
     for index, result in enumerate(results):
         if result["category_id"] in labels:
@@ -172,4 +176,6 @@ def _label_of(file: Path, names: list[str]) -> int | None:
         return "_" + name.lower().replace(" ", "_")
 
     fits = [name for name in names if plain(file.stem).endswith(plain(name))]
-    return names.index(max(fits, key=lambda name: (len(name), file.stem.endswith(name)))) if fits else None
+    # Of namesakes, the later: Roboflow lists an empty parent class first.
+    best = max(fits, key=lambda name: (len(name), file.stem.endswith(name)), default=None)
+    return None if best is None else len(names) - 1 - names[::-1].index(best)

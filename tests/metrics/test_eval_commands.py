@@ -108,7 +108,7 @@ def test_miou():
     ("arguments", "exit_code", "message"),
     [
         ("coco results.json instances.json", 1, "expected a list"),
-        ("coco dog.txt results.json", 1, "dog.txt is not valid JSON"),
+        ("coco results.json dog.txt", 1, "dog.txt is not valid JSON"),
         ("coco instances.json results.json --plot pr.jpeg", 1, "must end in .png"),
         ("kitti kitti run --iou 0.5", 2, "Car=0.5"),
         ("waymo gt.bin both.npz", 2, "two Objects files or two .npz"),

@@ -88,7 +88,14 @@ def test_difficulty_at_its_limits(tmp_path):
     [
         (read_kitti_labels, "\n" + line().replace(" ", ","), "line 2: found 1 fields"),
         (read_kitti_labels, line().replace(".", ","), "line 1: .*'0,0000'"),
-        (read_kitti_labels, line("traffic light"), "line 1: .*'light'"),
+        (read_kitti_labels, "0 3 " + line(), "line 1: this is a tracking label"),
+        (read_kitti_labels, line().rsplit(" ", 2)[0], "line 1: found 13 fields"),
+        (read_kitti_calibration, "calib_time: 09-Jan-2012 13:57:47\nR: 1 0 0 0 1 0 0 0 1", "raw recordings"),
+        (
+            read_kitti_scan,
+            np.c_[np.random.RandomState(0).rand(64, 4), np.arange(64) % 32].astype("<f4").tobytes(),
+            "five",
+        ),
         (read_kitti_labels, line(score=np.nan), "must be finite"),
         (read_kitti_labels, line(occluded=0.5), "occlusion"),
         (read_kitti_labels, line().encode("utf-16"), "not UTF-8"),

@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from ipu import instances
-from ipu.data.datasets import open_dataset
+from ipu.data.datasets import open_dataset, read_dataset
+from ipu.data.findings import Request
 from ipu.data.samples import Dataset, Sample
 from ipu.errors import DataError
 from ipu.jobs.training.config import Config, Data
@@ -30,10 +31,13 @@ def open_datasets(data: Data, folder: Path) -> tuple[Dataset, Dataset | None]:
                 write_shapes(file, count, seed)
         instances.current().barrier()
         return _open_shapes(files[0]), _open_shapes(files[1])
-    train = open_dataset(str(data.train), images=data.train_images)
+    train = open_dataset(str(data.train), images=data.train_images, split=data.train_split)
     if data.validation is None:
         return train, None
-    validation = open_dataset(data.validation, images=data.validation_images, categories=train.categories)
+    images = Path(data.validation_images) if data.validation_images else None
+    validation = read_dataset(
+        data.validation, Request(images, train.categories, data.validation_split, usual_split="val")
+    )
     validation[0]  # so that a wrong folder of pictures shows now, and not hours into the run
     return train, validation
 

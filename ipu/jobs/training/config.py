@@ -33,6 +33,8 @@ class Data:
     shapes: Optional[Tuple[_Pictures, _Pictures]] = None
     flip: StrictBool = True
     smallest_zoom: Annotated[Number, Field(ge=0.1, le=1)] = 1.0
+    train_split: Optional[StrictStr] = None
+    validation_split: Optional[StrictStr] = None
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,9 @@ def read_config(path: Path) -> Config:
     rules = {
         "give either data.train or data.shapes.": (data.train is None) != (data.shapes is None),
         "data.shapes draws its own pictures, so leave the other paths out of [data].": not data.shapes
-        or not (data.train_images or data.validation or data.validation_images),
+        or not (data.train_images or data.validation or data.validation_images or data.train_split),
         "data.validation_images needs data.validation.": data.validation or not data.validation_images,
+        "data.validation_split needs data.validation.": data.validation or not data.validation_split,
         "training.batch must be a multiple of training.micro_batch.": training.batch % training.micro_batch == 0,
         "EGDD takes no decay, clipping or recomputation. Set optimizer.weight_decay = 0, and leave out "
         "optimizer.max_norm and training.recompute.": optimizer.name != "egdd"
@@ -131,7 +134,7 @@ def read_config(path: Path) -> Config:
     def locate(name: str) -> str:
         return os.path.abspath(path.parent / os.path.expanduser(name))
 
-    paths = {key: locate(value) for key, value in vars(data).items() if isinstance(value, str)}
+    paths = {key: locate(value) for key, value in vars(data).items() if isinstance(value, str) and "split" not in key}
     start = config.model.start  # a hub name stays as it is
     model = dataclasses.replace(config.model, start=locate(start) if os.path.exists(locate(start)) else start)
     return dataclasses.replace(config, data=dataclasses.replace(data, **paths), model=model)  # type: ignore[arg-type]
