@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import json
 import os
 import reprlib
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 import numpy as np
 
 from ipu.data.classes import class_name
+from ipu.data.collector import collector_paused
 from ipu.data.findings import Request
 from ipu.data.folders import FolderDataset, Locator
 from ipu.data.ids import Ids, normal_id
@@ -43,7 +43,7 @@ def read_coco(source: Any, request: Request, *, drop_strays: bool = False) -> Ta
 
     `drop_strays` leaves out objects of pictures and categories that are not listed, as pycocotools does.
     """
-    with _collector_paused():
+    with collector_paused():
         return _Reader(*load_json(source, "the annotations"), request, drop_strays).table()
 
 
@@ -100,7 +100,8 @@ class _Reader:
                 batch = [item for item, row in pairs if row]
                 parts.append(np.array([row for _, row in pairs if row], np.float64).reshape(-1, 9))
             if self.request.outlines:
-                outlines += [None if (shape := item.get("segmentation")) == [[]] else shape or None for item in batch]
+                shapes = [item.get("segmentation") for item in batch]
+                outlines += [shape if shape and shape != [[]] else None for shape in shapes]
         return make_table(self.categories, self.pictures, np.concatenate(parts), outlines, self.findings)
 
     def _plain_rows(self, items: Sequence[Any]) -> np.ndarray:
@@ -120,8 +121,6 @@ class _Reader:
         return rows
 
     def _row(self, item: Mapping[str, Any]) -> tuple[float, ...] | None:
-        if "caption" in item and "category_id" not in item:
-            raise DataError("it is a caption, not an object. Give the instances file.")
         owner = self._find(item, "image_id", "images", self.owners, self.image_ids)
         label = self._find(item, "category_id", "categories", self.labels, self.category_ids)
         if owner is None or label is None:
@@ -174,18 +173,6 @@ class _Reader:
         return list(found.values())
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """JSON has no cycles, and looking for them among millions of new objects takes half of the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def _sections(document: Any, name: str) -> dict[str, Sequence[Any]]:
     if not isinstance(document, Mapping) or "images" not in document:
         raise DataError(f"{name}: not COCO annotations, which are an object with a list of 'images'.{_what(document)}")
@@ -197,12 +184,14 @@ def _sections(document: Any, name: str) -> dict[str, Sequence[Any]]:
         for key in document:
             if str(key).strip().lower() in ("annotation", "annotations") and document[key]:
                 raise DataError(f"{name}: its objects are under {key!r}. Rename that to 'annotations'.")
-    with suppress(*_FAULTS, IndexError):
-        if "segments_info" in sections["annotations"][0]:  # the panoptic task's file
+    first = next((item for item in sections["annotations"] if isinstance(item, Mapping)), {})
+    if "caption" in first and "bbox" not in first:
+        raise DataError(f"{name} holds captions, not objects. Give the instances file.")
+    if "segments_info" in first:  # the panoptic task's file
+        with suppress(*_FAULTS):
+            items = sections["annotations"]
             sections["annotations"] = [
-                {**part, "image_id": item["image_id"]}
-                for item in sections["annotations"]
-                for part in item["segments_info"]
+                {**part, "image_id": item["image_id"]} for item in items for part in item["segments_info"]
             ]
     return sections
 

@@ -81,7 +81,9 @@ def _open(path: Path, request: Request) -> Dataset:
         return open_coco(place, request, split)
     if format == "records":
         return _open_records(place, request, split)
-    return {"voc": voc.open_voc, "yolo": yolo.open_yolo, "kitti": kitti_dataset.open_kitti}[format](place, request)
+    if format == "kitti":
+        return kitti_dataset.open_kitti(place, request, split)
+    return (voc.open_voc if format == "voc" else yolo.open_yolo)(place, request)
 
 
 def _open_records(source: Sources, request: Request, split: str | None = None) -> Dataset:
@@ -150,6 +152,8 @@ def _identify_folder(folder: Path) -> tuple[str, dict[str, Path]]:
         return "yolo", {"": described[0]}
     if children(folder, ["label_2"]) or children(folder / "training", ["label_2"]):
         return "kitti", here
+    if subsets := {labels.parent.name: labels.parent for labels in sorted(folder.glob("*/label_2"))}:  # CVAT
+        return "kitti", subsets if len(subsets) > 1 else {"": next(iter(subsets.values()))}
     if format := _format_of_text(folder, deep=False):
         return format, here
     if documents := _coco_files(folder):

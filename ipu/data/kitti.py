@@ -7,12 +7,13 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterable, Sequence
+from typing import Container, Iterable, Sequence
 
 import numpy as np
 
 from ipu.data.ids import Ids
 from ipu.data.kitti_text import finite_numbers, text_lines, word_lines
+from ipu.data.photos import walk
 from ipu.errors import DataError
 from ipu.files import PathLike
 
@@ -30,6 +31,8 @@ _KEYS = {
     "tr_velo_cam": "Tr_velo_to_cam",
     "tr": "Tr_velo_to_cam",
 }
+_LABEL_FOLDERS = ("label_2", "labels")
+_FRAME_SUFFIXES = (".txt", ".png", ".jpg", ".jpeg", ".bin", ".pcd")
 _NO_3D = [-1.0, -1.0, -1.0, -1000.0, -1000.0, -1000.0, -10.0]  # as the development kit writes it
 _NUMBER = re.compile(r"[-+]?([0-9.,]+(e[-+]?[0-9]+)?|nan|inf)", re.IGNORECASE)
 
@@ -205,27 +208,40 @@ def read_frame_list(path: PathLike) -> list[str]:
         if len(fields) != 1:
             raise DataError(f"{where}: expected one frame name a line, and found {len(fields)} words")
         name = Path(fields[0].replace("\\", "/"))
-        frames[name.stem if name.suffix.lower() in (".txt", ".png", ".jpg", ".jpeg", ".bin", ".pcd") else name.name] = (
-            None
-        )
+        frames[str(name.with_suffix("") if name.suffix.lower() in _FRAME_SUFFIXES else name)] = None
     if not frames:
         raise DataError(f"{path} is empty; expected one frame name a line, such as 000007")
     return list(frames)
 
 
-def frame_files(folder: PathLike, *subfolders: str) -> dict[str, Path]:
-    """The .txt files, by frame name, of the first of `subfolders` that exists, or else of `folder`."""
+def frame_files(folder: PathLike, *subfolders: str, nested: Container[str] = ()) -> dict[str, Path]:
+    """The .txt files, by frame name, of the first of `subfolders` that exists, or else of `folder`.
+
+    A frame may be in a subfolder, as clip/000000, if that is in `nested` or the folder is one of labels by its name.
+    """
     home = next((Path(folder, name) for name in subfolders if Path(folder, name).is_dir()), Path(folder))
-    files = sorted(file for file in home.iterdir() if file.suffix.lower() == ".txt" and file.name[0] != ".")
-    files = [file for file in files if file.name.lower() not in ("classes.txt", "readme.txt")]
+    deep = home.absolute().name in _LABEL_FOLDERS
+    held = walk(home, set()) if deep or nested else home.iterdir()
+    texts = (file for file in held if file.suffix.lower() == ".txt" and file.name[0] != ".")
+    files = {
+        str(file.relative_to(home))[:-4]: file
+        for file in sorted(texts)
+        if file.stem.lower() not in ("classes", "readme")
+    }
+    files = {frame: file for frame, file in files.items() if deep or "/" not in frame or frame in nested}
     if not files:
         raise DataError(f"{home} holds no .txt files; expected one for each frame, such as 000000.txt")
-    return {file.stem: file for file in files}
+    return files
+
+
+def beside(label: Path, frame: str, folder: str) -> Path:
+    """Another folder of a frame's dataset, such as calib, from its label file."""
+    return label.absolute().parents[frame.count("/")].parent / folder
 
 
 def label_files(folder: PathLike, frames: Sequence[str] | None = None) -> dict[str, Path]:
     """The label files of `frames`, or all, from a label_2 folder or one up to two levels above it."""
-    files = frame_files(folder, "label_2", "training/label_2", "labels")
+    files = frame_files(folder, "label_2", "training/label_2", "train/label_2", "labels")
     if frames is None:
         return files
     if isinstance(frames, str) or not len(frames):
@@ -239,9 +255,10 @@ def label_files(folder: PathLike, frames: Sequence[str] | None = None) -> dict[s
 
 def result_files(folder: PathLike, labels: PathLike) -> dict[str, Path]:
     """The result files, by the names that their frames have among the labels: 7.txt answers 000007.txt."""
-    files = frame_files(folder, "data")
+    known = label_files(labels)
+    files = frame_files(folder, "data", nested={frame for frame in known if "/" in frame})
     found: dict[str, Path] = {}
-    for name, file in zip(_spelt_as(label_files(labels), files), files.values()):
+    for name, file in zip(_spelt_as(known, files), files.values()):
         if found.setdefault(name, file) != file:
             raise DataError(f"{found[name]} and {file} both hold results for frame {name}; keep one")
     return found
@@ -250,4 +267,10 @@ def result_files(folder: PathLike, labels: PathLike) -> dict[str, Path]:
 def _spelt_as(known: Iterable[str], frames: Iterable[object]) -> list[str]:
     names = list(known)
     ids = Ids(names)
-    return [frame if (at := ids.find(frame)) is None else names[at] for frame in map(str, frames)]
+
+    def spelt(frame: str) -> str:
+        """A list may give paths, such as training/image_2/000007."""
+        endings = (frame.split("/", cut)[-1] for cut in range(min(frame.count("/"), 64) + 1))
+        return next((names[at] for at in map(ids.find, endings) if at is not None), frame)
+
+    return [spelt(str(frame)) for frame in frames]

@@ -14,9 +14,10 @@ from ipu.errors import DataError
 FORMAT = "KITTI"
 
 
-def open_kitti(path: Path, request: Request) -> FolderDataset:
+def open_kitti(path: Path, request: Request, split: str | None) -> FolderDataset:
+    """`split` is the one that `path` holds, if the dataset has a folder for each."""
     lists = {file.stem: file for sets in children(path, ["imagesets"]) for file in sorted(sets.glob("*.txt"))}
-    chosen = [lists[choose_split(lists, request.split, path)]] if request.split else []
+    chosen = [lists[choose_split(lists, request.split, path)]] if request.split and not split else []
     files = kitti.label_files(path, kitti.read_frame_list(chosen[0]) if chosen else None)
     pictures = []
     for frame, file in files.items():
@@ -27,18 +28,19 @@ def open_kitti(path: Path, request: Request) -> FolderDataset:
             request.findings.error(
                 "label files that cannot be read", error if str(file) in str(error) else f"{file}: {error}"
             )
-            continue
+            objects = []
         pictures.append(Picture(frame, frame, None, objects))
     table = tabulate(pictures, None, request.findings).relabelled(request.categories, path, by_id=False)
-    home = next(iter(files.values())).absolute().parent
+    frame, file = next(iter(files.items()))
+    home = file.absolute().parents[frame.count("/")]
     folders = [request.images] if request.images else children(home.parent, ["image_2", "images", "data"])[:1] or [home]
     locator = Locator([(picture.name,) for picture in pictures], folders)
-    return FolderDataset(FORMAT, table, [path, *chosen, *files.values()], locator, request.split)
+    return FolderDataset(FORMAT, table, [path, *chosen, *files.values()], locator, split or request.split)
 
 
 def check_lidar(dataset: FolderDataset, sampled: range, findings: Findings) -> bool:
     """Check the calibration and the scans, as far as they are beside the labels. Return whether there are scans."""
-    root = dataset.files[-1].absolute().parent.parent
+    root = kitti.beside(dataset.files[-1], dataset._table.pictures[-1].name, "")
     for folder, suffix, read in (
         ("calib", "txt", kitti.read_kitti_calibration),
         ("velodyne", "bin", kitti.read_kitti_scan),

@@ -113,8 +113,8 @@ def write_kitti_database(
 
     `root` holds label_2, calib and velodyne, or a training folder that does. `progress` wraps the label files.
     """
-    labels = list(kitti.label_files(root, frames).values())
-    inputs = [file for label in labels for file in _frame_files(label)]
+    labels = {label: frame for frame, label in kitti.label_files(root, frames).items()}
+    inputs = [file for label, frame in labels.items() for file in _frame_files(label, frame)]
     missing = [file for file in inputs if not file.is_file()]
     if missing:
         raise DataError(
@@ -126,8 +126,8 @@ def write_kitti_database(
     try:
         with atomic_path(path) as partial, closing(sqlite3.connect(partial)) as connection, connection:
             connection.executescript(_SCHEMA)
-            for label in progress(labels):
-                rows = list(_rows(*_frame_files(label)))
+            for label in progress(list(labels)):
+                rows = list(_rows(labels[label], *_frame_files(label, labels[label])))
                 connection.executemany("INSERT INTO objects VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
                 counts.update(row[2:4] for row in rows)
     except sqlite3.Error as error:
@@ -135,15 +135,15 @@ def write_kitti_database(
     return counts
 
 
-def _frame_files(label: Path) -> tuple[Path, Path, Path]:
-    root = label.absolute().parent.parent
-    return label, root / "calib" / f"{label.stem}.txt", root / "velodyne" / f"{label.stem}.bin"
+def _frame_files(label: Path, frame: str) -> tuple[Path, Path, Path]:
+    calibrations, scans = (kitti.beside(label, frame, folder) for folder in ("calib", "velodyne"))
+    return label, calibrations / f"{frame}.txt", scans / f"{frame}.bin"
 
 
-def _rows(label: Path, calibration: Path, scan: Path) -> Iterator[tuple[Any, ...]]:
+def _rows(frame: str, label: Path, calibration: Path, scan: Path) -> Iterator[tuple[Any, ...]]:
     objects, points = kitti.read_kitti_labels(label), kitti.read_kitti_scan(scan)
     boxes, difficulty = objects.boxes(kitti.read_kitti_calibration(calibration)), objects.difficulty
     for k in np.flatnonzero(objects.has_3d).tolist():
         inside = points[kitti.points_in_box(points, boxes[k])]
         fields = (column[k].item() for column in (objects.type, difficulty, objects.truncated, objects.occluded))
-        yield label.stem, k, *fields, len(inside), boxes[k].astype("<f4").tobytes(), inside.tobytes()
+        yield frame, k, *fields, len(inside), boxes[k].astype("<f4").tobytes(), inside.tobytes()

@@ -114,7 +114,7 @@ def make_table(
         crowd=rows[:, 2] != 0,
         difficult=rows[:, 3] != 0,
         area=np.where(rows[:, 4] != 0, abs(rows[:, 4]), bbox[:, 2] * bbox[:, 3]),
-        outlines=[outlines[row] for row in order.tolist()] if any(item is not None for item in outlines) else [],
+        outlines=[outlines[row] for row in order.tolist()] if any(outlines) else [],
     )
     if len(backwards):
         findings.warn("boxes drawn backwards, which are turned round", table.describe(backwards[0]), len(backwards))

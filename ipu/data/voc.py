@@ -38,6 +38,11 @@ def open_voc(path: Path, request: Request) -> FolderDataset:
     masks = _beside(home, ["segmentationobject"]) if request.outlines else []
     pictures, hints = [], []
     for image_id, file in files.items():
+        if is_photo(file):
+            pictures.append(Picture(image_id, image_id + file.suffix, None))
+            hints.append("")
+            request.findings.warn("listed pictures without an XML file, which have no objects", file)
+            continue
         try:
             root = _parse(file)
             pictures.append(_picture(file, root, image_id, masks, request))
@@ -50,7 +55,9 @@ def open_voc(path: Path, request: Request) -> FolderDataset:
     table = tabulate(pictures, None, request.findings).relabelled(request.categories, path, by_id=False)
     folders = [request.images] if request.images else [home.absolute(), *_beside(home, _PICTURE_FOLDERS)]
     locator = Locator(_spellings(pictures, hints, request.findings), folders)
-    return FolderDataset("Pascal VOC", table, [path, *files.values()], locator, request.split)
+    return FolderDataset(
+        "Pascal VOC", table, [path, *(file for file in files.values() if not is_photo(file))], locator, request.split
+    )
 
 
 def xml_home(folder: Path) -> Path | None:
@@ -78,7 +85,7 @@ def _files(path: Path, findings: Findings) -> tuple[Path, dict[str, Path]]:
     """The folder from which ids are counted, and the XML files by id."""
     if path.suffix.lower() == ".txt" and not path.is_dir():
         home = home_of_list(path)
-        return home or path.parent, _listed(path, _by_id(home) if home else {}, findings)
+        return home or path.parent, _listed(path, {**_unlabelled(home), **_by_id(home)} if home else {}, findings)
     if not path.is_dir():
         return path.parent, {path.stem: path}
     home = xml_home(path) or path
@@ -99,6 +106,13 @@ def _by_id(home: Path) -> dict[str, Path]:
         if (first := files.setdefault(path[start:-4], Path(path))) != Path(path):
             raise DataError(f"{first} and {path} describe the same picture. Remove one.")
     return files
+
+
+def _unlabelled(home: Path) -> dict[str, Path]:
+    """Datumaro, known by its labelmap.txt, lists a picture without objects and writes no XML file for it."""
+    folders = children(home.parent, ["jpegimages"]) if (home.parent / "labelmap.txt").is_file() else []
+    pictures = ((folder, path) for folder in folders for path in walk_names(folder, set()) if is_photo(path))
+    return {without_suffix(os.path.relpath(path, folder)): Path(path) for folder, path in pictures}
 
 
 def _split_path(path: Path, split: str) -> Path:
@@ -183,6 +197,8 @@ def _boxes(item: Any, polygon: Any, file: Path, findings: Findings) -> Iterator[
         y1, y2 = sorted(_number(box, side, within="bndbox/") for side in ("ymin", "ymax"))
         if degrees := _rotation(item):
             findings.warn(ROTATED, f"{file}: by {degrees:g} degrees")
+        if min(x1, y1) == 0:
+            findings.warn("boxes at pixel 0, though VOC counts from 1: each box is read one pixel larger", file)
         # VOC counts pixels from 1, and includes both ends.
         corners = (x1 - 1, y1 - 1, x2, y2)
         yield around_rotated(corners, degrees) if degrees else corners

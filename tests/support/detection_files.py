@@ -6,6 +6,8 @@ import json
 import numpy as np
 from PIL import Image
 
+from ipu.data import make_example, write_tfrecords
+
 HEIGHT, WIDTH = 20, 30
 
 
@@ -59,3 +61,29 @@ def write_voc(root):
         put(root / f"JPEGImages/{i}.png", encoded(pixels(i)))
         put(root / f"Annotations/{i}.xml", voc_xml(f"{i}.png", objects))
     return root
+
+
+def contents(dataset):
+    """Each picture's (class name, box) pairs, by its id."""
+    names = list(dataset.categories.values())
+    return {
+        item.image_id: [
+            (names[label], box) for label, box in zip(item.labels, item.boxes.astype(float).round(3).tolist())
+        ]
+        for item in map(dataset.annotation, range(len(dataset)))
+    }
+
+
+def record(source_id=None, seed=0, **objects):
+    """A record as TensorFlow's converters write it, with the box of `write_coco`. `objects` gives its class."""
+    sides = dict(xmin=2 / WIDTH, ymin=3 / HEIGHT, xmax=12 / WIDTH, ymax=8 / HEIGHT)
+    features = {f"image/object/bbox/{side}": [value] for side, value in sides.items()}
+    features.update({f"image/object/class/{key}": [value] for key, value in objects.items()})
+    ids = {} if source_id is None else {"image/source_id": source_id}
+    return {"image/encoded": encoded(pixels(seed)), **ids, **features}
+
+
+def write_records(path, *records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_tfrecords(path, map(make_example, records))
+    return path
