@@ -146,7 +146,7 @@ def _identify_folder(folder: Path) -> tuple[str, dict[str, Path]]:
     if any(map(is_tfrecord, files)):
         return "records", here
     described = children(folder, ["data.yaml", "dataset.yaml", "obj.data"])[:1] or [
-        file for file in files if file.suffix.lower() in yolo_layout.DESCRIPTIONS
+        file for file in files if yolo_layout.is_description(file)
     ]
     if len(described) == 1:
         return "yolo", {"": described[0]}

@@ -90,7 +90,7 @@ class KittiCalibration:
 
 def read_kitti_labels(path: PathLike) -> KittiLabels:
     """Read a label file, or a result file, whose lines end in a score. Types may be in any letter case."""
-    types, rows = [], []
+    types, rows, short = [], [], set()
     for where, words in word_lines(path):
         if len(words) in (17, 18) and words[0].isdecimal() and not _NUMBER.fullmatch(words[2]):
             raise DataError(
@@ -105,6 +105,9 @@ def read_kitti_labels(path: PathLike) -> KittiLabels:
                 f"{where}: found {len(fields) + 1} fields. A KITTI label has 15, or 16 with a score, "
                 "or only the first 8, separated by spaces."
             )
+        short.add(len(fields) == 7)
+        if len(short) > 1:
+            raise DataError(f"{where}: some lines have only 8 fields, and others all 15. Is the file cut short?")
         row = finite_numbers(fields, where) + _NO_3D * (len(fields) == 7)
         if not row[1].is_integer():
             raise DataError(f"{where}: the occlusion, field 3, is {fields[1]}; expected a whole number")

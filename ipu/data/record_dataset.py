@@ -167,9 +167,9 @@ class RecordDataset(Dataset):
                     continue
                 with self._features(first) as features:
                     digest, count = features.text("ipu/set"), features.optional("ipu/records", "int64", -1)
-                    self._has_masks |= MASK in features.stored
                     if table := _category_table(features):
                         self._ours.add(file)
+                        self._has_masks |= MASK in features.stored
                         classes.add(table)
             counts.add(count)
             earlier, its_digest = seen.setdefault(shard_set(file), (file, digest))

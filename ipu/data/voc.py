@@ -92,7 +92,10 @@ def _files(path: Path, findings: Findings) -> tuple[Path, dict[str, Path]]:
     files = _by_id(home)
     if home != path:
         for file in path.glob("[!.]*.[xX][mM][lL]"):
-            findings.warn(f"XML files outside {home}, which are passed over", file)
+            if _is_voc(file):
+                findings.error(
+                    "XML files outside Annotations", f"{file} is outside {home}. Move it there, or remove it."
+                )
     tops = {image_id.partition("/")[0] for image_id in files if "/" in image_id}
     if len(set(map(split_in, tops)) - {None}) > 1:
         findings.warn("splits that are read as one dataset", f"{', '.join(sorted(tops))}. {HOW_TO_CHOOSE}")
@@ -166,6 +169,13 @@ def _parse(file: Path) -> Any:
         advice = _OTHER_ROOTS.get(root.tag, "")
         raise _OtherXml(f"{file}: not Pascal VOC, whose root is <annotation>; this one's is <{root.tag}>.{advice}")
     return root
+
+
+def _is_voc(file: Path) -> bool:
+    try:
+        return _parse(file) is not None
+    except DataError:
+        return False
 
 
 def _picture(file: Path, root: Any, image_id: str, masks: Sequence[Path], request: Request) -> Picture:

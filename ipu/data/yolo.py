@@ -12,7 +12,6 @@ from ipu.data.findings import Findings, Request
 from ipu.data.folders import FolderDataset, Locator, children
 from ipu.data.kitti_text import finite_numbers, word_lines
 from ipu.data.paths import folded, without_suffix
-from ipu.data.photos import is_photo, walk_names
 from ipu.data.pixels import upright_size
 from ipu.data.splits import choose_split
 from ipu.data.table import Object, Picture, tabulate
@@ -51,9 +50,7 @@ def open_yolo(path: Path, request: Request) -> FolderDataset:
 
 
 def _pictures(layout: Layout, split: str, request: Request) -> tuple[list[str], list[Path]]:
-    if request.images:
-        return list(filter(is_photo, walk_names(Path(os.path.abspath(request.images)), set()))), []
-    paths, lists = pictures_of(layout, split, request.findings)
+    paths, lists = pictures_of(layout, split, request.images, request.findings)
     if not paths:
         raise DataError(
             f"{layout.source}: no pictures are in {', '.join(layout.splits[split])}, and YOLO's boxes need sizes. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import reprlib
@@ -15,7 +16,7 @@ from ipu.data.findings import Findings
 from ipu.data.folders import children
 from ipu.data.kitti_text import text_lines
 from ipu.data.photos import is_photo, walk_names
-from ipu.data.splits import split_in
+from ipu.data.splits import is_split, split_in
 from ipu.errors import DataError
 
 NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
@@ -34,6 +35,13 @@ class Layout(NamedTuple):
     files: Sequence[Path] = ()
 
 
+def is_description(path: Path) -> bool:
+    """Whether a file found in a folder is a dataset's description, and not some other settings."""
+    if path.suffix.lower() not in DESCRIPTIONS or path.stat().st_size > _MAX_BYTES:
+        return False
+    return bool(re.search(rb"\bnames\s*[:=]", path.read_bytes()))
+
+
 def read_layout(path: Path) -> Layout:
     """`path` is a data.yaml or an obj.data, a folder, the list of classes in one, or a list of pictures."""
     if path.suffix.lower() in DESCRIPTIONS and not path.is_dir():
@@ -47,7 +55,10 @@ def read_layout(path: Path) -> Layout:
     if not is_list and not any(map(is_photo, os.listdir(pictures))):
         named = {child.name: [str(child)] for child in sorted(pictures.iterdir()) if child.is_dir()}
         splits = named if named and all(map(split_in, named)) else splits
-    for folder in (here, here / "labels", *list(here.parents)[:2]):
+    # One split's folder, such as images/train, has its classes above it.
+    above = itertools.takewhile(lambda inner: split_in(inner.name) or inner.name == "images", [here, here.parent])
+    below = [here / "labels", *(pictures / name for name in splits if name)]
+    for folder in (here, *below, *(inner.parent for inner in above)):
         for file in children(folder, NAME_FILES):
             return Layout(path, [here], splits, _listed_names(file), files=[file])
         for file in children(folder, ["data.yaml", "dataset.yaml"]):
@@ -55,12 +66,13 @@ def read_layout(path: Path) -> Layout:
     return Layout(path, [here], splits, None)
 
 
-def pictures_of(layout: Layout, split: str, findings: Findings) -> tuple[list[str], list[Path]]:
-    """The paths of a split's pictures, and the lists that were read for them."""
+def pictures_of(layout: Layout, split: str, images: Path | None, findings: Findings) -> tuple[list[str], list[Path]]:
+    """The paths of a split's pictures, and the lists that were read for them. `images` replaces the split's folder."""
     found: list[str] = []
     lists = []
     for entry in layout.splits[split]:
-        places = _places(entry, layout.roots)
+        is_list = entry.lower().endswith(".txt")
+        places = [_part_of(images, split)] if images and not is_list else _places(entry, layout.roots)
         if not places:
             raise DataError(
                 f"{layout.source}: {split or 'its'} pictures are said to be in {entry!r}, which is not under "
@@ -75,8 +87,14 @@ def pictures_of(layout: Layout, split: str, findings: Findings) -> tuple[list[st
             found.append(str(place))
         else:
             lists.append(place)
-            found += _listed_pictures(place, [place.parent, *layout.roots], findings)
+            found += _listed_pictures(place, [images] if images else [place.parent, *layout.roots], findings)
     return list(dict.fromkeys(found)), lists
+
+
+def _part_of(images: Path, split: str) -> str:
+    """The split's subfolder, if the given folder of pictures has one."""
+    parts = (child for child in sorted(images.iterdir()) if split and is_split(child.name, split) and child.is_dir())
+    return os.path.abspath(next(parts, images))
 
 
 def _listed_pictures(listing: Path, roots: list[Path], findings: Findings) -> Iterator[str]:
@@ -86,7 +104,7 @@ def _listed_pictures(listing: Path, roots: list[Path], findings: Findings) -> It
         line = os.path.normpath(line.replace("\\", "/"))
         path = next(filter(os.path.isfile, _candidates(line, roots)), None)
         if path is None:
-            cause = f"the picture {line!r} is not under {listing.parent}. YOLO's boxes need each picture's size."
+            cause = f"the picture {line!r} is not under {roots[0]}. YOLO's boxes need each picture's size."
             findings.error("pictures that are missing", f"{where}: {cause}")
         elif lines.setdefault(path, line) != line:
             findings.error("pictures that are missing", f"{where}: {lines[path]!r} and {line!r} both lead to {path}.")

@@ -167,6 +167,14 @@ def test_no_namesake_stands_in_for_a_missing_voc_picture(clips, index, stem):
         open_dataset(clips)[index]
 
 
+def test_a_voc_file_beside_the_annotations_folder_is_not_passed_over(clips):
+    put(clips / "project.xml", "<project/>")
+    assert len(open_dataset(clips)) == 3
+    put(clips / "loose.xml", voc_xml("loose.png"))
+    with pytest.raises(DataError, match="loose.xml is outside"):
+        open_dataset(clips)
+
+
 def test_several_voc_roots_in_one_folder(tmp_path):
     for seed, year in enumerate(("VOC2007", "VOC2012")):
         put(tmp_path / year / "Annotations/a.xml", voc_xml("a.jpg"))
@@ -255,7 +263,12 @@ def test_kitti_calibration(tmp_path, text):
 
 
 def test_kitti_labels_from_cvat_and_in_two_dimensions(tmp_path):
-    text = "traffic light 0.0 0 -1 8.0 4.0 24.0 20.0 -1 -1 -1 -1 -1 -1 -1 1.0\nperson sitting 0 0 0 1 2 3 4\n"
+    text = "traffic light 0.0 0 -1 8.0 4.0 24.0 20.0 -1 -1 -1 -1 -1 -1 -1 1.0\n"
+    short = "person sitting 0 0 0 1 2 3 4\n"
+    with pytest.raises(DataError, match="line 2: .*cut short"):
+        read_kitti_labels(put(tmp_path / "cut", text + short))
+    assert not read_kitti_labels(put(tmp_path / "short", short)).has_3d.any()
+    text += short.rstrip() + " 0" * 7
     for split in ("train", "val"):
         labels = read_kitti_labels(put(tmp_path / split / "label_2/clip/0.txt", text))
     assert (labels.type.tolist(), labels.has_3d.tolist()) == (["traffic light", "Person_sitting"], [False, False])

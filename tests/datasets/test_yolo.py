@@ -137,6 +137,20 @@ def test_pictures_kept_elsewhere(tmp_path):
     assert contents(open_dataset(path, images=tmp_path / "photos")) == {"a": DOG, "b": []}
 
 
+@pytest.mark.parametrize("train, other", [("images/train", "val/c.png"), ("train.txt", "train/c.png")])
+def test_a_given_folder_of_pictures_brings_in_no_other_split(tmp_path, train, other):
+    files = {"data.yaml": f"train: {train}\n{NAMES}", "train.txt": "images/train/a.png\nimages/train/b.png"}
+    path = write(tmp_path / "export", files, pictures="../photos/train")
+    put(tmp_path / "photos" / other, encoded(pixels()))
+    assert contents(open_dataset(path, images=tmp_path / "photos")) == {"a": DOG, "b": []}
+
+
+def test_classes_are_found_above_a_splits_folder_and_in_it(tmp_path):
+    write(tmp_path / "a", {"data.yaml": NAMES}, "valid/images", "valid/labels")
+    write(tmp_path / "b", {"train/_darknet.labels": "cat\ndog", "settings.yaml": "rate: 1"}, "train", "train")
+    assert [contents(open_dataset(tmp_path / path))["a"] for path in ("a/valid", "b")] == [DOG, DOG]
+
+
 def test_training_takes_each_split_from_one_file(tmp_path):
     path = write(tmp_path, {"data.yaml": "train: images/train\nval: images/val\n" + NAMES})
     config = "[data]\ntrain = 'data.yaml'\nvalidation = 'data.yaml'\n{}\n"
