@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Iterable, Mapping, Sequence
 
 from ipu.builder.graph import Graph
+from ipu.collector import uncollected
 from ipu.compiler import entries, passes
 from ipu.compiler.bundle import Bundle, Subgraph
 from ipu.compiler.modes import in_training
@@ -112,7 +113,7 @@ def prepare(
     else:
         graph, training = in_training(source) if target.training else source, target.training
         offered = offered or entries.offered_by(graph, fetches, training is not None)
-        with passes.uncollected():
+        with uncollected():
             module, signatures = entries.extract(graph, offered, [training.loss] if training else [])
         training = training and replace(training, frozen={*training.frozen, *graph.frozen})
         target = replace(target, layers=find_layers(graph.layers, graph.module.graph), training=training)

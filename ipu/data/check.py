@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
+from ipu.collector import uncollected
 from ipu.data import kitti_dataset
 from ipu.data.classes import distinct_names, is_nameless, loose_name
 from ipu.data.datasets import read_dataset, splits_of
 from ipu.data.findings import Finding, Findings, Request
 from ipu.data.folders import FolderDataset
-from ipu.data.outlines import draw_mask
+from ipu.data.outlines import check_outline
 from ipu.data.parallel import parallel_map
 from ipu.data.photos import is_photo
 from ipu.data.samples import Dataset
 from ipu.data.table import Table
 from ipu.errors import DataError
 
-DECODED_WHOLE, DECODED_ONE_IN = 2000, 500  # pictures: a set up to the first size is decoded whole
+DECODED_WHOLE, DECODED_ONE_IN = 1000, 500  # pictures: a set up to the first size is decoded whole
 _SLACK = 1.01  # pixels. Tools that count from 0 in VOC's format are off by one, and others round.
 _SHOWN = 5
 
@@ -55,12 +57,18 @@ def check_dataset(
     progress: Progress = lambda items, total: items,
 ) -> Report:
     """Read a dataset as a run would, but go on past each fault. Without `split`, every split is read."""
-    report, findings = Report(), Findings(tolerant=True)
-    request = Request(images, outlines=True, findings=findings)
+    with nullcontext() if decode_all else uncollected():
+        return _check(
+            path, Request(images, split=split, outlines=True, findings=Findings(tolerant=True)), decode_all, progress
+        )
+
+
+def _check(path: Path, request: Request, decode_all: bool, progress: Progress) -> Report:
+    report, findings = Report(), request.findings
     owners: dict[str, str] = {}
     categories: dict[Any, str] = {}
     try:
-        parts: Sequence[str | None] = [split] if split or images else splits_of(path) or [None]
+        parts: Sequence[str | None] = [request.split] if request.split or request.images else splits_of(path) or [None]
     except DataError as error:
         findings.error("datasets that cannot be opened", error)
         parts = []
@@ -140,7 +148,7 @@ def _decode(dataset: Dataset, chosen: list[int], findings: Findings, progress: P
         for box, outline in zip(sample.boxes.tolist(), outlines):
             try:
                 if outline is not None:
-                    draw_mask(outline, box, sample.image.shape[:2])
+                    check_outline(outline, box, sample.image.shape[:2])
             except DataError as error:
                 faults.append(f"{sample.name}: {error}")
         return sample.image.shape[:2], faults

@@ -12,8 +12,8 @@ from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 import numpy as np
 
+from ipu.collector import uncollected
 from ipu.data.classes import class_name
-from ipu.data.collector import collector_paused
 from ipu.data.findings import Request
 from ipu.data.folders import FolderDataset, Locator
 from ipu.data.ids import Ids, normal_id
@@ -43,7 +43,7 @@ def read_coco(source: Any, request: Request, *, drop_strays: bool = False) -> Ta
 
     `drop_strays` leaves out objects of pictures and categories that are not listed, as pycocotools does.
     """
-    with collector_paused():
+    with uncollected():
         return _Reader(*load_json(source, "the annotations"), request, drop_strays).table()
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Iterable, Sequence
 
-from ipu.data.collector import collector_paused
+from ipu.collector import uncollected
 from ipu.data.findings import Findings
 from ipu.data.paths import folded, pair
 from ipu.data.photos import is_photo, walk_names
@@ -54,7 +54,7 @@ class Locator:
         return {at: path for at, spellings in enumerate(self.spellings) if (path := self._exact(spellings[0]))}
 
     @cached_property
-    @collector_paused()
+    @uncollected()
     def matches(self) -> list[list[str]]:
         """The files that each picture could be."""
         if len(self.known) == len(self.spellings):

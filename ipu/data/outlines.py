@@ -82,9 +82,17 @@ def draw_mask(outline: Any, box: Sequence[float], size: tuple[int, int]) -> np.n
         _check_size(drawn_at, size)
         mask = _filled(runs, size)
     else:
-        mask = _polygon_mask(polygons(outline), size)
+        mask = _polygon_mask(_drawable(outline, size), size)
     _check_size(mask.shape, size)
     return mask
+
+
+def check_outline(outline: Any, box: Sequence[float], size: tuple[int, int]) -> None:
+    """Raise what `draw_mask` would, without the time that it takes to fill a polygon."""
+    if isinstance(outline, (bytes, Instance, Mapping)):
+        draw_mask(outline, box, size)
+    else:
+        _drawable(outline, size)
 
 
 def box_mask(box: Sequence[float], size: tuple[int, int]) -> np.ndarray:
@@ -103,13 +111,17 @@ def _filled(runs: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return np.repeat((np.arange(len(runs)) % 2).astype(np.uint8), runs).reshape(size, order="F")
 
 
-def _polygon_mask(parts: list[np.ndarray], size: tuple[int, int]) -> np.ndarray:
-    from pycocotools import mask
-
-    if not (parts := [part for part in parts if len(part) >= 3]):
+def _drawable(outline: Any, size: tuple[int, int]) -> list[np.ndarray]:
+    if not (parts := [part for part in polygons(outline) if len(part) >= 3]):
         raise DataError("its polygon has fewer than three points.")
     if max(abs(part).max() for part in parts) > _REACH * max(size):
         raise DataError("its polygon reaches far outside the picture.")
+    return parts
+
+
+def _polygon_mask(parts: list[np.ndarray], size: tuple[int, int]) -> np.ndarray:
+    from pycocotools import mask
+
     return _filled(_runs(mask.merge(mask.frPyObjects([part.ravel().tolist() for part in parts], *size)))[0], size)
 
 

@@ -8,7 +8,7 @@ import unicodedata
 from typing import Callable, Mapping, Sequence, Tuple
 from urllib.parse import unquote
 
-from ipu.data.collector import collector_paused
+from ipu.collector import uncollected
 from ipu.data.photos import PHOTO_SUFFIXES
 
 _Strength = Tuple[float, ...]
@@ -45,7 +45,7 @@ class _Ending:
 _NOTHING = _Ending([], 0)
 
 
-@collector_paused()
+@uncollected()
 def pair(wanted: Sequence[Sequence[str]], files: Sequence[str], known: Mapping[int, str]) -> list[list[str]]:
     """For each picture, given by its spellings with the likeliest first, the files that it could be.
 

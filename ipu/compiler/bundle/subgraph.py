@@ -8,6 +8,7 @@ from typing import Any, Mapping, NamedTuple
 
 import onnx
 
+from ipu.collector import uncollected
 from ipu.compiler import passes
 from ipu.compiler.passes.target import Target
 from ipu.compiler.planning.execution import Execution, execution_of
@@ -51,7 +52,7 @@ class Subgraph:
 
     @cached_property
     def program(self) -> Program:
-        with passes.uncollected():
+        with uncollected():
             return self._compile(self.target)
 
     def _compile(self, target: Target) -> Program:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-from contextlib import contextmanager
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Sequence
 
 from ipu.compiler.passes.assign_stages import assign_stages
 from ipu.compiler.passes.constants import encode_bools, localize_constants
@@ -46,18 +44,6 @@ PASSES: list[Pass] = [
 ]
 TO_SOURCE, TO_PROGRAM = PASSES[:2], PASSES[2:]
 VERIFY = False  # tests turn it on
-
-
-@contextmanager
-def uncollected() -> Iterator[None]:
-    """Pause the cycle collector. Copying a graph makes no garbage, but has it walk every node again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def run(passes: Sequence[Pass], module: Module, target: Target) -> Module:

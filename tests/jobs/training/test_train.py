@@ -8,9 +8,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ipu.cli import main
+from ipu.data import open_dataset
 from ipu.jobs import Detector
 from ipu.jobs.training.checkpoints import claim
-from support.detection_files import write_coco, write_voc
+from ipu.metrics import coco_ap
+from support.detection_files import encoded, pixels, put, write_coco, write_voc
 from support.detector_training import assert_same_run, ipu, last_json, tiny_resnet, train, write_config
 
 
@@ -175,3 +177,22 @@ def test_a_checkpoint_that_cannot_be_read_is_not_replaced(finished, tmp_path, da
     (tmp_path / "run/checkpoint.safetensors").write_bytes(content)
     assert message in train(tmp_path).output
     assert (tmp_path / "run/checkpoint.safetensors").read_bytes() == content
+
+
+def test_a_yolo_dataset_is_trained_on_and_scored_alike_by_every_command(tmp_path):
+    for seed, stem in enumerate(("train/a", "train/b", "val/a")):
+        put(tmp_path / f"images/{stem}.png", encoded(pixels(seed)))
+        put(tmp_path / f"labels/{stem}.txt", "0 0.5 0.5 0.6 0.8")
+    labels = put(tmp_path / "data.yaml", "train: images/train\nval: images/val\nnames: [cat]")
+    data = {"shapes": None, "train": "data.yaml", "validation": "data.yaml"}
+    assert "ap" in last_json(train(tmp_path, data=data, training={"steps": 1}))
+    options = ["--annotations", labels, "--model", tmp_path / "run", "--out", tmp_path / "found", "--json"]
+    assert "No photograph could be used" in ipu("detect", tmp_path / "images/val", *options).output
+    detect, results = (
+        ["detect", tmp_path / "images/val", "--split", "val", *options],
+        tmp_path / "found/detections.json",
+    )
+    last_json(ipu(*detect))
+    x, y, width, height = np.divide(json.loads(results.read_text())[0]["bbox"], [30, 20, 30, 20])
+    put(tmp_path / "labels/val/a.txt", f"0 {x + width / 2} {y + height / 2} {width} {height}")  # what it found best
+    assert last_json(ipu(*detect))["ap"] == coco_ap(open_dataset(labels, split="val"), results).ap == pytest.approx(1)

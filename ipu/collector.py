@@ -8,8 +8,8 @@ from typing import Iterator
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """Labels have no cycles, and looking for them again and again as they pile up takes half of the time."""
+def uncollected() -> Iterator[None]:
+    """Copying a graph or reading labels makes no garbage, but has the collector walk it all again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:
