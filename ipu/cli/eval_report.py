@@ -9,7 +9,10 @@ from typing import Any, Callable
 
 import click
 
+from ipu.cli.output import note
 from ipu.cli.owning import own_file
+from ipu.data.datasets import open_dataset, splits_of
+from ipu.data.samples import Dataset
 from ipu.metrics.plot import plot_format
 
 input_path = click.Path(exists=True, path_type=Path)
@@ -32,6 +35,16 @@ def plot_option(command: Callable[..., None]) -> Callable[..., None]:
         type=click.Path(dir_okay=False, path_type=Path),
         help="Draw precision against recall to this .png, .svg or .pdf file.",
     )(owning)
+
+
+def chosen_split(annotations: Path, split: str | None) -> Path | Dataset:
+    """What to score against. A dataset with several splits says which one it opened."""
+    if not split and not splits_of(annotations):
+        return annotations
+    dataset = open_dataset(annotations, split=split)
+    if not split:
+        note(f"Using the split {dataset._split} of {annotations}. --split chooses another.")
+    return dataset
 
 
 def percent(fraction: float) -> str:

@@ -13,9 +13,9 @@ import numpy as np
 from ipu.cli.arrays import read_arrays
 from ipu.cli.eval_report import input_file, percent, plot_option
 from ipu.cli.output import json_option, print_json, print_table
+from ipu.data.coco import load_json
 from ipu.errors import DataError
 from ipu.metrics import detection_metrics, plot_pr_curves, read_waymo_objects
-from ipu.metrics.coco import load_json
 from ipu.metrics.waymo import DetectionMetrics
 from ipu.metrics.waymo_config import SHARDS, TYPES
 
