@@ -1,6 +1,6 @@
 """Fine-tuning published models, against torch, and what the self-check of an import costs.
 
-usage: fine_tuning.py losses [distilbert] [resnet18]
+usage: fine_tuning.py losses [distilbert] [resnet18] [resnet18_frozen_norms]
        fine_tuning.py check
 
 `losses` trains for 20 steps of 7 micro-batches with dropout off, alone and over 4 IPUs. It prints a Markdown table, and
@@ -11,8 +11,10 @@ import copy
 import sys
 
 import numpy as np
+import skimage.data
 import timm
 import torch
+import torchvision
 import transformers
 from timing import in_turns, ratio, spread
 
@@ -27,7 +29,7 @@ DISTILBERT = "distilbert/distilbert-base-uncased"
 def distilbert():
     """The module, a draw of its inputs, and our optimizer with what makes torch's."""
     off = {"dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0}
-    module = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT, **off)
+    module = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT, **off).train()
 
     def draw():
         labels, mask = torch.randint(2, (2,)), torch.arange(16) < torch.randint(8, 17, (2, 1))
@@ -46,15 +48,23 @@ class Classifier(torch.nn.Module):
         return {"loss": torch.nn.functional.cross_entropy(self.network(pictures), labels)}
 
 
-def resnet18():
-    module, looks = Classifier(timm.create_model("resnet18.a1_in1k", True, num_classes=4)), torch.randn(4, 3, 8, 8)
+def resnet18(rate=2e-4):
+    """Which of four photographs a crop is from. At higher rates, torch's own float32 and float64 runs drift apart."""
+    module = Classifier(timm.create_model("resnet18.a1_in1k", True, num_classes=4)).train()
+    photos = [getattr(skimage.data, name)() for name in ("astronaut", "chelsea", "coffee", "rocket")]
+    photos = [torch.tensor(photo[::2, ::2]).permute(2, 0, 1) / 64 - 2 for photo in photos]
 
     def draw():
-        labels = torch.randint(4, (4,))
-        pictures = torch.nn.functional.interpolate(looks[labels], 64, mode="bilinear")
-        return {"pictures": pictures + torch.randn_like(pictures) / 2, "labels": labels}
+        labels = torch.randperm(8) % 4
+        crops = [torchvision.transforms.RandomCrop(96)(photos[label]) for label in labels]
+        return {"pictures": torch.stack(crops), "labels": labels}
 
-    return module, draw, optimizers.SGD(2e-3, 0.9), lambda weights: torch.optim.SGD(weights, 2e-3, 0.9)
+    return module, draw, optimizers.SGD(rate), lambda weights: torch.optim.SGD(weights, rate)
+
+
+def resnet18_frozen_norms():
+    module, *rest = resnet18(5e-3)
+    return module.eval(), *rest
 
 
 def in_torch(module, batches, make_optimizer):
@@ -73,10 +83,10 @@ def losses(names):
     print("| Model | IPUs | First loss | Last loss | Largest difference | After `load_weights` |")
     print("|---" * 6 + "|")
     worst = 0
-    for make in (make for make in (distilbert, resnet18) if make.__name__ in names or not names):
+    for make in (make for make in (distilbert, resnet18, resnet18_frozen_norms) if make.__name__ in names or not names):
         torch.manual_seed(0)
         module, draw, optimizer, make_optimizer = make()
-        batches, unseen, twin = [draw() for _ in range(STEPS * ACCUMULATION)], draw(), copy.deepcopy(module.train())
+        batches, unseen, twin = [draw() for _ in range(STEPS * ACCUMULATION)], draw(), copy.deepcopy(module)
         expected, graph = in_torch(twin, batches, make_optimizer), import_torch(module, batches[0])
         loss, optimizer = graph.subgraphs["default"][0]["loss"], optimizers.Accumulator(optimizer, ACCUMULATION)
         for ipus in (None, 4):
