@@ -53,6 +53,13 @@ def var(x: Tensor, axes: Any, *, correction: float | None, keepdim: bool = False
     return variance if free == count else variance * (count / free if free > 0 else math.inf)
 
 
+@aten("std.correction")
+def std(x: Tensor, axes: Any, *, correction: float | None, keepdim: bool = False) -> Tensor:
+    variance = var(x, axes, correction=correction, keepdim=keepdim)
+    return bF.where(variance == 0, 0, bF.sqrt(bF.where(variance == 0, 1, variance)))  # torch's gradient there is 0
+
+
+aten("std_mean.correction")(lambda x, axes, **how: [std(x, axes, **how), bF.mean(wide(x), _axes(x, axes))])
 aten("prims::var")(lambda x, axes, correction: var(x, axes, correction=correction))
 
 

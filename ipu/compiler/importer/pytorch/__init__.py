@@ -23,9 +23,10 @@ def import_torch(
 
     Those are a tensor, a tuple of `forward`'s arguments or a dict of its keyword arguments. Inputs are named after
     `forward`'s parameters. Outputs are "output" for one tensor, "output_0", "output_1"... for a tuple, and the
-    keys of a dict; a key that is also an input's name gets "output_" before it. Variables have the names of the
-    module's `state_dict`. A module on the meta device gives a graph that can be planned, but not saved or run.
-    An ExportedProgram, a .pt2 file or "file.py:factory" may stand for the module, and bring its own example.
+    keys of a dict or a dataclass; a key that is also an input's name gets "output_" before it.
+    Variables have the names of the module's `state_dict`. A module on the meta device gives a graph that can be
+    planned, but not saved or run. An ExportedProgram, a .pt2 file or "file.py:factory" may stand for the module,
+    and bring its own example.
 
     The graph computes as in evaluation mode. A Session that trains it follows the mode that the module has now.
 

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import inspect
 import math
+import warnings
+from collections import UserDict
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -42,6 +47,7 @@ class Call:
             example_inputs = {name: _like(zero, other) for name, other in others.items()}
         self._arguments = _bind(module, own if example_inputs is None else example_inputs, constants)
         given = _leaves(_by_name(self._arguments), "")
+        _warn_of_unfed({name: x for name, x in _by_name(self._arguments).items() if name not in constants})
         for name in others.keys() - given.keys():
             raise ShapeError(f"{self.name} has no input {name!r}. Its inputs are {', '.join(map(repr, given))}.")
         given.update(
@@ -81,7 +87,7 @@ class Call:
             kwargs = {**dict(zip(self._arguments.arguments, args)), **kwargs}
             args = [kwargs.pop(name) for name in list(kwargs) if name not in self._keywords]
         result = self.module(*args, **kwargs)
-        results = _leaves(result, "" if isinstance(result, Mapping) else "output")
+        results = _leaves(result, "output" if isinstance(result, (torch.Tensor, np.ndarray, tuple, list)) else "")
         return {f"output_{key}" if key in self.inputs else key: value for key, value in results.items()}
 
     def running(self, *, hollow: bool = True) -> ExitStack:
@@ -193,26 +199,55 @@ def _by_name(arguments: inspect.BoundArguments) -> dict[str, Any]:
     return named
 
 
+def _parts(value: Any) -> Mapping[Any, Any]:
+    """What a tuple, a list, a dict, a dataclass or a namespace holds."""
+    if isinstance(value, (Mapping, tuple, list)):
+        return value if isinstance(value, Mapping) else dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, torch.nn.Module)):
+        return {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
+    return vars(value) if isinstance(value, SimpleNamespace) else {}
+
+
+def _walk(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """All that has no parts, named by its path."""
+    if not (parts := _parts(value)):
+        yield name, value
+    for key, item in parts.items():
+        yield from _walk(item, f"{name}_{key}" if name else str(key))
+
+
 def _leaves(value: Any, name: str) -> dict[str, Any]:
-    """The tensors in nested tuples, lists and dicts, named by their paths."""
-    if isinstance(value, (torch.Tensor, np.ndarray)):
-        return {name: torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value}
-    items = (
-        value.items() if isinstance(value, Mapping) else enumerate(value if isinstance(value, (tuple, list)) else ())
-    )
+    """The tensors among them."""
     found = {}
-    for key, item in items:
-        found.update(_leaves(item, f"{name}_{key}" if name else str(key)))
+    for path, x in _walk(value, name):
+        if isinstance(x, (torch.Tensor, np.ndarray)):
+            if path in found:
+                raise CompileError(f"Two tensors would both be named {path!r}. Rename the key of one.")
+            found[path] = torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else x
     return found
+
+
+def _warn_of_unfed(arguments: Mapping[str, Any]) -> None:
+    for name, x in _walk(arguments, ""):
+        held = () if isinstance(x, (torch.Tensor, torch.nn.Module)) else getattr(x, "__dict__", {}).values()
+        if any(isinstance(leaf, torch.Tensor) for _, leaf in _walk(list(held), "")):
+            warnings.warn(
+                f"The example's {name!r} is a {type(x).__name__}, so its tensors are not fed: the graph keeps their "
+                "values. Pass them in a tuple, a dict or a dataclass, or name the argument in `constants=`.",
+                stacklevel=5,
+            )
 
 
 def _refill(value: Any, supply: Iterator[Any]) -> Any:
     """`value` with its tensors replaced, in the order of `_leaves`."""
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return next(supply)
-    if isinstance(value, Mapping):
-        return {key: _refill(item, supply) for key, item in value.items()}
+    parts = {key: _refill(item, supply) for key, item in _parts(value).items()}
     if isinstance(value, (tuple, list)):
-        items = [_refill(item, supply) for item in value]
-        return getattr(value, "_make", type(value))(items)
-    return value
+        return getattr(value, "_make", type(value))([*parts.values()])
+    if isinstance(value, Mapping):  # a subclass may give its items as attributes, as a tokenizer's result does
+        return type(value)(parts) if isinstance(value, UserDict) else parts
+    twin = copy.copy(value) if _leaves(value, "") else value
+    for key, item in parts.items() if twin is not value else ():
+        object.__setattr__(twin, key, item)  # a dataclass may be frozen
+    return twin

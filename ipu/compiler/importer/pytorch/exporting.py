@@ -33,6 +33,7 @@ from ipu.compiler.importer.pytorch.watching import (
     current_line,
     current_origin,
     in_function,
+    writes,
 )
 from ipu.compiler.importer.scope import Ledger
 from ipu.compiler.importer.values import Known, Missing
@@ -112,9 +113,9 @@ def _without_gradients(name: str, args: Any, kwargs: Any) -> Any:
     """Under `no_grad`, which the exported graph does not record."""
     if name in ("size", "dim", "numel", "detach", "is_floating_point", "requires_grad_") or name in READS:
         return args, kwargs
-    writes = (name.endswith("_") and not name.endswith("__")) or name.startswith("__i") or name == "__setitem__"
+    kept = int(writes(name))
     detached = functools.partial(tree_map_only, torch.Tensor, lambda x: x.detach() if x.requires_grad else x)
-    return (*args[:writes], *detached(args[writes:])), detached(kwargs)
+    return (*args[:kept], *detached(args[kept:])), detached(kwargs)
 
 
 def export(eager: Eager, run: Run, copies: Copies, *, insists: bool) -> tuple[Lowered, Stand]:

@@ -14,15 +14,17 @@ import torch
 from ipu import builder as bF
 from ipu.compiler.importer.aten.origins import users_line
 from ipu.compiler.importer.model import Lowered
-from ipu.compiler.importer.pytorch import branches, gradients, tracing
+from ipu.compiler.importer.problems import Problem
+from ipu.compiler.importer.pytorch import branches, gradients, tracing, unseen
 from ipu.compiler.importer.pytorch.calling import Call
 from ipu.compiler.importer.pytorch.checking import Comparison, Inconclusive
-from ipu.compiler.importer.pytorch.parameters import Copies
+from ipu.compiler.importer.pytorch.parameters import Copies, overlapping
 from ipu.compiler.importer.pytorch.watching import Eager, Run, Site
 from ipu.compiler.importer.scope import TooLarge
 from ipu.errors import CompileError
 
 _OLDEST_EXPORT = "2.6"  # the first torch whose exported graphs keep whole ops, such as a layer norm
+_DRAWN = "two runs of the module itself differ, by Python's or NumPy's random numbers, and the graph keeps one draw"
 
 
 class Attempt(NamedTuple):
@@ -39,13 +41,13 @@ def lower_call(call: Call, *, check: bool = True, trains: bool = False) -> Lower
     eager = Eager(call, training=False)
     with torch.inference_mode(False):
         run = _first_run(eager)
+        if not (run.outputs or run.changed):
+            raise CompileError(f"{call.name} returns no tensor. Return one, or a tuple, a dict or a dataclass of them.")
         with _quiet():
             lowered = _lower(eager, run, copies, check, doubts)
             if trains and not lowered.problems:
-                refusal = gradients.refusal(eager, run, lowered.graph) if check else None
-                lowered.graph.imported = lowered.graph.imported._replace(
-                    in_training=refusal or _for_training(call, run, copies, check)
-                )
+                in_training = _for_training(eager, run, lowered.graph, copies, check, doubts)
+                lowered.graph.imported = lowered.graph.imported._replace(in_training=in_training)
     if doubts and not lowered.problems:
         warnings.warn(
             f"The import of {call.name} is not fully checked: {'; '.join(dict.fromkeys(doubts))}.", stacklevel=4
@@ -53,18 +55,39 @@ def lower_call(call: Call, *, check: bool = True, trains: bool = False) -> Lower
     return lowered
 
 
-def _for_training(call: Call, in_evaluation: Run, copies: Copies, check: bool) -> bF.Graph | CompileError | None:
+def _for_training(
+    evaluating: Eager, evaluated: Run, graph: bF.Graph, copies: Copies, check: bool, doubts: list[str]
+) -> bF.Graph | CompileError | None:
     """The graph of the module in its own mode. Inference does not need it, so an error waits for a Session."""
-    if not (in_evaluation.changed or any(part.training for part in call.module.modules())):
+    call = evaluating.call
+    if pair := overlapping(call):
+        return CompileError(
+            f"{call.name} cannot be trained as in torch: its parameters {pair[0]!r} and {pair[1]!r} share memory. "
+            "Keep one, and take the view of it in forward()."
+        )
+    places = gradients.own_gradients(evaluating, evaluated) if check else []
+    if refusal := gradients.refusal(evaluating, graph, places, doubts):
+        return refusal
+    is_same = not (evaluated.changed or any(part.training for part in call.module.modules()))
+    if is_same and not evaluated.reads:
         return None
     eager = Eager(call, training=True)
     try:
         run = _first_run(eager)
-        return _written_parameter(call, run) or _lower(eager, run, copies, check, []).require()
+        if is_same and _varying(run) == _varying(evaluated):  # Python reads no parameter
+            return None
+        if refusal := _written_parameter(call, run):
+            return refusal
+        trained = _lower(eager, run, copies, check, []).require()
     except CompileError as error:
-        return CompileError(
-            f"In training mode, {error}\nTo train it as it runs in evaluation mode, call its eval() first."
-        )
+        remedy = "\nTo train it as it runs in evaluation mode, call its eval() first." * (not is_same)
+        return CompileError(f"In training mode, {error}{remedy}")
+    further = [place for place in gradients.own_gradients(eager, run) if place not in places] if check else []
+    return gradients.refusal(eager, trained, further, doubts) or trained
+
+
+def _varying(run: Run) -> dict[Site, list[bool]]:
+    return {site: [read.varies for read in reads] for site, reads in run.reads.items()}
 
 
 def _written_parameter(call: Call, run: Run) -> CompileError | None:
@@ -96,7 +119,10 @@ def _lower(eager: Eager, run: Run, copies: Copies, check: bool, doubts: list[str
     if lowered.problems or not check:
         return lowered
     problem, agreed = None, []
+    is_drawn = not eager.call.meta and unseen.is_drawn(eager, run)
     try:
+        if is_drawn:
+            raise Inconclusive(_DRAWN)
         if lowered.notes:
             raise Inconclusive("its results are padded to a fixed size")
         if run.uncomputed:
@@ -110,6 +136,10 @@ def _lower(eager: Eager, run: Run, copies: Copies, check: bool, doubts: list[str
     suspects = branches.deciding(tests, agreed) or (
         [] if problem is None else [x for x in baked if x not in tests or tests[x].matters] or baked
     )
+    if is_drawn and eager.training:
+        problem = Problem("Python", _DRAWN, "Draw them with torch, and use torch.where for a branch.", ())
+    elif not (problem or suspects or is_drawn or eager.call.meta):
+        problem, suspects = unseen.state(eager, run), unseen.stale(eager, run, baked)
     if suspects:
         problem = branches.problem(suspects, f". So {problem.reason}" if problem else "")
     elif unproven := sorted({site.line for site in baked if site not in tests or tests[site].is_open}):

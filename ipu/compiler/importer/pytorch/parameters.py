@@ -54,6 +54,25 @@ def _weight(bits: Weight, tensor: Any, name: str) -> Weight:
     return from_bfloat16(bits) if tensor.dtype == torch.bfloat16 else as_weight(bits, what=f"the weight {name!r}")
 
 
+def _trained(call: Call) -> list[tuple[str, Any]]:
+    named = () if call.meta else call.module.named_parameters()
+    return [(name, x) for name, x in named if x.requires_grad and x.layout == torch.strided and x.numel()]
+
+
+def _place(x: Any) -> tuple[Any, ...]:
+    return storage_of(x), x.storage_offset(), x.shape, x.stride(), x.dtype
+
+
+def overlapping(call: Call) -> tuple[str, str] | None:
+    """Two parameters that are different views of the same numbers, which torch trains together."""
+    starts: dict[tuple[Any, ...], tuple[str, Any]] = {}
+    for name, x in _trained(call):
+        first, other = starts.setdefault(_place(x)[:2], (name, x))
+        if _place(other) != _place(x):
+            return first, name
+    return None
+
+
 class Variables:
     """Adds the variables of a borrowed module to the open graph, as they are asked for.
 
@@ -68,6 +87,9 @@ class Variables:
         self._tensors = dict(
             [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
         )
+        firsts: dict[tuple[Any, ...], Any] = {}  # `a.data = b.data` ties two parameters too
+        tied = {id(x): firsts.setdefault(_place(x), x) for _, x in _trained(call)}
+        self._tensors = {name: tied.get(id(x), x) for name, x in self._tensors.items()}
         self._changed = {id(x) for name, x in self._tensors.items() if name in changed}
         self._saved = {id(x) for x in (*module.parameters(), *module.state_dict(keep_vars=True).values())}
         self._made: dict[int, bF.Tensor] = {}

@@ -67,11 +67,27 @@ def _across_maps(layer: Any, input: Any) -> Any:
     return input * (layer.k + layer.alpha * squares.unfold(1, layer.size, 1).mean(-1)) ** -layer.beta
 
 
+def _batch_norm(layer: Any, input: Any) -> Any:
+    """Without a momentum, torch reads the count of batches to average over them all."""
+    if not (layer.training and layer.momentum is None and layer.track_running_stats):
+        return type(layer).forward(layer, input)
+    axes, count = [0, *range(2, input.dim())], layer.num_batches_tracked.add_(1)
+    for old, new in ((layer.running_mean, input.detach().mean(axes)), (layer.running_var, input.detach().var(axes))):
+        old.add_((new - old) / count)
+    return F.batch_norm(input, None, None, layer.weight, layer.bias, True, 0.0, layer.eps)
+
+
+def _detach_in_place(x: Any) -> Any:
+    return x.copy_(x.detach()) if x.grad_fn else x
+
+
 _LAYERS: dict[Any, Callable[..., Any]] = {
     torch.nn.AdaptiveLogSoftmaxWithLoss.forward: _adaptive_softmax,
+    torch.nn.BatchNorm1d.forward: _batch_norm,  # which the other batch norms share
     torch.nn.CrossMapLRN2d.forward: _across_maps,
 }
 _FORMS: dict[Any, Callable[..., Any]] = {
+    torch.Tensor.detach_: _detach_in_place,
     F.ctc_loss: _ctc_loss,
     F.gaussian_nll_loss: _gaussian_loss,
     F.multilabel_margin_loss: _margin_loss,

@@ -5,14 +5,17 @@ from __future__ import annotations
 import copy
 import inspect
 import linecache
+import random
 import sys
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence, Union
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
 
 from ipu.compiler.importer.aten.origins import recorded_line, users_line
 from ipu.compiler.importer.aten.tensors import same_values
@@ -23,6 +26,7 @@ from ipu.compiler.importer.pytorch.calling import Call
 TESTS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 READS = (*TESTS, "item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__")
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty")
+_TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 _ORIGINS: Any = weakref.WeakKeyDictionary()
 
 
@@ -34,6 +38,10 @@ class Site(NamedTuple):
 class Read(NamedTuple):
     value: Any
     varies: bool  # it depends on an input, or on something else that changes from call to call
+
+
+# For a line that reads: one outcome of its test, or what each visit read in another run.
+Answers = Mapping[Site, Union[bool, Sequence[Read]]]
 
 
 class Runaway(Exception):
@@ -49,6 +57,8 @@ class Run:
         changed: the names of the parameters and buffers that it wrote to or replaced.
         functions: the autograd Functions that it called, each with a line that does.
         selects: whether it chose rows by a mask that varies.
+        remembered: the plain attributes to which it gave another number, or a tensor that varies.
+        draws: whether it drew from Python's or NumPy's random generator.
     """
 
     outputs: dict[str, Any] = field(default_factory=dict)
@@ -58,6 +68,8 @@ class Run:
     functions: dict[type, str] = field(default_factory=dict)
     dtypes: set[Any] = field(default_factory=set)
     selects: bool = False
+    remembered: list[str] = field(default_factory=list)
+    draws: bool = False
     ops: int = 0
 
     @property
@@ -104,6 +116,11 @@ def in_function() -> bool:
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def writes(name: str) -> bool:
+    """Whether the method of this name writes to its tensor."""
+    return (name.endswith("_") and not name.endswith("__")) or name.startswith("__i") or name == "__setitem__"
+
+
 def _functions() -> dict[Any, type]:
     """Every autograd Function, by the code of its `forward`."""
     found = [torch.autograd.Function]
@@ -125,6 +142,7 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.run, self._limit = run, limit
         self._varying = set(map(storage_of, tensors_in(varying)))
+        self._uniform: set[int] = set()  # the storages that hold what `rand` gave
 
     def varies(self, values: Any) -> bool:
         return not self._varying.isdisjoint(map(storage_of, tensors_in(values)))
@@ -136,9 +154,13 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         name, kwargs = name_of(op), kwargs or {}
         varies = self.varies((args, kwargs)) and name not in _SHAPE_ONLY
         varies |= torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        if name == "lt" and isinstance(args[1], (int, float)) and storage_of(args[0]) in self._uniform:
+            varies = 0 < args[1] < 1  # LayerDrop draws even at a rate of 0
         result = self.compute(op, args, kwargs, varies)
         results = {*map(storage_of, tensors_in(result)), *map(storage_of, written_by(op, args, kwargs))}
         (self._varying.update if varies else self._varying.difference_update)(results)
+        if not getattr(op, "is_view", False):
+            (self._uniform.update if name == "rand" else self._uniform.difference_update)(results)
         if varies and name == "_local_scalar_dense":  # also where torch takes a tensor for a number
             self.run.reads.setdefault(Site(current_line(), name), []).append(Read(result, True))
         self.run.dtypes.update(x.dtype for x in tensors_in(result))
@@ -153,7 +175,7 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
 class _Reader(TorchFunctionMode):  # type: ignore[misc]
     """Notes what Python reads. With it entered, torch's transformer layers also leave their fused path."""
 
-    def __init__(self, tracker: Tracker, answers: Mapping[Site, bool]) -> None:
+    def __init__(self, tracker: Tracker, answers: Answers) -> None:
         super().__init__()
         self._tracker, self._answers = tracker, answers
 
@@ -166,8 +188,10 @@ class _Reader(TorchFunctionMode):  # type: ignore[misc]
                     run.functions.setdefault(functions[frame.f_code], current_line(frames[depth + 1 :]))
         if name in READS:
             site, varies = Site(current_line(), name), self._tracker.varies((args, kwargs))
-            result = self._answers.get(site, result) if varies else result
-            run.reads.setdefault(site, []).append(Read(copy.copy(result), varies))
+            reads, answer = run.reads.setdefault(site, []), self._answers.get(site)
+            if varies and answer is not None:
+                result = answer if isinstance(answer, bool) else copy.copy(answer[len(reads)].value)
+            reads.append(Read(copy.copy(result), varies))
         return result
 
 
@@ -181,27 +205,31 @@ class Eager:
     def borrowed(self) -> Any:
         return borrowed(self.call.module, training=self.training, has_values=not self.call.meta)
 
-    def runs(
-        self, batches: Sequence[Sequence[Any]], answers: Mapping[Site, bool] | None = None, last: Any = Tracker
-    ) -> list[Run]:
+    def runs(self, batches: Sequence[Sequence[Any]], answers: Answers | None = None, last: Any = Tracker) -> list[Run]:
         """One call after another. `answers` stand in for what Python's tests of tensors give, and `last` for the
         Tracker of the last call.
         """
         trackers = [*[Tracker] * (len(batches) - 1), last]
         with self.borrowed() as loan, self.call.running():
-            return [self._run(loan, batch, answers or {}, tracker) for batch, tracker in zip(batches, trackers)]
+            return [self.run_in(loan, batch, answers or {}, tracker) for batch, tracker in zip(batches, trackers)]
 
-    def run(self, answers: Mapping[Site, bool] | None = None, tracker: Any = Tracker) -> Run:
+    def run(self, answers: Answers | None = None, tracker: Any = Tracker) -> Run:
         return self.runs([self.call.examples()], answers, tracker)[0]
 
-    def _run(self, loan: Any, batch: Sequence[Any], answers: Mapping[Site, bool], tracker: Any) -> Run:
+    def run_in(self, loan: Any, batch: Sequence[Any], answers: Answers, tracker: Any = Tracker) -> Run:
+        """One call of the module, which is already borrowed."""
         module, run, tensors = self.call.module, Run(), [x.clone() for x in batch]
         before = dict(held_tensors(module))
         storages = {name: storage_of(x) for name, x in before.items() if x.layout == torch.strided}
         loan.written.clear()
         following = tracker(run, [*tensors, *(before[name] for name in self.state & before.keys())])
+        attributes, generators = _attributes(module), _generators()
         with torch.no_grad(), loan, following, _Reader(following, answers):
             outputs = self.call(tensors)
+        run.draws = generators != _generators()
+        for name, values in _attributes(module).items():
+            if _numbers(values) != _numbers(attributes.get(name, ())) or following.varies(values):
+                run.remembered.append(name)
         run.outputs = {name: x if self.call.meta else x.detach().clone() for name, x in outputs.items()}
         run.storages = {name: storage_of(x) for name, x in outputs.items() if x.layout == torch.strided}
         parameters = dict(module.named_parameters())
@@ -211,6 +239,25 @@ class Eager:
                 if not is_kept or storage_of(x) in loan.written or (name not in parameters and loan.has_changed(x)):
                     run.changed.add(name)
         return run
+
+
+def _attributes(module: Any) -> dict[str, list[Any]]:
+    parts = ((path, part) for path, part in module.named_modules() if not isinstance(part, torch.fx.GraphModule))
+    return {
+        f"{path}.{key}".lstrip("."): tree_flatten(value)[0]
+        for path, part in parts
+        for key, value in vars(part).items()
+        if key not in _TORCHS_OWN
+    }
+
+
+def _numbers(values: Sequence[Any]) -> list[Any]:
+    return [x for x in values if isinstance(x, (int, float))]
+
+
+def _generators() -> tuple[Any, ...]:
+    _, keys, *place = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), place
 
 
 def same_outputs(a: Run, b: Run) -> bool:

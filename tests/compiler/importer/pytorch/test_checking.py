@@ -5,11 +5,13 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import copy
+import dataclasses
 import inspect
 import os
 import random
 import signal
 import warnings
+from collections import UserDict
 
 import numpy as np
 from torch import nn
@@ -294,3 +296,51 @@ def test_an_op_without_a_rule_is_refused_by_name_and_quietly(capfd):
     with pytest.raises(ipu.Error, match=f"linalg_eigvalsh at '{line_of(eigenvalues, 1)}'"):
         ipu.compile(Calls(eigenvalues), X)
     assert capfd.readouterr() == ("", "")
+
+
+def test_random_numbers_do_not_hide_what_python_reads():
+    with pytest.raises(ipu.Error, match="reads a tensor's value"):
+        ipu.compile(Calls(lambda x: x / float(x.numpy()[0]) + torch.rand(4)), X)
+
+
+class Delayed(nn.Module):
+    last = 0
+
+    def forward(self, x):
+        result, self.last = x + self.last, x
+        return result
+
+
+def test_state_that_an_example_of_zeros_would_hide():
+    with pytest.raises(ipu.Error, match="(?s)'last'.*register_buffer"):
+        ipu.compile(Delayed(), X * 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    a: object
+    b: object = None
+
+
+class Fields(UserDict):
+    a = property(lambda self: self["a"])
+
+
+@pytest.mark.parametrize("example", [Pair(X, 2), Fields(a=X)], ids=["dataclass", "mapping"])
+def test_fields_are_inputs_and_outputs(example, route):
+    with ipu.Session(ipu.compile(Calls(lambda x: Pair(x.a * 2, Pair(-x.a))), (example,)), device="sim") as session:
+        found = session.run({"x_a": X + 1})
+    assert {name: y.tolist() for name, y in found.items()} == {"a": (X * 2 + 2).tolist(), "b_a": (-X - 1).tolist()}
+
+
+def test_tensors_that_would_be_lost_are_reported():
+    class Holder:
+        def __init__(self):
+            self.a = X
+
+    with pytest.warns(UserWarning, match="'x_1' is a Holder, so its tensors are not fed"):
+        ipu.compile(Calls(lambda x: x[0] + x[1].a), ([X, Holder()],))
+    with pytest.raises(ipu.Error, match="returns no tensor"):
+        ipu.compile(Calls(lambda x: Holder()), X)
+    with pytest.raises(ipu.Error, match="both be named 'a_0'"):
+        ipu.compile(Calls(lambda x: {"a_0": x, "a": [-x]}), X)

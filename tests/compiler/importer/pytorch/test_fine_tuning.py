@@ -5,9 +5,11 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import copy
+import random
 
 import numpy as np
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ipu
 from ipu import builder as bF
@@ -187,6 +189,111 @@ def test_a_backward_pass_of_the_modules_own_is_refused_if_it_differs(route):
     assert_trains_as_in_torch(scaling_gradients(2), normal(2, 5))
     with pytest.raises(ipu.Error, match="gradient of '0.weight' differs.*Scaled at .*detach"):
         session_for(scaling_gradients(-1), normal(2, 5), SGD(0.1))
+
+
+class Then(nn.Module):
+    """A layer, and a function of its result and the module."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.layer, self.function, self.steps = nn.Linear(5, 3), function, 0
+
+    def forward(self, x):
+        return self.function(self.layer(x), self)
+
+
+def detached_in_place(y, _):
+    return y * (y * 2).detach_()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Then(lambda y, m: y * 0 if m.training and torch.rand([]) < 0.0 else y),
+        lambda: Then(lambda y, m: y * 0 if m.training and random.random() < 0.0 else y),
+        lambda: Then(lambda y, m: checkpoint(torch.tanh, y, use_reentrant=True)),
+        lambda: Then(lambda y, m: y * m.layer.bias[0].item()).eval(),
+        lambda: Then(lambda y, m: y + y[:, :1].expand(4, 2).std(1, keepdim=True)),
+        lambda: Then(detached_in_place),
+        lambda: nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3, momentum=None)),
+    ],
+    ids=["no LayerDrop", "no LayerDrop in Python", "checkpoint", "item", "std of equals", "detach_", "no momentum"],
+)
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch.export")
+def test_other_ways_to_write_forward(make):
+    torch.manual_seed(0)
+    assert_trains_as_in_torch(make(), normal(4, 5))
+
+
+def hooked(y, _):
+    if y.requires_grad:
+        y.register_hook(torch.neg)
+    return y
+
+
+def clamped_unseen(y, _):
+    with torch.no_grad():
+        return y.clamp_(-0.1, 0.1)
+
+
+def warming_up(y, module):
+    module.steps += module.training
+    return nn.functional.dropout(y, 0.1, module.training) * min(1, module.steps / 10)
+
+
+def hooked_before():
+    module = nn.Sequential(nn.Linear(5, 3), nn.Linear(3, 3))
+    module[1].register_full_backward_pre_hook(lambda _, dy: (dy[0] * 3,))
+    return module
+
+
+def reversed_in_training():
+    reverse = scaling_gradients(-2)[1]
+    return Then(lambda y, module: reverse(y) if module.training else y)
+
+
+def reversed_before_zeros():
+    module = scaling_gradients(-2).append(nn.Linear(3, 3))
+    nn.init.zeros_(module[2].weight)
+    return module
+
+
+def transposed_twin():
+    module = nn.Sequential(nn.Linear(5, 3), nn.Linear(3, 5))
+    module[1].weight = nn.Parameter(module[0].weight.T)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Then(hooked), "a hook at .*test_fine_tuning"),
+        (lambda: Then(clamped_unseen), "a write at .*test_fine_tuning"),
+        (lambda: Then(warming_up), "'steps'"),
+        (lambda: Then(lambda y, m: y * np.random.rand() if m.training else y), "NumPy's random numbers"),
+        (lambda: Then(lambda y, m: y * m.layer.bias.detach().numpy()[0]).eval(), "reads a tensor's value"),
+        (hooked_before, "a hook on '1'"),
+        (reversed_in_training, "Scaled at"),
+        (reversed_before_zeros, "Scaled at"),
+        (transposed_twin, "'0.weight' and '1.weight' share memory"),
+    ],
+)
+def test_what_would_train_otherwise_is_refused(make, reason):
+    with pytest.raises(ipu.Error, match=reason):
+        session_for(make(), normal(4, 5), SGD(0.1))
+
+
+def test_parameters_with_the_same_data_stay_tied():
+    modules = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        modules.append(nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)))
+        modules[-1][1].weight.data = modules[-1][0].weight.data
+    session, feeds = session_for(modules[0], normal(4, 5), SGD(0.2))
+    with session:
+        list(session.stream([feeds] * 3))
+        ipu.torch.load_weights(modules[0], session.weights())
+    torch.testing.assert_close(modules[0].state_dict(), train_in_torch(modules[1], normal(4, 5), 3).state_dict())
 
 
 def test_the_names_with_model_before_them_resolve():
