@@ -8,36 +8,57 @@ import ipu.torch  # noqa: F401  (says how to install torch, if that is missing)
 from ipu.engine.errors import NotSimulated
 from ipu.sdk import MAX_IPUS
 from ipu.sim.poptorch import optim
-from ipu.sim.poptorch.data import DataLoader
+from ipu.sim.poptorch.control import cond, dynamic_slice, dynamic_update, for_loop
+from ipu.sim.poptorch.data import AsynchronousDataAccessor, DataLoader
 from ipu.sim.poptorch.enums import (
     AutoStage,
+    CommGroupType,
     ConnectionType,
     DataLoaderMode,
+    HalfFloatCastingBehavior,
+    Liveness,
     MatMulSerializationMode,
     MeanReductionStrategy,
+    MultiConvPlanType,
     OutputMode,
+    OverlapMode,
     ReductionType,
     SharingStrategy,
     SyncPattern,
+    VariableRetrievalMode,
 )
 from ipu.sim.poptorch.errors import Error, RecoverableError, UnrecoverableError
 from ipu.sim.poptorch.executor import PoplarExecutor, inferenceModel, trainingModel
 from ipu.sim.poptorch.ops import (
+    Attribute,
     BeginBlock,
     Block,
     BlockFunction,
+    MultiConv,
     NameScope,
     custom_op,
     identity_loss,
     isRunningOnIpu,
     nop,
     recomputationCheckpoint,
+    registerPostCompileHook,
+    registerPreCompileHook,
     removeBlocks,
     serializedMatMul,
     set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
 )
 from ipu.sim.poptorch.options import Options, TensorLocationSettings
-from ipu.sim.poptorch.strategies import PipelinedExecution, ShardedExecution, Stage
+from ipu.sim.poptorch.strategies import (
+    ParallelPhasedExecution,
+    Phase,
+    PipelinedExecution,
+    SerialPhasedExecution,
+    ShardedExecution,
+    Stage,
+)
+from ipu.sim.poptorch.structures import ICustomArgParser, registerCustomArgParser
 
 # fmt: off
 __all__ = [
@@ -48,6 +69,11 @@ __all__ = [
     "AutoStage", "ConnectionType", "DataLoaderMode", "MatMulSerializationMode", "MeanReductionStrategy", "OutputMode",
     "ReductionType", "SharingStrategy", "SyncPattern", "Error", "RecoverableError", "UnrecoverableError",
     "ipuHardwareIsAvailable", "ipuHardwareVersion", "setLogLevel",
+    "AsynchronousDataAccessor", "ICustomArgParser", "registerCustomArgParser", "cond", "for_loop", "dynamic_slice",
+    "dynamic_update", "ParallelPhasedExecution", "SerialPhasedExecution", "Phase", "Attribute", "MultiConv",
+    "set_overlap_for_input", "set_overlap_for_output", "registerPreCompileHook", "registerPostCompileHook",
+    "CommGroupType", "HalfFloatCastingBehavior", "Liveness", "MultiConvPlanType", "OverlapMode",
+    "VariableRetrievalMode",
 ]
 # fmt: on
 

@@ -35,6 +35,31 @@ class SharingStrategy(IntEnum):
     SharedMemory, FileSystem, Fork, ForkServer = range(4)
 
 
+class HalfFloatCastingBehavior(IntEnum):
+    FloatDowncastToHalf, HalfUpcastToFloat, Default = range(3)
+
+
+class Liveness(IntEnum):
+    AlwaysLive, OffChipAfterFwd, OffChipAfterFwdNoOverlap, OffChipAfterEachPhase = range(4)
+
+
+class MultiConvPlanType(IntEnum):
+    Parallel, Serial = range(2)
+
+
+class CommGroupType(IntEnum):
+    All, Consecutive, Orthogonal, NoGrouping = range(4)
+
+
+class VariableRetrievalMode(IntEnum):
+    OnePerGroup, AllReplicas = 0, 2
+
+
+class OverlapMode(Enum):
+    NoOverlap, OverlapAccumulationLoop = "no_overlap", "overlap_accumulation_loop"
+    OverlapDeviceIterationLoop = "overlap_device_iteration_loop"
+
+
 class MatMulSerializationMode(Enum):
     InputChannels, ReducingDim = "input_channels", "reducing_dim"
     OutputChannels, Disabled = "output_channels", "none"

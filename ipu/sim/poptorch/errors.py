@@ -20,6 +20,14 @@ class UnrecoverableError(Error):
     pass
 
 
+class Unsupported(Error):
+    """What PopTorch does not lower."""
+
+
+class Misused(Error, RuntimeError):
+    pass
+
+
 class FailedAssertion(Error, AssertionError):
     pass
 

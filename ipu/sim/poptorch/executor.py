@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from contextlib import contextmanager
 from typing import Any, Iterator
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map_only
 
 from ipu import errors
+from ipu.compiler.importer.pytorch import import_torch
 from ipu.engine.errors import NotSimulated
 from ipu.sim.poptorch import optim
 from ipu.sim.poptorch.enums import ConnectionType, OutputMode
-from ipu.sim.poptorch.errors import Error, FailedAssertion, require
+from ipu.sim.poptorch.errors import Error, FailedAssertion, Unsupported, require
 from ipu.sim.poptorch.options import Options
 from ipu.sim.poptorch.program import Program
+from ipu.sim.poptorch.structures import mapped, rebuilt, require_same, tensors_in
 
 # How often each module has been trained. An inference model of that same module follows it.
 _steps: WeakKeyDictionary[torch.nn.Module, int] = WeakKeyDictionary()
@@ -32,25 +34,39 @@ def _as_poptorch_error() -> Iterator[None]:
         raise Error(str(error)) from error
 
 
-def _describe(argument: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda x: f"{x.dtype}{list(x.shape)}", argument)
+class _Call(torch.nn.Module):  # type: ignore[misc]
+    """A function as a module, or a module as one that takes only the tensors in `arguments`."""
+
+    def __init__(self, function: Any, arguments: Any = None) -> None:
+        super().__init__()
+        self.function, self.arguments = function, arguments
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.arguments:
+            args, kwargs = rebuilt(self.arguments, iter(args))
+        return self.function(*args, **kwargs)
 
 
-def _tensors(arguments: Any, first: Any) -> list[torch.Tensor]:
-    """The tensors in nested arguments. Those in a dict come in the order that its keys had in the first call."""
-    if isinstance(arguments, dict):
-        return [tensor for key in first for tensor in _tensors(arguments[key], first[key])]
-    if isinstance(arguments, (list, tuple)):
-        return [tensor for pair in zip(arguments, first) for tensor in _tensors(*pair)]
-    return [leaf for leaf in tree_flatten(arguments)[0] if isinstance(leaf, torch.Tensor)]
+def _other_way(module: torch.nn.Module, arguments: Any) -> str:
+    try:
+        import_torch(_Call(module, arguments), tuple(tensors_in(arguments)), check=False)
+    except Exception:  # whatever the reason, there is nothing to recommend
+        return ""
+    return " ipu.compile takes this model as it is, without PopTorch."
 
 
 class PoplarExecutor:
     def __init__(self, model: Any, options: Options | None, training: bool, optimizer: Any = None) -> None:
         self.model: Any = model.model if isinstance(model, PoplarExecutor) else model
-        require(isinstance(self.model, torch.nn.Module), f"The model must be a torch.nn.Module, not {model!r}")
+        require(callable(self.model), f"The model must be a torch.nn.Module or a function, not {model!r}")
+        # As in PopTorch, the copy keeps the mode that the model has now, and shares its layers and weights.
+        self._module = copy.copy(self.model) if isinstance(self.model, torch.nn.Module) else _Call(self.model)
+        self._lineage = self.model if isinstance(self.model, torch.nn.Module) else self._module
         options = Options() if options is None else options
-        require(isinstance(options, Options), f"The options must be poptorch.Options, not {type(options).__name__}")
+        require(
+            isinstance(options, Options),
+            f"Invalid type: 'options' is of type {type(options)} (Expected poptorch.Options)",
+        )
         require(
             training or options.Training.gradient_accumulation == 1,
             "Training.gradientAccumulation must be 1 for an inferenceModel. Fill a pipeline with deviceIterations.",
@@ -62,6 +78,7 @@ class PoplarExecutor:
         self.options._freeze()
         self._program: Program | None = None
         self._inputs: dict[str, Any] = {}
+        self.training = training
         self._attached, self._version, self._optimizer = False, 0, None
         self._settings: optim.Settings | None = None
         if training:
@@ -76,13 +93,14 @@ class PoplarExecutor:
         return repr(self.model)
 
     def _compiled(self) -> Program:
-        require(self._program, "The model has not been compiled, or has been destroyed")
+        require(self._program, "Model has not been compiled or has been destroyed.")
         assert self._program
         return self._program
 
     def _bind(self, args: tuple, kwargs: dict[str, Any]) -> inspect.BoundArguments:
         """As in PopTorch, a default that is a tensor is an input like any other."""
-        bound = inspect.signature(self.model.forward).bind(*args, **kwargs)
+        function = self._module.forward if inspect.isbuiltin(self.model) else getattr(self.model, "forward", self.model)
+        bound = inspect.signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
         return bound
 
@@ -101,12 +119,15 @@ class PoplarExecutor:
         if self._program:
             return
         bound = self._bind(args, kwargs)
-        example = tree_map_only(torch.Tensor, self._micro_batch, (bound.args, bound.kwargs))
-        with _as_poptorch_error():
-            self._program = Program(self.model, example, self.options, self._settings)
-        self._inputs = _describe(dict(bound.arguments))
+        with torch.inference_mode(False), _as_poptorch_error():
+            example = mapped(self._micro_batch, (bound.args, bound.kwargs))
+            try:
+                self._program = Program(self._module, example, self.options, self._settings)
+            except Unsupported as error:
+                raise Unsupported(f"{error}{_other_way(self._module, example)}") from None
+        self._inputs = mapped(lambda x: x.new_empty([]).expand(x.shape), dict(bound.arguments))
         self._attached = self.options.connection_type != ConnectionType.Never
-        self._version = _steps.get(self.model, 0)
+        self._version = _steps.get(self._lineage, 0)
         if isinstance(self._optimizer, optim.Optimizer):
             self._optimizer.ipu_state_is_dirty = True
 
@@ -115,22 +136,21 @@ class PoplarExecutor:
         require(not offline, "An offline target cannot run a model. Call compile() instead.", FailedAssertion)
         self.compile(*args, **kwargs)
         program, bound = self._compiled(), self._bind(args, kwargs)
-        given = _describe(dict(bound.arguments))
-        for (name, old), new in zip(self._inputs.items(), given.values()):
-            require(old == new, f"Input mismatch for {name}: the model was compiled for {old}, and is given {new}")
+        for name, given in bound.arguments.items():
+            require_same(name, self._inputs[name], given)
         if not self._attached:
             self.attachToDevice()
-        if self._optimizer is None and self._version != _steps.get(self.model, 0):
+        if self._optimizer is None and self._version != _steps.get(self._lineage, 0):
             self.copyWeightsToDevice()
         with _as_poptorch_error():
             self._restore_optimizer()
-            outputs = iter(program.run(_tensors(dict(bound.arguments), self._inputs)))
+            outputs = iter(program.run(tensors_in(dict(bound.arguments), self._inputs)))
         if self._optimizer is not None:
             program.weights_to_host(program.changing)
-            _steps[self.model] = _steps.get(self.model, 0) + 1
+            _steps[self._lineage] = _steps.get(self._lineage, 0) + 1
         if isinstance(self._optimizer, optim.Optimizer):
             self._optimizer.ipu_state = program.optimizer_state()
-        return tree_map_only(torch.Tensor, lambda _: next(outputs), program.result)
+        return rebuilt(program.result, outputs)
 
     def _restore_optimizer(self) -> None:
         optimizer = self._optimizer
@@ -151,7 +171,16 @@ class PoplarExecutor:
 
     def copyWeightsToDevice(self) -> None:
         self._compiled().weights_to_device()
-        self._version = _steps.get(self.model, 0)
+        self._version = _steps.get(self._lineage, 0)
+
+    def copyWeightsToHostIfNeeded(self) -> bool:
+        """They are copied after each step."""
+        return False
+
+    def copyNamedBuffersToDevice(self) -> None:
+        program, names = self._compiled(), self.options._Popart.options.get("updatableNamedBuffers")
+        require(names, "No named buffers marked as updatable via updatableNamedBuffers option")
+        program.weights_to_device(names)
 
     def load_state_dict(self, state_dict: Any, strict: bool = True) -> Any:
         outcome = self.model.load_state_dict(state_dict, strict)
@@ -167,11 +196,11 @@ class PoplarExecutor:
 
     def detachFromDevice(self) -> None:
         self._compiled()
-        require(self._attached, "The device is not attached")
+        require(self._attached, "Device is not attached")
         self._attached = False
 
     def attachToDevice(self) -> None:
-        require(not self._attached, "The device is already attached")
+        require(not self._attached, "Device is already attached")
         self.copyWeightsToDevice()
         self._attached = True
 

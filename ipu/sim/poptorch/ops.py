@@ -7,12 +7,13 @@ from contextlib import nullcontext
 from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
 
-from ipu.ir.graph import GRAPHCORE
-from ipu.sim.poptorch.enums import MatMulSerializationMode
+from ipu.sim.poptorch.enums import MatMulSerializationMode, OverlapMode
 from ipu.sim.poptorch.errors import BadValue, FailedAssertion, require
-from ipu.sim.poptorch.tracing import OUTSIDE, active, mark, reduced
+from ipu.sim.poptorch.forms import mark
+from ipu.sim.poptorch.losses import reduced
+from ipu.sim.poptorch.tracing import OUTSIDE, active, after_hooks, before_hooks
 from ipu.torch import fixed_shape, traced_node
 
 
@@ -50,6 +51,9 @@ class _BlockHook:
     def __init__(self, user_id: str | None, ipu_id: int | None) -> None:
         self.user_id, self.ipu_id = user_id, ipu_id
 
+    def __repr__(self) -> str:
+        return f"BeginBlock(user_id={self.user_id}, ipu_id={self.ipu_id})"
+
     def __call__(self, *ignored: Any) -> None:
         if trace := active.get():
             self.user_id = self.user_id or trace.auto_id()
@@ -67,7 +71,7 @@ def BeginBlock(layer_to_call: Any, user_id: str | None = None, ipu_id: int | Non
     require(callable(layer_to_call), f"BeginBlock takes a torch.nn.Module or a function, not {layer_to_call!r}")
     module = layer_to_call if isinstance(layer_to_call, torch.nn.Module) else _BlockCall(layer_to_call)
     taken = any(isinstance(hook, _BlockHook) for hook in module._forward_pre_hooks.values())
-    require(not taken, f"This {type(module).__name__} has already been assigned to a block")
+    require(not taken, f"This {type(module).__name__} module has already been assigned to a block.")
     module.register_forward_pre_hook(_BlockHook(user_id, ipu_id))
     return module
 
@@ -135,15 +139,56 @@ def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
 
 
 def nop(tensor: torch.Tensor) -> torch.Tensor:
-    return custom_op([tensor], "Nop", GRAPHCORE, 1, [tensor])[0] if isRunningOnIpu() else tensor
+    require(torch.is_tensor(tensor), f"nop must take a torch.tensor argument. {type(tensor)} is not supported.")
+    return tensor
 
 
 def recomputationCheckpoint(*tensors: Any) -> Any:
-    return tree_map_only(torch.Tensor, nop, tensors[0] if len(tensors) == 1 else tensors)
+    """Recomputing changes no value."""
+    given = tensors[0] if len(tensors) == 1 else tensors
+    require(
+        all(map(torch.is_tensor, given if isinstance(given, (list, tuple)) else tensors)),
+        "All inputs must be tensors",
+        BadValue,
+    )
+    return given
 
 
 def set_available_memory(tensor: torch.Tensor, available_memory_proportion: float) -> torch.Tensor:
+    require(torch.is_tensor(tensor), f"You may only set available memory for torch.tensor values, not {type(tensor)}")
     return tensor
+
+
+def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
+    return input_tensors
+
+
+def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
+    return output_tensors
+
+
+class MultiConv(nullcontext):  # type: ignore[type-arg]
+    """Running convolutions side by side changes no value."""
+
+    def _tune(self, value: Any) -> MultiConv:
+        return self
+
+    availableMemoryProportions = partialsTypes = enableConvDithering = planType = _tune
+    perConvReservedTiles = cycleBackOff = _tune
+
+
+def Attribute(**attributes: Mapping[str, str]) -> ContextManager[None]:
+    return nullcontext()
+
+
+def registerPreCompileHook(hook: Callable[[], None]) -> RemovableHandle:
+    before_hooks[(handle := RemovableHandle(before_hooks)).id] = hook
+    return handle
+
+
+def registerPostCompileHook(hook: Callable[[], None]) -> RemovableHandle:
+    after_hooks[(handle := RemovableHandle(after_hooks)).id] = hook
+    return handle
 
 
 def serializedMatMul(

@@ -116,7 +116,7 @@ def _adam(values: dict[str, Any], own: Mapping[str, Any], optimizer: Any) -> pop
         mode = popart.AdamMode.Lamb if corrected else popart.AdamMode.LambNoBias
         values = {**values, "defaultMaxWeightNorm": (own["max_weight_norm"], False)}
     elif not corrected:
-        raise NotSimulated("poptorch.optim.AdamW(bias_correction=False) is not simulated")
+        mode = popart.AdamMode.AdamNoBias
     decoupled = isinstance(optimizer, torch.optim.AdamW) or optimizer.defaults.get("decoupled_weight_decay")
     decay = popart.WeightDecayMode.Decay if decoupled else popart.WeightDecayMode.L2Regularization
     accum, first, second = _types(own)

@@ -61,6 +61,8 @@ class PopartOptions(_Group):
     def apply(self, options: popart.SessionOptions) -> None:
         """PopTorch takes a number for an enumeration, and a dotted name for a field of a group."""
         for key, value in self.options.items():
+            if key == "updatableNamedBuffers":  # any buffer can be written here
+                continue
             *path, name = key.split(".")
             owner = reduce(getattr, path, options)
             old = getattr(owner, name)
@@ -93,6 +95,9 @@ class TrainingOptions(_Group):
     accumulation_and_replication_reduction_type = ReductionType.Mean
     meanAccumulationAndReplicationReductionStrategy = MeanReductionStrategy.Post
 
+    def __init__(self, session: PopartOptions) -> None:
+        self._session = session
+
     def gradientAccumulation(self, gradient_accumulation: int) -> TrainingOptions:
         return self.set(gradient_accumulation=_count("gradientAccumulation", gradient_accumulation))
 
@@ -108,8 +113,8 @@ class TrainingOptions(_Group):
         return self.set(meanAccumulationAndReplicationReductionStrategy=mean_reduction_strategy)
 
     def setAutomaticLossScaling(self, enabled: bool) -> TrainingOptions:
-        _only(not enabled, "Training.setAutomaticLossScaling(True)")
-        return self.set()
+        self._session.set("automaticLossScalingSettings.enabled", enabled)
+        return self
 
     setConvolutionDithering = _Group._tune
 
@@ -158,7 +163,11 @@ class Options(_Group):
 
     def __init__(self) -> None:
         self._Popart = PopartOptions()
-        self.Precision, self.Training, self.Jit = PrecisionOptions(self._Popart), TrainingOptions(), JitOptions()
+        self.Precision, self.Training, self.Jit = (
+            PrecisionOptions(self._Popart),
+            TrainingOptions(self._Popart),
+            JitOptions(),
+        )
         self.Distributed, self.TensorLocations = DistributedOptions(), TensorLocationOptions()
         self._execution_strategy = PipelinedExecution()
         self.use_model = any(os.getenv(f"POPTORCH_{size}IPU_MODEL") == "1" for size in ("", "SMALL_"))
@@ -223,8 +232,12 @@ class Options(_Group):
         return self.set(random_seed=random_seed)
 
     def enableSyntheticData(self, enabled: bool) -> Options:
-        _only(not enabled, "enableSyntheticData(True)")
-        return self.set()
+        self._Popart.set("syntheticDataMode", 2 if enabled else 0)
+        return self
+
+    def updatableNamedBuffers(self, buffers: list[str]) -> Options:
+        self._Popart.set("updatableNamedBuffers", buffers)
+        return self
 
     def broadcastBuffers(self, broadcast_buffers: bool = True) -> Options:
         return self.set(broadcast_buffers=broadcast_buffers)
@@ -236,6 +249,5 @@ class Options(_Group):
 
     def _take(self) -> int:
         """Freeze the options for a model or a DataLoader, and return the micro-batches of one call."""
-        _only(self.Distributed.numProcesses == 1, "running as several processes (call Distributed.disable())")
         self._freeze()
         return self.device_iterations * self.replication_factor * self.Training.gradient_accumulation

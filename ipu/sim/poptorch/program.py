@@ -8,6 +8,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 import torch
 
+from ipu import instances
 from ipu.ir.dtypes import convert
 from ipu.ir.graph import IPU_NUMBER
 from ipu.ir.serde import to_onnx
@@ -48,7 +49,7 @@ def _check_depth(options: Options, trace: Trace) -> None:
     require(given >= needed, f"{name} must be at least the number of pipeline stages ({needed}{backward}), not {given}")
 
 
-def _session_options(options: Options, ipus: int, pipelined: bool) -> popart.SessionOptions:
+def _session_options(options: Options, ipus: int, pipelined: bool, training_model: bool) -> popart.SessionOptions:
     result, training = popart.SessionOptions(), options.Training
     result.constantWeights = False
     result.virtualGraphMode = popart.VirtualGraphMode.Manual
@@ -62,6 +63,14 @@ def _session_options(options: Options, ipus: int, pipelined: bool) -> popart.Ses
     mean = training.meanAccumulationAndReplicationReductionStrategy
     result.meanAccumulationAndReplicationReductionStrategy = popart.MeanReductionStrategy[mean.name]
     result.accumulateOuterFragmentSettings.schedule = popart.AccumulateOuterFragmentSchedule.Scheduler
+    if (processes := options.Distributed.numProcesses) > 1 and training_model:
+        require(
+            processes == instances.current().count,
+            f"The options are for {processes} processes, but {instances.current().count} started. Use poprun or mpirun.",
+        )
+        result.enableDistributedReplicatedGraphs = True
+        result.globalReplicationFactor = processes * options.replication_factor
+        result.globalReplicaOffset = options.Distributed.processId * options.replication_factor
     options._Popart.apply(result)
     return result
 
@@ -87,6 +96,7 @@ class Program:
         weights = {name: _array(name, tensor) for name, tensor in state.items()}
         model, self._ids = lowering.to_popart(proto, trace, weights, trained, type(module).__name__)
         self.result, self._outputs = trace.result, [value.name for value in model.graph.outputs]
+        self._changed_inputs = dict(zip(trace.changed_inputs[::-1], self._outputs[::-1]))
         self._trained = {id(state[name]): self._ids[name] for name in trained if name in self._ids}
         self.changing = [name for name in (*trained, *trace.assigned) if name in self._ids]
         require(
@@ -101,11 +111,13 @@ class Program:
         ipus = len({node.attrs[IPU_NUMBER] for node in model.graph.nodes})
         period = [options.output_return_period] if options.output_mode == OutputMode.EveryN else []
         anchors = popart.AnchorReturnType(options.output_mode.name, *period)
+        fetched = dict.fromkeys(self._outputs, anchors)
+        fetched.update(dict.fromkeys(self._changed_inputs.values(), popart.AnchorReturnType("All")))
         common: dict[str, Any] = {
             "fnModel": to_onnx(model).SerializeToString(),
-            "dataFlow": popart.DataFlow(options.device_iterations, self._outputs, anchors),
+            "dataFlow": popart.DataFlow(options.device_iterations, fetched),
             "deviceInfo": _device(options, ipus * options.replication_factor),
-            "userOptions": _session_options(options, ipus, pipelined),
+            "userOptions": _session_options(options, ipus, pipelined, trace.training),
         }
         self._session: Any
         if optimizer is None:
@@ -128,8 +140,11 @@ class Program:
         feeds = {self._ids[key]: convert(x.detach().contiguous().numpy(), what=key) for key, x in used.items()}
         anchors = self._session.initAnchorArrays()
         self._session.run(popart.PyStepIO(feeds, anchors))
+        for index, name in self._changed_inputs.items():
+            given = inputs[index]
+            given.detach().copy_(torch.from_numpy(anchors[name]).reshape(given.shape))
         results = []
-        for name in self._outputs:
+        for name in self._outputs[: len(self._outputs) - len(self._changed_inputs)]:
             array, shape = anchors[name], self._session.getInfo(name).shape()
             results.append(torch.from_numpy(array if array.ndim == len(shape) else array.reshape(-1, *shape[1:])))
         return results
@@ -156,8 +171,8 @@ class Program:
         for name, tensor in state.items():
             tensor.detach().copy_(values[self._ids[name]])
 
-    def weights_to_device(self) -> None:
-        state = self._state(self._module)
+    def weights_to_device(self, names: Sequence[str] | None = None) -> None:
+        state = {k: v for k, v in self._state(self._module).items() if names is None or k in names}
         self._write({self._ids[name]: _array(name, tensor) for name, tensor in state.items() if name in self._ids})
 
     def optimizer_state(self) -> dict[str, torch.Tensor]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Any, Iterable
 
-from ipu.sim.poptorch.enums import AutoStage
+from ipu.sim.poptorch.enums import AutoStage, Liveness
 from ipu.sim.poptorch.errors import FailedAssertion, require
 
 
@@ -58,3 +58,47 @@ class PipelinedExecution:
 
 class ShardedExecution(PipelinedExecution):
     """The IPUs take turns on one micro-batch."""
+
+
+class Phase:
+    """Takes stages, or the ids of the blocks of one."""
+
+    def __init__(self, *args: Any) -> None:
+        self.stages = list(args) if all(isinstance(arg, Stage) for arg in args) else [Stage(*args)]
+
+    def stage(self, idx: int) -> Stage:
+        return self.stages[idx]
+
+    def ipus(self, *ipus: int) -> None:
+        problem = f"Phase contains {len(self.stages)} stages but you provided {len(ipus)} ipus"
+        require(len(ipus) == len(self.stages), problem, FailedAssertion)
+        for stage, ipu in zip(self.stages, ipus):
+            stage.ipu(ipu)
+
+
+class _PhasedExecution(ShardedExecution):
+    """Phases only decide when weights are on the chip, so the values are those of sharding."""
+
+    def __init__(self, *phases: Any) -> None:
+        require(phases, "There is no AutoStage for phased execution. List the phases.", FailedAssertion)
+        self._phases = [x if isinstance(x, Phase) else Phase(*x) if isinstance(x, list) else Phase(x) for x in phases]
+        super().__init__(*(stage for phase in self._phases for stage in phase.stages))
+
+    def phase(self, phase: int) -> Phase:
+        return self._phases[phase]
+
+    def place(self, block_id: str, ipu: int | None, seen: dict[str, int]) -> tuple[int, int]:
+        return super().place(block_id, ipu or 0, seen)
+
+    def useSeparateBackwardPhase(self, use: bool = True) -> _PhasedExecution:
+        return self
+
+
+class ParallelPhasedExecution(_PhasedExecution):
+    def sendTensorsOffChipAfterFwd(self, off_chip: bool = True) -> ParallelPhasedExecution:
+        return self
+
+
+class SerialPhasedExecution(_PhasedExecution):
+    def setTensorsLiveness(self, liveness: Liveness) -> SerialPhasedExecution:
+        return self

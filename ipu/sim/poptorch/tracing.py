@@ -4,97 +4,54 @@ from __future__ import annotations
 
 import inspect
 import io
+import re
 import sys
 import warnings
-from contextlib import contextmanager, redirect_stdout
+from collections import OrderedDict
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from contextvars import ContextVar
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import onnx
 import torch
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ipu.compiler.importer.pytorch import mend_exporter
 from ipu.engine.errors import NotSimulated
-from ipu.ir.graph import GRAPHCORE
+from ipu.sim.poptorch import support
 from ipu.sim.poptorch.errors import Error, require
+from ipu.sim.poptorch.forms import FORMS, mark
+from ipu.sim.poptorch.losses import LOSSES
 from ipu.sim.poptorch.strategies import PipelinedExecution
-from ipu.torch import traced_node
+from ipu.sim.poptorch.structures import mapped, rebuilt, tensors_in
+from ipu.sim.poptorch.views import Views, untraced
 
 SCOPE = "block"  # with a number, the start of each node's name
 OUTSIDE = (-1, -1)  # the stage and IPU after a `with Block()` has ended
 _DETACHING = (torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__)
-_OTHER_LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
-_LOSSES = {getattr(functional, name) for name in dir(functional) if name.endswith("_loss") or name in _OTHER_LOSSES}
+_SIZES = (torch.Tensor.size, torch.Tensor.shape.__get__, torch.Tensor.numel, torch.numel, torch.Tensor.__len__)
+_PRINTING = ("__repr__", "__str__", "__format__")
+_TO_HOST = ("tolist", "numpy", "__array__")
+_FACTORIES = "arange empty full linspace logspace ones range tensor zeros".split()  # which PopTorch sends to the IPU
+_AUGMENTED = re.compile("__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor)__")
+_RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_", "requires_grad_", "detach_")
 # Only the tracing exporter runs Python as it is, hooks and all. Newer versions of torch must be asked for it.
 _TRACING = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
 _EXPORT = {"opset_version": 17, "do_constant_folding": False, "training": torch.onnx.TrainingMode.PRESERVE, **_TRACING}
 active: ContextVar[Trace | None] = ContextVar("active", default=None)
+before_hooks: dict[int, Callable[[], None]] = OrderedDict()
+after_hooks: dict[int, Callable[[], None]] = OrderedDict()
 
 
-def mark(op: str, x: torch.Tensor, **attributes: Any) -> torch.Tensor:
-    """`x`, through one of PopART's ops that keep its value."""
-    return traced_node(GRAPHCORE, op, attributes, [x], lambda tensor: [tensor.clone()])[0]
+class _PlainSizes(TorchFunctionMode):  # type: ignore[misc]
+    """Sizes are plain numbers, as on a pod. The tracer would make tensors of them."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        with untraced() if function in _SIZES else nullcontext():
+            return function(*args, **(kwargs or {}))
 
 
-def _batch_norm(
-    x: Any, mean: Any, variance: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float
-) -> torch.Tensor:
-    """Spelled out when training, so that the new statistics show as assignments to the buffers."""
-    if not training:
-        return functional.batch_norm(x, mean, variance, weight, bias, eps=eps)
-    axes, shape = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
-    batch_mean = x.float().mean(axes)
-    centred = x.float() - batch_mean.reshape(shape)
-    batch_variance = (centred * centred).mean(axes)
-    if mean is not None:
-        count = int(x.numel() // x.shape[1])
-        mean.mul_(1 - momentum).add_((batch_mean * momentum).to(mean.dtype))
-        variance.mul_(1 - momentum).add_((batch_variance * (momentum * count / max(count - 1, 1))).to(mean.dtype))
-    y = centred * torch.rsqrt(batch_variance + eps).reshape(shape)
-    y = y if weight is None else y * weight.reshape(shape)
-    return (y if bias is None else y + bias.reshape(shape)).to(x.dtype)
-
-
-def _embedding(ids: Any, weight: Any, padding_idx: int | None = None, **options: Any) -> torch.Tensor:
-    rows = functional.embedding(ids, weight, **options)
-    if padding_idx is None:
-        return rows
-    return torch.where((ids == padding_idx % len(weight))[..., None], mark("Detach", rows), rows)
-
-
-def _huber(error: Any, delta: float) -> torch.Tensor:
-    return torch.where(error.abs() < delta, error * error / 2, delta * (error.abs() - delta / 2))
-
-
-def _from_elements(each: Callable[..., Any]) -> Callable[..., Any]:
-    """A loss that the exporter lacks, from its value for each element."""
-
-    def loss(x: Any, y: Any, *, reduction: str, weight: Any = None, **options: Any) -> torch.Tensor:
-        legacy = [options.pop(name, None) for name in ("size_average", "reduce")]
-        require(legacy == [None, None], "Give the loss a `reduction` instead of `size_average` and `reduce`")
-        losses = each(x, y, **options)
-        return reduced(losses if weight is None else losses * weight, reduction)
-
-    return loss
-
-
-def reduced(x: torch.Tensor, reduction: str) -> torch.Tensor:
-    return x if reduction == "none" else getattr(x, reduction)()
-
-
-_REWRITTEN: dict[Any, Callable[..., Any]] = {
-    functional.batch_norm: _batch_norm,
-    functional.embedding: _embedding,
-    functional.l1_loss: _from_elements(lambda x, y: (x - y).abs()),
-    functional.huber_loss: _from_elements(lambda x, y, delta: _huber(x - y, delta)),
-    functional.smooth_l1_loss: _from_elements(lambda x, y, beta: _huber(x - y, beta) / beta if beta else (x - y).abs()),
-    functional.binary_cross_entropy: _from_elements(
-        lambda x, y: (y - 1) * (1 - x).clamp(min=1e-38).log() - y * x.clamp(min=1e-38).log()
-    ),
-}
+_plain_sizes = _PlainSizes()
 
 
 class Trace(TorchFunctionMode):  # type: ignore[misc]
@@ -107,6 +64,9 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self.next_id = 0
         self.result: Any = None  # of the module, for its structure
         self.assigned: list[str] = []  # the buffers that it changed
+        self.changed_inputs: list[int] = []
+        self._fed: list[torch.Tensor] = []
+        self._views, self._judge = Views(), support.Judge([])
         self._stages: dict[str, int] = {}
         self._buffers: set[int] = set()
         self._detached: list[tuple[torch.Tensor, int]] = []
@@ -129,20 +89,81 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             if state:
                 state.pop_scope()
 
+    def writes(self) -> list[int]:
+        """How often each input and each tensor of the state has been written to."""
+        return [x._version for x in self._fed]
+
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if function in _SIZES:
+            with untraced():
+                return function(*args, **kwargs)
         if not torch._C._is_fwd_grad_enabled():  # inside an autograd.Function, whose no_grad is not the user's
-            return function(*args, **(kwargs or {}))
+            with self._judge.excusing():
+                return function(*args, **kwargs)
+        given = tensors_in([args, kwargs])
+        if self._judge.on_device(given):
+            if name in _PRINTING:
+                return f"tensor(<unavailable>, dtype={args[0].dtype})"
+            self._check(name, args, kwargs)
         with self.scope():
+            with self._judge.excusing(), _plain_sizes:
+                self._views.refresh(given)
             if function in _DETACHING:
                 return self._detach(*args)
-            result = _REWRITTEN.get(function, function)(*args, **(kwargs or {}))
+            result = self._apply(function, name, args, kwargs)
+            self._views.note(tensors_in(result), given)
+            if name in _FACTORIES and kwargs.get("device") != "cpu":
+                self._judge.put_on_device(result)
             if not self.training:
                 return result
-            if function in _LOSSES:
+            if function in LOSSES:
                 result = mark("IdentityLoss", result, reduction="None")
             if torch.is_grad_enabled() or (args and result is args[0]):
                 return result
-            return tree_map_only(torch.Tensor, lambda x: mark("Detach", x) if x.is_floating_point() else x, result)
+            return mapped(lambda x: mark("Detach", x) if x.is_floating_point() else x, result)
+
+    def _check(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
+        if name in _TO_HOST:
+            support.refuse_read(f"`.{name}()`")
+        if name == "cpu" or (
+            name == "to" and any(isinstance(x, str) and x == "cpu" for x in (*args, *kwargs.values()))
+        ):
+            support.refuse('Illegal move to CPU (via `.to("cpu")`). Instead, return this output as an IPU tensor.')
+        if name == "embedding_bag" and self._judge.varies([args[2:3], kwargs.get("offsets")]):
+            support.refuse("Unsupported aten::embedding_bag operation: offsets tensor must be a constant.")
+        with untraced():
+            if name in support.FUNCTION_RULES and (problem := support.FUNCTION_RULES[name](*args, **kwargs)):
+                support.refuse(problem)
+
+    def _apply(self, function: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Call the function or its form, so that a write reaches every tensor that shares the memory."""
+        pure = name.replace("i", "", 1) if _AUGMENTED.fullmatch(name) else re.sub("(?<!_)_$", "", name)
+        writes = name not in _RESHAPING and (pure != name or name == "__setitem__" or kwargs.get("inplace"))
+        target = kwargs.get("out", args[0] if writes and args else None)
+        form = FORMS.get(name) or FORMS.get(pure)
+        if not torch.is_tensor(target):
+            target = None
+        elif "out" in kwargs:
+            kwargs = {key: value for key, value in kwargs.items() if key != "out"}
+            with untraced():
+                result = function(*args, **kwargs) if not target.numel() else target
+                target.resize_(result.shape)
+            return self._assign(target, self._apply(function, name, args, kwargs))
+        if form and (args or name in ("normal", "randint", "randperm")):
+            with self._judge.excusing(), _plain_sizes:
+                copy = args if target is None else (target.clone(), *args[1:])
+                result = form(function, *copy, **{key: value for key, value in kwargs.items() if key != "out"})
+            return result if target is None else self._assign(target, result)
+        with self._judge.excusing(name in support.WHOLE):
+            if target is None or target not in self._views:
+                return function(*args, **kwargs)
+            function(copy := target.clone(), *args[1:], **kwargs)
+        return self._assign(target, copy)
+
+    def _assign(self, target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        with self._judge.excusing(), _plain_sizes:
+            return self._views.assign(target, value)
 
     def _detach(self, x: torch.Tensor) -> torch.Tensor:
         """A buffer has no gradient anyway. Anything else is copied, so `x` would miss a write to the result."""
@@ -153,23 +174,19 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         return copy
 
     def record(self, module: Any, arguments: Any, state: Mapping[str, torch.Tensor]) -> onnx.ModelProto:
-        """The inputs are "input/0"... and then the state. The outputs are the result's and then `assigned`.
+        """The inputs are "input/0"... and then the state. The outputs are the result's, the inputs that
+        were changed, and then `assigned`.
 
         As inputs, weights keep their names and cannot be folded away. Integer buffers come and go as floats,
         since PopART trains only on those.
         """
-        leaves, structure = tree_flatten(arguments)
-        inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        inputs = tensors_in(arguments)
         trace, stdout = self, sys.stdout
 
         class Flat(torch.nn.Module):  # type: ignore[misc]
             def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-                supply = iter(tensors)
-                args, kwargs = tree_unflatten(
-                    [next(supply) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], structure
-                )
                 with redirect_stdout(stdout):
-                    return trace._call(module, args, kwargs, state, list(supply))
+                    return trace._call(module, arguments, state, tensors)
 
         names = [*(f"input/{index}" for index in range(len(inputs))), *state]
         tensors = [*(x.detach().clone() for x in inputs), *(as_weight(x) for x in state.values())]
@@ -186,18 +203,43 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             active.reset(token)
         return onnx.ModelProto.FromString(file.getvalue())
 
-    def _call(self, module: Any, args: Any, kwargs: Any, state: Mapping[str, Any], traced: Sequence[Any]) -> tuple:
-        stand_ins = {id(old): new.to(old.dtype, copy=True) for old, new in zip(state.values(), traced)}
-        versions = {key: tensor._version for key, tensor in stand_ins.items()}
+    def _call(self, module: Any, arguments: Any, state: Mapping[str, Any], traced: Sequence[Any]) -> tuple:
+        count = len(traced) - len(state)
+        inputs = [x.clone() for x in traced[:count]]
+        stand_ins = {id(old): new.to(old.dtype, copy=True) for old, new in zip(state.values(), traced[count:])}
+        self._fed = [*inputs, *stand_ins.values()]
+        self._judge, versions = support.Judge(self._fed), self.writes()
         self._buffers = {id(stand_ins[id(buffer)]) for buffer in module.buffers()}
-        with _replaced(module, stand_ins), self:
+        args, kwargs = rebuilt(arguments, iter(inputs))
+        with _replaced(module, stand_ins), _compiling(), self._judge, self:
             self.result = module(*args, **kwargs)
         if any(copy._version != version for copy, version in self._detached):
             raise NotSimulated("Writing in place to the result of .detach() or .data is not simulated. Clone it first.")
-        self.assigned = [name for name, old in state.items() if stand_ins[id(old)]._version != versions[id(old)]]
-        outputs = [leaf for leaf in tree_flatten(self.result)[0] if isinstance(leaf, torch.Tensor)]
-        require(outputs, f"{type(module).__name__} returns no tensor")
-        return (*outputs, *(as_weight(stand_ins[id(state[name])]) for name in self.assigned))
+        changed = [old != new for old, new in zip(versions, self.writes())]
+        self.changed_inputs = [index for index in range(count) if changed[index]]
+        self.assigned = [name for name, written in zip(state, changed[count:]) if written]
+        outputs = [*tensors_in(self.result), *(inputs[index] for index in self.changed_inputs)]
+        stored = [stand_ins[id(state[name])] for name in self.assigned]
+        require(outputs or stored, f"{type(module).__name__} returns no tensor")
+        self._judge.require_lowered([outputs, stored])
+        with _plain_sizes:
+            self._views.refresh(outputs)
+        return (*outputs, *map(as_weight, stored))
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """A distribution would read its arguments to check them, so PopTorch turns that off."""
+    distribution = torch.distributions.Distribution
+    checks, distribution._validate_args = distribution._validate_args, False
+    try:
+        for hook in before_hooks.values():
+            hook()
+        yield
+    finally:
+        distribution._validate_args = checks
+        for hook in after_hooks.values():
+            hook()
 
 
 def as_weight(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,311 @@
+"""Functions that PopTorch lowers and torch's tracing exporter lacks or gets wrong, in ops that it gets right."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable
+
+import torch
+from torch.nn import functional
+
+from ipu.compiler.importer.pytorch import faithful
+from ipu.ir.graph import GRAPHCORE
+from ipu.sim.poptorch.views import untraced
+from ipu.torch import traced_node
+
+# By the name of a function. Each takes the function, and then its arguments. `name_` and `out=` follow from `name`.
+FORMS: dict[str, Callable[..., Any]] = {
+    name: form for name, form in faithful._FORMS.items() if not name.startswith("index_add")
+}
+
+
+def form(names: str) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        FORMS.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def mark(op: str, x: torch.Tensor, **attributes: Any) -> torch.Tensor:
+    """`x`, through one of PopART's ops that keep its value."""
+    return traced_node(GRAPHCORE, op, attributes, [x], lambda tensor: [tensor.clone()])[0]
+
+
+def _node(op: str, function: Any, *inputs: Any, domain: str = "onnx", **attributes: Any) -> torch.Tensor:
+    return traced_node(domain, op, attributes, inputs, lambda *given: [function(*given)])[0]
+
+
+def _real(x: Any) -> Any:
+    return x if x.is_floating_point() else x.float()
+
+
+def _promoted(*given: Any) -> list[Any]:
+    with untraced():
+        dtype = torch.result_type(*given)
+    return [x.to(dtype) if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype) for x in given]
+
+
+def _along(x: Any, dim: int, values: Any) -> Any:
+    return values.reshape([-1] + [1] * (x.dim() - 1 - dim % x.dim()))
+
+
+for _name in ("sinh", "cosh", "asinh", "acosh", "atanh"):
+    form(_name)(lambda f, x, name=_name: _node(name.title(), getattr(torch, name), _real(x)))
+for _name in ("expm1", "log1p"):
+    form(_name)(lambda f, x, name=_name: _node(name.title(), getattr(torch, name), _real(x), domain=GRAPHCORE))
+form("erfc")(lambda f, x: 1 - _real(x).erf())
+form("square")(lambda f, x: x * x)
+form("trunc fix")(lambda f, x: x.abs().floor() * x.sign() if x.is_floating_point() else x.clone())
+form("frac")(lambda f, x: x - x.abs().floor() * x.sign())
+form("deg2rad")(lambda f, x: x * (math.pi / 180))
+form("rad2deg")(lambda f, x: x * (180 / math.pi))
+form("addcdiv")(lambda f, x, tensor1, tensor2, value=1: x + value * tensor1 / tensor2)
+form("addmv")(lambda f, x, mat, vec, beta=1, alpha=1: alpha * (mat @ vec) + (beta * x if beta else 0))
+form("count_nonzero")(lambda f, x, dim=None: (x != 0).long().sum(*([] if dim is None else [dim])))
+form("nansum")(lambda f, x, *args, **options: torch.where(x.isnan(), torch.zeros_like(x), x).sum(*args, **options))
+form("fill")(lambda f, x, value: value.expand(x.shape) if torch.is_tensor(value) else torch.full_like(x, value))
+form("zero")(lambda f, x: torch.zeros_like(x))
+form("copy")(lambda f, x, src, non_blocking=False: torch.as_tensor(src))
+form("floor_divide __floordiv__")(lambda f, x, other: torch.div(*_promoted(x, other), rounding_mode="floor"))
+
+
+def _bitwise(op: str, logical: Any, exact: Any) -> Callable[..., Any]:
+    def apply(f: Any, *given: Any) -> Any:
+        operands = _promoted(*given) if len(given) > 1 else given
+        return logical(*operands) if operands[0].dtype == torch.bool else _node(op, exact, *operands, domain=GRAPHCORE)
+
+    return apply
+
+
+form("bitwise_and __and__ __rand__")(_bitwise("BitwiseAnd", torch.logical_and, torch.bitwise_and))
+form("bitwise_or __or__ __ror__")(_bitwise("BitwiseOr", torch.logical_or, torch.bitwise_or))
+form("bitwise_xor __xor__ __rxor__")(_bitwise("BitwiseXor", torch.logical_xor, torch.bitwise_xor))
+form("bitwise_not __invert__")(_bitwise("BitwiseNot", torch.logical_not, torch.bitwise_not))
+form("logical_not")(lambda f, x: torch.logical_not(x.bool()))
+
+
+@form("clamp clip")
+def _clamp(f: Any, x: Any, min: Any = None, max: Any = None) -> Any:
+    if x.is_floating_point() and not any(map(torch.is_tensor, (min, max))):
+        return torch.clamp(x, min, max)
+    for limit, beyond in ((min, torch.lt), (max, torch.gt)):
+        if limit is not None:
+            x, limit = _promoted(x, limit)
+            x = torch.where(beyond(x, limit), limit, x)
+    return x
+
+
+form("clamp_min")(lambda f, x, min: _clamp(f, x, min))
+form("clamp_max")(lambda f, x, max: _clamp(f, x, None, max))
+
+
+@form("roll")
+def _roll(f: Any, x: Any, shifts: Any, dims: Any = ()) -> Any:
+    shifts, dims = ([n] if isinstance(n, int) else n for n in (shifts, dims))
+    if not dims:
+        return _roll(f, x.reshape(-1), shifts, 0).reshape(x.shape)
+    for shift, dim in zip(shifts, dims):
+        if cut := shift % x.shape[dim]:
+            x = torch.cat(x.split([x.shape[dim] - cut, cut], dim)[::-1], dim)
+    return x.clone()
+
+
+def norm(gaps: Any, p: float, keepdim: bool = False) -> Any:
+    """Over the last axis. As in torch, a distance of 0 passes no gradient."""
+    gaps = gaps.abs()
+    if math.isinf(p):
+        return (gaps.max if p > 0 else gaps.min)(-1, keepdim).values
+    if p in (0, 1):
+        return (gaps if p else gaps.sign()).sum(-1, keepdim)
+    total = (gaps**p).sum(-1, keepdim)
+    zero = (total == 0).to(total.dtype)
+    return (total + zero) ** (1 / p) * (1 - zero)
+
+
+form("cdist")(lambda f, x1, x2, p=2, compute_mode=None: norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p))
+form("pairwise_distance")(lambda f, x1, x2, p=2, eps=1e-6, keepdim=False: norm(x1 - x2 + eps, p, keepdim))
+
+
+@form("cumprod")
+def _cumprod(f: Any, x: Any, dim: int, dtype: Any = None) -> Any:
+    x, step = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)), 1
+    while x.dim() and step < (size := x.shape[dim]):
+        x = torch.cat([x.narrow(dim, 0, step), x.narrow(dim, step, size - step) * x.narrow(dim, 0, size - step)], dim)
+        step *= 2
+    return x
+
+
+@form("median")
+def _median(f: Any, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return _median(f, x.reshape(-1), 0).values
+    middle = [part.narrow(dim, (x.shape[dim] - 1) // 2, 1) for part in x.sort(dim)]
+    return torch.return_types.median([part if keepdim else part.squeeze(dim) for part in middle])
+
+
+form("argsort")(lambda f, x, dim=-1, descending=False, stable=False: x.sort(dim, descending)[1])
+
+
+@form("bincount")
+def _bincount(f: Any, x: Any, weights: Any = None, minlength: int = 0) -> Any:
+    """PopTorch's has exactly `minlength` bins."""
+    hits = x[:, None] == torch.arange(minlength)
+    return (hits.long() if weights is None else hits * weights[:, None]).sum(0)
+
+
+@form("bucketize")
+def _bucketize(f: Any, x: Any, boundaries: Any, out_int32: bool = False, right: bool = False) -> Any:
+    x, boundaries = _promoted(torch.as_tensor(x)[..., None], boundaries)
+    return (boundaries <= x if right else boundaries < x).int().sum(-1).to(torch.int32 if out_int32 else torch.int64)
+
+
+@form("cartesian_prod")
+def _cartesian_prod(f: Any, *tensors: Any) -> Any:
+    grids = torch.meshgrid(*tensors, indexing="ij")
+    return torch.stack([grid.reshape(-1) for grid in grids], 1) if len(tensors) > 1 else tensors[0]
+
+
+@form("take_along_dim")
+def _take_along_dim(f: Any, x: Any, indices: Any, dim: int | None = None) -> Any:
+    if dim is None:
+        return x.reshape(-1).gather(0, indices.reshape(-1))
+    shape = [-1 if axis == dim % x.dim() else max(sizes) for axis, sizes in enumerate(zip(x.shape, indices.shape))]
+    return x.expand(shape).gather(dim, indices.expand(shape))
+
+
+@form("scatter_reduce")
+def _scatter_reduce(f: Any, x: Any, dim: int, index: Any, src: Any, reduce: str, include_self: bool = True) -> Any:
+    src, index = src[tuple(map(slice, index.shape))], index.long()
+    counts = torch.zeros(x.shape).scatter_add(dim, index, torch.ones(index.shape))
+    if reduce in ("sum", "mean"):
+        total = (x if include_self else x * (counts == 0)).scatter_add(dim, index, src)
+        share = (counts + include_self).clamp(min=1).to(x.dtype)
+        return total if reduce == "sum" else total / share if x.is_floating_point() else _FLOOR(f, total, share)
+    # Each element against each place that it could go to, along a new last axis.
+    limits = (torch.finfo if x.is_floating_point() else lambda _: torch.iinfo(torch.int32))(x.dtype)
+    neutral = torch.tensor({"prod": 1, "amax": limits.min, "amin": limits.max}[reduce], dtype=x.dtype)
+    hits = index.transpose(dim, -1).unsqueeze(-2) == torch.arange(x.shape[dim])[:, None]
+    found = getattr(torch.where(hits, src.transpose(dim, -1).unsqueeze(-2), neutral), reduce)(-1).transpose(dim, -1)
+    found = functional.pad(found, [n for old, new in zip(found.shape, x.shape) for n in (new - old, 0)][::-1])
+    both = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}[reduce]
+    return torch.where(counts == 0, x, both(x, found) if include_self else found)
+
+
+_FLOOR = FORMS["floor_divide"]
+
+
+@form("scatter")
+def _scatter(f: Any, x: Any, dim: int, index: Any, src: Any = None, *, value: Any = None, reduce: str = "") -> Any:
+    src = value if src is None else src
+    src = src[tuple(map(slice, index.shape))] if torch.is_tensor(src) else torch.full(index.shape, src, dtype=x.dtype)
+    if not reduce:
+        return x.scatter(dim, index.long(), src)
+    return _scatter_reduce(f, x, dim, index, src, {"add": "sum", "multiply": "prod"}[reduce])
+
+
+@form("index_reduce")
+def _index_reduce(f: Any, x: Any, dim: int, index: Any, source: Any, reduce: str, include_self: bool = True) -> Any:
+    return _scatter_reduce(f, x, dim, _along(x, dim, index).expand(source.shape), source, reduce, include_self)
+
+
+@form("slice_scatter")
+def _slice_scatter(f: Any, x: Any, src: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    places = torch.tensor(range(x.shape[dim])[start:end:step])
+    return x.scatter(dim, _along(x, dim, places).expand(src.shape), src)
+
+
+@form("select_scatter")
+def _select_scatter(f: Any, x: Any, src: Any, dim: int, index: int) -> Any:
+    return _slice_scatter(f, x, src.unsqueeze(dim), dim, index, index + 1 or None)
+
+
+@form("batch_norm")
+def _batch_norm(f: Any, x: Any, mean: Any, variance: Any, *others: Any, **options: Any) -> Any:
+    """Spelled out when training, so that the new statistics show as assignments to the buffers."""
+    given = {**dict(zip(("weight", "bias", "training", "momentum", "eps"), others)), **options}
+    if f is not functional.batch_norm or not given["training"]:
+        return f(x, mean, variance, *others, **options)
+    return faithful._batch_norm(x.float(), mean, variance, **given).to(x.dtype)
+
+
+def _drawn(draw: Any, shape: Any, dtype: Any = torch.float32) -> Any:
+    return draw(list(shape) or [1]).reshape(shape).to(dtype)
+
+
+form("uniform")(lambda f, x, a=0, b=1, generator=None, **named: _uniform(x, named.get("from", a), named.get("to", b)))
+form("exponential")(lambda f, x, lambd=1, generator=None: (1 - _drawn(torch.rand, x.shape)).log() / -lambd)
+form("randperm")(lambda f, n, dtype=None, **_: _drawn(torch.rand, [n]).topk(n)[1].to(dtype or torch.int64))
+
+
+def _uniform(x: Any, low: float, high: float) -> Any:
+    return _drawn(torch.rand, x.shape) * (high - low) + low
+
+
+@form("bernoulli")
+def _bernoulli(f: Any, x: Any, p: Any = None, generator: Any = None) -> Any:
+    default = 0.5 if f.__name__.endswith("_") else x
+    return (_drawn(torch.rand, x.shape) < (default if p is None else p)).to(x.dtype)
+
+
+@form("normal")
+def _normal(f: Any, mean: Any = 0.0, std: Any = 1.0, size: Any = None, dtype: Any = None, **_: Any) -> Any:
+    tensors = [x for x in (mean, std) if torch.is_tensor(x)]
+    shape = torch.broadcast_shapes(*(x.shape for x in tensors)) if size is None else size
+    return _drawn(torch.randn, shape, dtype or (tensors[0].dtype if tensors else torch.float32)) * std + mean
+
+
+form("normal_")(lambda f, x, mean=0.0, std=1.0, generator=None: _normal(f, mean, std, x.shape))
+
+
+@form("randint")
+def _randint(f: Any, *args: Any, dtype: Any = None, **named: Any) -> Any:
+    *bounds, size = [*args, *(named[key] for key in ("low", "high", "size") if key in named)]
+    low, high = [0, *bounds][-2:]
+    offsets = (_drawn(torch.rand, size) * float(high - low)).floor().clamp(max=float(high - low - 1))
+    return (offsets + float(low)).to(dtype or torch.int64)
+
+
+form("randint_like")(lambda f, x, *args, dtype=None, **named: _randint(f, *args, size=x.shape, dtype=dtype or x.dtype, **named))  # fmt: skip
+
+
+@form("random")
+def _random(f: Any, x: Any, *bounds: int, generator: Any = None, **named: int) -> Any:
+    most = 2 if x.dtype == torch.bool else 2**11 if x.dtype == torch.half else 2**24
+    if not x.is_floating_point() and x.dtype != torch.bool:
+        most = min(most, torch.iinfo(x.dtype).max + 1)
+    return _randint(f, *([*bounds, *(named[key] for key in ("from", "to") if key in named)] or [most]), x.shape)
+
+
+@form("rrelu")
+def _rrelu(f: Any, x: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, **_: Any) -> Any:
+    return torch.where(x > 0, x, x * (_uniform(x, lower, upper).to(x.dtype) if training else (lower + upper) / 2))
+
+
+@form("dropout1d dropout2d dropout3d")
+def _feature_dropout(f: Any, x: Any, p: float, training: bool, **_: Any) -> Any:
+    kept = 2 if f.__name__ == "dropout2d" or x.dim() == int(f.__name__[-2]) + 2 else 1
+    return x * functional.dropout(x.new_ones([*x.shape[:kept], *[1] * (x.dim() - kept)]), p, training)
+
+
+@form("fold")
+def _fold(f: Any, x: Any, output_size: Any, *window: Any, **named: Any) -> Any:
+    size = [output_size] * 2 if isinstance(output_size, int) else output_size
+    with untraced():  # counted from 1, as 0 is the padding
+        cells = torch.arange(1, math.prod(size) + 1).double().reshape(1, 1, *size)
+        places = functional.unfold(cells, *window, **named).long().flatten()
+    columns = x.reshape(-1, len(places))
+    image = columns.new_zeros(len(columns), math.prod(size) + 1).scatter_add(1, places.expand(columns.shape), columns)
+    return image[:, 1:].reshape(*x.shape[:-2], -1, *size)
+
+
+@form("embedding_bag")
+def _embedding_bag(f: Any, ids: Any, weight: Any, offsets: Any = None, *, mode: str, **options: Any) -> Any:
+    rows, scales = functional.embedding(ids, weight), options.get("per_sample_weights")
+    rows = rows if scales is None else rows * scales[..., None]
+    reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[mode]
+    if offsets is None or ids.dim() == 2:
+        return reduce(rows, 1)
+    with untraced():
+        ends = offsets.tolist() + [len(ids)] * (not options.get("include_last_offset"))
+    return torch.stack([reduce(rows[a:b], 0) if a < b else torch.zeros_like(rows[0]) for a, b in zip(ends, ends[1:])])
