@@ -9,6 +9,7 @@ from typing import Any, Callable
 import numpy as np
 import onnx
 
+from ipu.builder.enums import Enum
 from ipu.ir.dtypes import onnx_code
 from ipu.ir.graph import GRAPHCORE
 from ipu.ir.record import RECORDS, Method
@@ -19,13 +20,13 @@ POPART_TYPES.update({11: "float32", 12: "float16"})
 _FLOATS = ("epsilon", "lambda", "momentum", "scale", "scale0", "scale1")
 
 
-class ReductionType(enum.Enum):
+class ReductionType(Enum):
     Sum = "Sum"
     Mean = "Mean"
     NoReduction = "None"
 
 
-class ScatterReduction(enum.Enum):
+class ScatterReduction(Enum):
     Sum, Max, Min, Mul, NoReduction = "sum", "max", "min", "mul", "none"
 
 
@@ -66,8 +67,8 @@ def _onnx_method(method: str, version: int) -> tuple[str, Method] | None:
 def _attribute(name: str, value: Any, signature: Method) -> Any:
     if name == "to" and isinstance(value, str):
         return onnx_code(value)
-    if name == "data_type" and isinstance(value, enum.Enum):
-        return {dtype: number for number, dtype in POPART_TYPES.items()}[value.value]
+    if name == "data_type":
+        return int(value)
     if isinstance(value, enum.Enum):
         return value.value
     if name in signature.floats:

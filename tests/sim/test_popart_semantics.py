@@ -280,8 +280,3 @@ def test_weights_to_host_changes_what_weights_from_host_sends_only_without_cachi
     made.weightsToHost()
     made.weightsFromHost()
     assert [first, run(made, {})[y].item()] == expected
-
-
-def test_synthetic_data_is_refused():
-    with pytest.raises(popart.popart_exception, match="syntheticDataMode.*changes results"):
-        apply(lambda b, x: b.aiOnnx.neg([x]), f32(1), syntheticDataMode=popart.SyntheticDataMode.Zeros)

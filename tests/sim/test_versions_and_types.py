@@ -254,5 +254,5 @@ def test_what_the_simulator_lacks_names_itself():
     ):
         with refused(name):
             use()
-    with refused("enableStochasticRounding"):
-        apply(lambda b, x: b.aiOnnx.relu([x]), X, enableStochasticRounding=True)
+    with refused("enableNonStableSoftmax"):
+        apply(lambda b, x: b.aiOnnx.relu([x]), X, enableNonStableSoftmax=True)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from enum import Enum
 from typing import Any, Iterable, Mapping
 
 import numpy as np
 
+from ipu.builder.enums import Enum
 from ipu.engine.errors import as_popart_exception, popart_exception, require
 from ipu.ir.dtypes import Info, as_dtype
 

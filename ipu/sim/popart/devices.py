@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from enum import Enum
 from typing import Any, Mapping
 
+from ipu.builder.enums import Enum
 from ipu.engine.errors import NotSimulated, require
 from ipu.sdk import TILES
 

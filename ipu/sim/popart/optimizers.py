@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any, ClassVar, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from ipu.builder.enums import Enum
+from ipu.builder.opsets import POPART_TYPES
 from ipu.engine.errors import NotSimulated, require
 
 
@@ -16,6 +17,9 @@ class DataType(Enum):
     UNDEFINED, FLOAT, FLOAT16, BOOL = None, "float32", "float16", "bool"
     INT8, INT16, INT32, INT64 = "int8", "int16", "int32", "int64"
     UINT8, UINT16, UINT32 = "uint8", "uint16", "uint32"
+
+    def __index__(self) -> int:
+        return next((number for number, name in POPART_TYPES.items() if name == self.value), 18)
 
 
 class WeightDecayMode(Enum):

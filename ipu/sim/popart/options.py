@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any, Iterable, Sequence
 
+from ipu.builder.enums import Enum
 from ipu.builder.opsets import ReductionType
 from ipu.engine.errors import NotSimulated, require
 
@@ -85,6 +86,22 @@ class BatchSerializationSettings:
     transformContext: BatchSerializationTransformContext = BatchSerializationTransformContext.Fwd
 
 
+class GradientTensorTrackingMethod(Enum):
+    AllNonViewChangingGradientTensors, ConvAndMatmulGradients, GradientsOfUserSpecifiedTensors = range(3)
+
+
+@dataclass
+class AutomaticLossScalingSettings:
+    enabled: bool = False
+    toTrackTensors: Sequence[str] | None = None
+    binEdgeLocation: float = 0.125
+    thresholdUpperCountProportion: float = 1e-7
+    updatePeriod: int = 1
+    gradientTensorTrackingMethod: GradientTensorTrackingMethod = (
+        GradientTensorTrackingMethod.AllNonViewChangingGradientTensors
+    )
+
+
 class PatternsLevel(Enum):
     NoPatterns, Minimal, Default, All = range(4)
 
@@ -102,7 +119,8 @@ _DEFAULTS: dict[str, Any] = {
         "disableGradAccumulationTensorStreams disableOptimizerStateTensorStreams useHostCopyOps "
         "enableExplicitMainLoops stashAllTensorsInferencePipeline instrumentWithHardwareCycleCounter "
         "enableLoadAndOffloadRNGState scheduleNonWeightUpdateGradientConsumersEarly enableInplaceAmbiguityChecking "
-        "exportPoplarComputationGraph exportPoplarVertexGraph enableEfficientOverlapIOTopoCons",
+        "exportPoplarComputationGraph exportPoplarVertexGraph enableEfficientOverlapIOTopoCons "
+        "ensureFp32LossScaleTensor",
         False,
     ),
     **_each(
@@ -123,6 +141,7 @@ _DEFAULTS: dict[str, Any] = {
     **_each("partialsTypeMatMuls customCodeletCompileFlags logDir", ""),
     "batchSerializationSettings": BatchSerializationSettings(),
     "accumulateOuterFragmentSettings": AccumulateOuterFragmentSettings(),
+    "automaticLossScalingSettings": AutomaticLossScalingSettings(),
     "numIOTiles": 0,
     "outlineSequenceBreakCost": 10000.0,
     "kahnTieBreaker": "greedy",
@@ -143,12 +162,7 @@ _DEFAULTS: dict[str, Any] = {
     "meanAccumulationAndReplicationReductionStrategy": MeanReductionStrategy.Post,
 }
 # Each changes the numbers in a way that the simulator does not follow, so it is refused rather than ignored.
-_ONLY_DEFAULT = (
-    "enableStochasticRounding",
-    "enableNonStableSoftmax",
-    "enableSupportedDataTypeCasting",
-    "syntheticDataMode",
-)
+_ONLY_DEFAULT = ("enableNonStableSoftmax", "enableSupportedDataTypeCasting")
 
 
 class SessionOptions:
@@ -176,6 +190,12 @@ class SessionOptions:
         for name in _ONLY_DEFAULT:
             if getattr(self, name) != _DEFAULTS[name]:
                 raise NotSimulated(f"SessionOptions.{name}={getattr(self, name)} changes results and is not simulated")
+        if self.enableStochasticRounding:
+            warnings.warn(
+                "The simulator does not imitate stochastic rounding: it rounds float16 to the nearest value. An update "
+                "too small to change a float16 weight is lost here, where an IPU keeps it on average.",
+                stacklevel=3,
+            )
         if self.virtualGraphMode == VirtualGraphMode.ExecutionPhases:
             raise NotSimulated("VirtualGraphMode.ExecutionPhases is not simulated")
         require(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import warnings
@@ -31,8 +32,9 @@ from ipu.sim.popart.collectives import sum_over_instances
 from ipu.sim.popart.dataflow import AnchorReturnTypeId, DataFlow, InputShapeInfo, TensorInfo
 from ipu.sim.popart.devices import DeviceInfo, DeviceType
 from ipu.sim.popart.loading import narrow, read_model, release, resolve
-from ipu.sim.popart.options import Patterns, SessionOptions
+from ipu.sim.popart.options import Patterns, SessionOptions, SyntheticDataMode
 from ipu.sim.popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO, check_count
+from ipu.sim.popart.synthetic import synthetic
 
 StepIO = Union[PyStepIO, PyStepIOCallback]
 Arrays = Mapping[str, np.ndarray]
@@ -74,6 +76,10 @@ class InferenceSession:
         self._info.update((value.name, value.info) for value in (*self._module.variables, *graph.values()))
         self._variables = dict.fromkeys(value.name for value in self._module.variables)
         self._inputs = {value.name: value.info for value in graph.inputs if not value.role}
+        self._streams = options.syntheticDataMode == SyntheticDataMode.Off  # or nothing passes to or from the host
+        self._synthetic = {
+            name: synthetic(info, options.syntheticDataMode) for name, info in self._inputs.items() if not self._streams
+        }
         # PopART keeps two copies on the host: one that weightsFromHost sends, and one that weightsToHost fills.
         self._fetched_weights = dict(self._host_weights) if options.enableVariablesCaching else self._host_weights
         self._replica_weights = [dict(self._host_weights) for _ in range(self.replicationFactor)]
@@ -89,6 +95,7 @@ class InferenceSession:
         """Check the module, and return the part of it that runs."""
         options, anchors, graph = self._options, self.dataFlow.anchors(), module.graph
         require(self.accumulationFactor == 1, "Gradient accumulation is for training only")
+        require(not options.automaticLossScalingSettings.enabled, "Automatic loss scaling is for training only")
         require(anchors, "An inference session needs at least one anchor")
         weights, assigned = list(module.variables), assignments(graph)
         named = {value.name: value for value in (*weights, *graph.inputs, *graph.constants)}
@@ -187,7 +194,7 @@ class InferenceSession:
         return Info((*leading, *shape), dtype)
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
-        return {name: np.empty(*info) for name, (info, _) in self._anchors.items()}
+        return {name: (np.empty if self._streams else np.zeros)(*info) for name, (info, _) in self._anchors.items()}
 
     def _check_buffers(self, stepio: PyStepIO) -> None:
         for name, array in stepio.inputs.items():
@@ -209,12 +216,14 @@ class InferenceSession:
         if not device.isAttached:  # a device in software runs all the same
             require(device.type != DeviceType.OfflineIpu, "An offline device compiles, but cannot run")
             require(device.type != DeviceType.Ipu, "The device is detached. Call attach() first.")
-        if isinstance(stepio, PyStepIO) and stepio.asserts:
+        if isinstance(stepio, PyStepIO) and stepio.asserts and self._streams:
             self._check_buffers(stepio)
         instances.current().engine_run()
         results = self._compute(engine, map(functools.partial(self._read, stepio), range(self._transfers)))
         results = map(_finite, results) if self._options.enableFloatingPointChecks else results
-        if self._all_of_each:
+        if not self._streams:
+            collections.deque(results, maxlen=0)
+        elif self._all_of_each:
             for index, arrays in enumerate(results):
                 for name in self._anchors:
                     stepio.write(name, arrays[name], index)
@@ -222,7 +231,7 @@ class InferenceSession:
             self._write_some(stepio, results)
 
     def _read(self, stepio: StepIO, index: int) -> Arrays:
-        return {name: stepio.read(name, info, index) for name, info in self._inputs.items()}
+        return self._synthetic or {name: stepio.read(name, info, index) for name, info in self._inputs.items()}
 
     def _write_some(self, stepio: StepIO, results: Iterable[Arrays]) -> None:
         sums: dict[tuple[str, int], np.ndarray] = {}
@@ -266,12 +275,14 @@ class InferenceSession:
         self._prepared("weightsFromHost")
         instances.current().engine_run()
         self._wiped = False
-        self._replica_weights = [dict(self._host_weights) for _ in self._replica_weights]
+        if self._streams:
+            self._replica_weights = [dict(self._host_weights) for _ in self._replica_weights]
 
     def weightsToHost(self) -> None:
         self._prepared("weightsToHost")
         instances.current().engine_run()
-        self._fetched_weights.update(self._replica_weights[0])
+        if self._streams:
+            self._fetched_weights.update(self._replica_weights[0])
 
     def _fitted(self, name: str, array: np.ndarray) -> np.ndarray:
         require(name in self._variables, f"{name!r} is not a variable. For inference, set constantWeights=False.")
@@ -330,7 +341,7 @@ class InferenceSession:
     def setRandomSeed(self, seedValue: int) -> None:
         engine = self._prepared("setRandomSeed")
         engine.seed(seedValue, self._options.globalReplicaOffset)
-        if self._is_random(engine):  # otherwise PopART runs nothing (session.cpp)
+        if self._is_random(engine) or self._options.enableStochasticRounding:  # as in session.cpp
             instances.current().engine_run()
 
     def _is_random(self, engine: Engine) -> bool:

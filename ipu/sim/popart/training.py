@@ -20,11 +20,12 @@ from ipu.errors import CompileError
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Module, Node, Value
 from ipu.ir.record import assignments, record_of
-from ipu.sim.popart import checks, pipelines, updates
+from ipu.sim.popart import checks, loss_scaling, pipelines, updates
 from ipu.sim.popart.collectives import sum_over_instances
 from ipu.sim.popart.dataflow import DataFlow, InputShapeInfo
 from ipu.sim.popart.devices import DeviceInfo
 from ipu.sim.popart.loading import resolve
+from ipu.sim.popart.loss_scaling import FACTOR, FINAL_SCALE, HISTOGRAM
 from ipu.sim.popart.optimizers import Optimizer
 from ipu.sim.popart.options import AccumulateOuterFragmentSchedule, MeanReductionStrategy, Patterns, SessionOptions
 from ipu.sim.popart.session import Arrays, InferenceSession, StepIO, same_feeds
@@ -57,7 +58,7 @@ class TrainingSession(InferenceSession):
     ) -> None:
         require(isinstance(optimizer, Optimizer), f"A training session needs an optimizer, not {optimizer!r}")
         self._loss, self._optimizer, self._loaded = loss, optimizer.snapshot(), False
-        self._random = np.random.default_rng()
+        self._random, self._steps = np.random.default_rng(), 0
         self._masks: dict[str, float] = {}  # the mask of each Dropout, to its ratio
         super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, name)
 
@@ -77,6 +78,10 @@ class TrainingSession(InferenceSession):
         self._check_pipeline(module, loss)  # with weights that change only between steps, stages cannot alter a result
         self._enter_training_mode(module)
         watched = [named.get(name[len(GRADIENT) :]) for name in anchors if name.startswith(GRADIENT)]
+        scaling = self._options.automaticLossScalingSettings
+        if scaling.enabled:
+            loss_scaling.check(self._options, self._optimizer, named)
+            watched += (named[name] for name in scaling.toTrackTensors or ())
         named.update(self._add_gradients(module, loss, [value for value in watched if value and value.is_float]))
         updates.check_clipping(self._optimizer, self._trained)
         # As in PopART, state that modelToHost saved among the initializers is taken up again.
@@ -84,12 +89,18 @@ class TrainingSession(InferenceSession):
         for weight in self._trained:
             initial = updates.update_for(self._optimizer, weight, arrays, self._overflows).initial_state()
             state.update({name: saved.get(name, array) for name, array in initial.items()})
+        if scaling.enabled:
+            state[FACTOR] = saved.get(FACTOR, np.ones((), np.float32))
         self._state = list(state)
         # The anchor of a variable is read after the update.
         late = [name for name in anchors if name not in named or named[name].is_variable]
         self._late = {name: name[len(UPDATED) :] if name.startswith(UPDATED) else name for name in late}
         outputs = [*(name for name in anchors if name not in late), *(GRADIENT + name for name in self._trained)]
-        graph.outputs, graph.effects = [named[name] for name in outputs], list(assignments(graph).values())
+        outputs += [HISTOGRAM] if scaling.enabled else []
+        graph.outputs, graph.effects = (
+            [named[name] for name in dict.fromkeys(outputs)],
+            list(assignments(graph).values()),
+        )
         module.prune(keep=set(module.variables))
         module.variables += (Value.holding(name, array, is_variable=True) for name, array in state.items())
         infos = {value.name: value.info for value in module.variables}
@@ -141,20 +152,27 @@ class TrainingSession(InferenceSession):
         graph, assigned = module.graph, assignments(module.graph)
         weights = [value for value in module.variables if value not in assigned]
         sources = list(dict.fromkeys((*weights, *watched)))
-        graph.inputs.append(Value(_SEED, loss.info, role=_DRAWN))
+        scaling, extras = self._options.automaticLossScalingSettings, {}
         try:
             for node in untrainable_loops(graph, [loss], sources):
                 raise no_gradient(node, node.op, "Unroll the loop")
             with Graph(module):
-                found = differentiate([(Tensor(loss), Tensor(graph.inputs[-1]))], sources)
+                wide = scaling.enabled or self._options.ensureFp32LossScaleTensor
+                start = loss_scaling.widened(loss, sources) if wide else Tensor(loss)
+                seed = Value(_SEED, start.info, role=_DRAWN)
+                graph.inputs.append(seed)
+                found = differentiate([(start, Tensor(seed))], sources)
+                if scaling.enabled:
+                    extras = {HISTOGRAM: loss_scaling.histogram(scaling, seed, found), FINAL_SCALE: Tensor(seed)}
                 # A weight behind an op such as Floor has a gradient of zeros, and so still decays.
                 reached = backward_path(graph, [loss], sources, zeros=True).values
                 found = {x: found[x] if x in found else zeros(*x.info) for x in sources if x in reached}
         except CompileError as error:
             raise popart_exception(str(error)) from None
         self._trained = dict.fromkeys(value.name for value in weights if value in found)
-        gradients = [Value(GRADIENT + value.name, value.info) for value in found]
-        graph.nodes += (Node("Identity", [x.ir], [gradient]) for x, gradient in zip(found.values(), gradients))
+        results = {**{GRADIENT + value.name: x for value, x in found.items()}, **extras}
+        gradients = [Value(name, x.info) for name, x in results.items()]
+        graph.nodes += (Node("Identity", [x.ir], [gradient]) for x, gradient in zip(results.values(), gradients))
         return {gradient.name: gradient for gradient in gradients}
 
     def run(self, stepio: StepIO, debugName: str = "") -> None:
@@ -183,7 +201,7 @@ class TrainingSession(InferenceSession):
                 yield {**found, **{anchor: source[name] for anchor, name in self._late.items()}}
 
     def _micro_batches(self, engine: Engine, inputs: Iterator[Arrays]) -> Iterator[Arrays]:
-        seed = np.full(self._info[_SEED].shape, self._optimizer.getLossScalingVal()) if _SEED in self._info else None
+        seed = np.full(self._info[_SEED].shape, self._loss_scale) if _SEED in self._info else None
         fixed = (
             {} if seed is None else {_SEED: self._overflows.rounded(seed, self._info[_SEED].dtype, "the loss scale")}
         )
@@ -195,6 +213,11 @@ class TrainingSession(InferenceSession):
                 results = engine.run({**feeds, **fixed, **masks}, self._replica_weights[index % self.replicationFactor])
             last = feeds
             yield results
+
+    @property
+    def _loss_scale(self) -> float:
+        factor = self._replica_weights[0][FACTOR] if self._options.automaticLossScalingSettings.enabled else 1
+        return self._optimizer.getLossScalingVal() * float(factor)
 
     def _draw(self, mask: str, ratio: float) -> np.ndarray:
         shape, dtype = self._info[mask]
@@ -208,6 +231,8 @@ class TrainingSession(InferenceSession):
             where = f"the sum of the gradients of {name!r}"
             total = self._overflows.added(sums[name], gradient, where) if name in sums else gradient
             sums[name] = self._overflows.rounded(total, wide or total.dtype, where)
+        if HISTOGRAM in results:
+            sums[HISTOGRAM] = sums.get(HISTOGRAM, 0) + results[HISTOGRAM]
 
     @property
     def _running_mean(self) -> bool:
@@ -219,7 +244,8 @@ class TrainingSession(InferenceSession):
 
     def _step(self, sums: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Update every replica from the summed gradients, and return the first's variables."""
-        options, scale = self._options, self._optimizer.getLossScalingVal()
+        options, scale = self._options, self._loss_scale
+        scaling, counts = options.automaticLossScalingSettings, sums.pop(HISTOGRAM, None)
         replicas = options.globalReplicationFactor if options.enableDistributedReplicatedGraphs else None
         count = self.accumulationFactor * (replicas or self.replicationFactor)
         if self._running_mean and count > 1:
@@ -228,6 +254,9 @@ class TrainingSession(InferenceSession):
             scale *= count
         variables = dict(self._replica_weights[0])
         updates.apply(self._optimizer, variables, sums, scale, self._overflows)
+        if counts is not None and self._steps % scaling.updatePeriod == 0:
+            variables[FACTOR] = loss_scaling.next_factor(scaling, variables[FACTOR], counts)
+        self._steps += 1
         changed = {name: variables[name] for name in (*self._trained, *self._state)}
         self._replica_weights = [{**own, **changed} for own in self._replica_weights]
         return variables

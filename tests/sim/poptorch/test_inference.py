@@ -320,7 +320,6 @@ def test_options_that_only_tune_are_accepted(sessions, tmp_path, monkeypatch):
         ("cycleCount", lambda options: poptorch.inferenceModel(layers(1)).cycleCount),
         ("enableSyntheticData", lambda options: options.enableSyntheticData(True)),
         ("setAutomaticLossScaling", lambda options: options.Training.setAutomaticLossScaling(True)),
-        ("enableStochasticRounding", lambda options: options.Precision.enableStochasticRounding(True)),
         ("executionPhaseSettings", lambda options: options._Popart.set("executionPhaseSettings.phases", 2)),
         ("several processes", lambda options: options.Distributed.configureProcessId(1, 2)),
     ],
