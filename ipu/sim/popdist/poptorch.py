@@ -1,4 +1,4 @@
-"""popdist.poptorch. Scripts import it whether or not poprun started them."""
+"""popdist.poptorch. Scripts import it whether or not poprun started them, so it loads PopTorch only when used."""
 
 from __future__ import annotations
 
@@ -8,4 +8,8 @@ from ipu.engine.errors import NotSimulated
 
 
 def __getattr__(name: str) -> Any:
-    raise NotSimulated(f"popdist.poptorch.{name} is not in the simulator, whose PopTorch runs as one process")
+    if name != "Options":
+        raise NotSimulated(f"popdist.poptorch.{name} is not in the simulator")
+    from ipu.sim.poptorch.distributed import Options
+
+    return Options

@@ -7,7 +7,8 @@ from typing import Any
 import ipu.torch  # noqa: F401  (says how to install torch, if that is missing)
 from ipu.engine.errors import NotSimulated
 from ipu.sdk import MAX_IPUS
-from ipu.sim.poptorch import optim
+from ipu.sim.poptorch import _impl, optim, testing
+from ipu.sim.poptorch import executor as _poplar_executor
 from ipu.sim.poptorch.control import cond, dynamic_slice, dynamic_update, for_loop
 from ipu.sim.poptorch.data import AsynchronousDataAccessor, DataLoader
 from ipu.sim.poptorch.enums import (
@@ -38,6 +39,7 @@ from ipu.sim.poptorch.ops import (
     NameScope,
     custom_op,
     identity_loss,
+    ipu_print_tensor,
     isRunningOnIpu,
     nop,
     recomputationCheckpoint,
@@ -49,7 +51,7 @@ from ipu.sim.poptorch.ops import (
     set_overlap_for_input,
     set_overlap_for_output,
 )
-from ipu.sim.poptorch.options import Options, TensorLocationSettings
+from ipu.sim.poptorch.options import ConfigFileError, Options, TensorLocationSettings
 from ipu.sim.poptorch.strategies import (
     ParallelPhasedExecution,
     Phase,
@@ -73,7 +75,7 @@ __all__ = [
     "dynamic_update", "ParallelPhasedExecution", "SerialPhasedExecution", "Phase", "Attribute", "MultiConv",
     "set_overlap_for_input", "set_overlap_for_output", "registerPreCompileHook", "registerPostCompileHook",
     "CommGroupType", "HalfFloatCastingBehavior", "Liveness", "MultiConvPlanType", "OverlapMode",
-    "VariableRetrievalMode",
+    "VariableRetrievalMode", "ipu_print_tensor", "ConfigFileError", "testing", "_impl", "_poplar_executor",
 ]
 # fmt: on
 

@@ -25,10 +25,14 @@ def for_loop(count: int, body: Callable[..., Any], inputs: list[torch.Tensor]) -
     expected = "poptorch.for_loop expects input tensors (inputs) to be a list of tensors."
     require(isinstance(inputs, list), f"{expected} (Object is not list)", BadValue)
     for index, x in enumerate(inputs):
-        require(torch.is_tensor(x), f"{expected} (Object contained in list at index {index} is not torch.tensor)", BadValue)  # fmt: skip
+        require(
+            torch.is_tensor(x), f"{expected} (Object contained in list at index {index} is not torch.tensor)", BadValue
+        )
     values = [x.clone() for x in inputs]
-    if not active.get():
+    trace = active.get()
+    if not trace:
         return _listed(body(*values))
+    require(not trace.training, "poptorch.for_loop() is only supported in inference. Train with a Python loop.")
     for _ in range(count):
         values = _listed(body(*values))
         _require_alike("The inputs and the results of a poptorch.for_loop", inputs, values)
@@ -48,7 +52,7 @@ def cond(
     trace = active.get()
     if not trace:
         return _listed(then_body(*then_inps) if condition else else_body(*else_inps))
-    require(not trace.training, "poptorch.cond() is supported only in inference. Train with torch.where.")
+    require(not trace.training, "poptorch.cond() is only supported in inference. Train with torch.where.")
     chosen, before = condition.reshape([]).bool(), trace.writes()
     branches = [_listed(body(*inputs)) for body, inputs in ((then_body, then_inps), (else_body, else_inps))]
     if trace.writes() != before:
@@ -81,6 +85,9 @@ def dynamic_slice(tensor: torch.Tensor, dim: int, start: torch.Tensor, size: int
 def dynamic_update(input: torch.Tensor, src: torch.Tensor, dim: int, start: torch.Tensor, size: int) -> torch.Tensor:
     places = _places("dynamic_update", input, dim, start, size)
     require(torch.is_tensor(src), f"Src argument to dynamic_update must be a torch.tensor, not {type(src)}.")
-    require(input.dim() == src.dim(), f"input and src tensors must have same dimensionality. ({input.dim()}) vs ({src.dim()})")  # fmt: skip
+    require(
+        input.dim() == src.dim(),
+        f"input and src tensors must have same dimensionality. ({input.dim()}) vs ({src.dim()})",
+    )
     require(input.dtype == src.dtype, f"input and src tensor must have same dtype. ({input.dtype} vs {src.dtype})")
     return input.scatter(dim, places.reshape([-1] + [1] * (src.dim() - 1 - dim % src.dim())).expand(src.shape), src)

@@ -14,10 +14,11 @@ from ipu import errors
 from ipu.compiler.importer.pytorch import import_torch
 from ipu.engine.errors import NotSimulated
 from ipu.sim.poptorch import optim
-from ipu.sim.poptorch.enums import ConnectionType, OutputMode
+from ipu.sim.poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode
 from ipu.sim.poptorch.errors import Error, FailedAssertion, Unsupported, require
 from ipu.sim.poptorch.options import Options
 from ipu.sim.poptorch.program import Program
+from ipu.sim.poptorch.strategies import ShardedExecution
 from ipu.sim.poptorch.structures import mapped, rebuilt, require_same, tensors_in
 
 # How often each module has been trained. An inference model of that same module follows it.
@@ -69,7 +70,10 @@ class PoplarExecutor:
         )
         require(
             training or options.Training.gradient_accumulation == 1,
-            "Training.gradientAccumulation must be 1 for an inferenceModel. Fill a pipeline with deviceIterations.",
+            "You must set poptorch.Options().Training.gradientAccumulation to 1 or leave it as its default value (1) "
+            "when running a poptorch.inferenceModel()."
+            + " Use poptorch.Options().deviceIterations to process a sufficient number of batches each run for "
+            "pipelined execution instead." * (not isinstance(options._execution_strategy, ShardedExecution)),
         )
         self._batches = options._take()
         self.options = options.clone()
@@ -133,10 +137,20 @@ class PoplarExecutor:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         offline = self.options.connection_type == ConnectionType.Never
-        require(not offline, "An offline target cannot run a model. Call compile() instead.", FailedAssertion)
+        require(not offline, "Trying to run a model on an offline device. Call compile() instead.", FailedAssertion)
         self.compile(*args, **kwargs)
         program, bound = self._compiled(), self._bind(args, kwargs)
         for name, given in bound.arguments.items():
+            if bound.signature.parameters[name].kind == inspect.Parameter.VAR_POSITIONAL:
+                more = len(self._inputs[name]) - len(given)
+                require(
+                    not more,
+                    f"Number of positional arguments mismatch: expected {len(bound.args) + more} arguments but got "
+                    f"{len(bound.args)}.",
+                )
+            if bound.signature.parameters[name].kind == inspect.Parameter.VAR_KEYWORD:
+                for key in given.keys() & self._inputs[name].keys():
+                    require_same(key, self._inputs[name][key], given[key])
             require_same(name, self._inputs[name], given)
         if not self._attached:
             self.attachToDevice()
@@ -162,6 +176,11 @@ class PoplarExecutor:
         """Take the optimizer's values as they are now. A scheduler's step has no effect until this is called."""
         with _as_poptorch_error():
             self._settings = optim.Settings(optimizer)
+            half = getattr(optimizer, "accum_type", None) == torch.float16
+            if half and not self._program and not getattr(optimizer, "use_combined_accum", False):
+                vars(self.options.Training)["meanAccumulationAndReplicationReductionStrategy"] = (
+                    MeanReductionStrategy.Running
+                )
             if self._program:
                 self._program.set_optimizer(self._settings)
         self._optimizer = optimizer
@@ -172,6 +191,15 @@ class PoplarExecutor:
     def copyWeightsToDevice(self) -> None:
         self._compiled().weights_to_device()
         self._version = _steps.get(self._lineage, 0)
+
+    def getTensorNames(self) -> list[str]:
+        require(self._program, "Model must be compiled before calling getTensorNames", FailedAssertion)
+        return self._compiled().tensor_names()
+
+    def getAnchoredTensor(self, short_name: str) -> torch.Tensor:
+        anchored = self._program.anchored if self._program else {}
+        require(short_name in anchored, f"No tensor with name {short_name} found.", FailedAssertion)
+        return anchored[short_name]
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         """They are copied after each step."""

@@ -266,7 +266,9 @@ def _randint(f: Any, *args: Any, dtype: Any = None, **named: Any) -> Any:
     return (offsets + float(low)).to(dtype or torch.int64)
 
 
-form("randint_like")(lambda f, x, *args, dtype=None, **named: _randint(f, *args, size=x.shape, dtype=dtype or x.dtype, **named))  # fmt: skip
+form("randint_like")(
+    lambda f, x, *args, dtype=None, **named: _randint(f, *args, size=x.shape, dtype=dtype or x.dtype, **named)
+)
 
 
 @form("random")

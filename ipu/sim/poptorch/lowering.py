@@ -93,6 +93,10 @@ def final_loss(graph: Graph) -> str:
             losses.append(node.outputs[0].name)
         if node.op == "IdentityLoss" or feeds_a_loss:
             feeding.update(node.reads)
-    require(losses, "Couldn't find a loss in the graph. Return one of torch's losses, or poptorch.identity_loss(...).")
-    require(len(losses) == 1, "Multiple independent losses found. Wrap their sum in poptorch.identity_loss.")
+    require(losses, "Couldn't find a loss in graph. Return one of torch's losses, or poptorch.identity_loss(...).")
+    require(
+        len(losses) == 1,
+        "Multiple independent losses found in graph. Graph must have one final loss. "
+        "Wrap final graph loss in poptorch.identity_loss.",
+    )
     return losses[0]

@@ -143,6 +143,14 @@ def nop(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def ipu_print_tensor(tensor: torch.Tensor, title: str = "", *layout: Any, **named_layout: Any) -> torch.Tensor:
+    """Prints once the call has run, in NumPy's layout and without the gradient."""
+    require(torch.is_tensor(tensor), f"ipu print tensor must take a torch.tensor argument, not {type(tensor)}")
+    if trace := active.get():
+        trace.printed.append((title, tensor.clone()))
+    return tensor
+
+
 def recomputationCheckpoint(*tensors: Any) -> Any:
     """Recomputing changes no value."""
     given = tensors[0] if len(tensors) == 1 else tensors

@@ -8,9 +8,8 @@ from typing import Any, Callable, ClassVar, Mapping
 
 import torch
 
-from ipu.engine.errors import NotSimulated
 from ipu.sim import popart
-from ipu.sim.poptorch.errors import BadValue, FailedAssertion, require
+from ipu.sim.poptorch.errors import BadValue, FailedAssertion, Misused, require
 
 __all__ = ["LAMB", "SGD", "Adam", "AdamW", "Optimizer", "RMSprop"]
 
@@ -55,10 +54,12 @@ class Optimizer:
         return {key: value for key, value in vars(self).items() if not callable(value)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {**torch.optim.Optimizer.state_dict(self), "ipu_state": dict(self.ipu_state) or None}
+        """The rates are in `param_groups`, so "ipu_param" has nothing to add."""
+        state = dict(self.ipu_state) or None
+        return {**torch.optim.Optimizer.state_dict(self), "ipu_state": state, "ipu_param": state and {}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        require("ipu_state" in state, "Only the state of a poptorch.optim optimizer can be loaded onto an IPU")
+        require("ipu_state" in state, "Only IPU optimizer states can be loaded onto the IPU.", Misused)
         torch.optim.Optimizer.load_state_dict(self, state)
         self.ipu_state, self.ipu_state_is_dirty = dict(state["ipu_state"] or {}), True
 
@@ -88,10 +89,25 @@ class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
 class LAMB(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
     """It has AdamW's arguments and defaults."""
 
+    bias_correction: bool
+    max_weight_norm: float
     extras: ClassVar = {**_COMMON, **_MOMENTS, "bias_correction": True, "max_weight_norm": 65500.0}
 
-    def step(self, closure: Any = None) -> None:
-        raise NotSimulated("poptorch.optim.LAMB.step is not in the simulator. LAMB trains only in a trainingModel.")
+    def step(self, closure: Any = None) -> Any:
+        """On the host, outside a training model."""
+        loss = closure() if closure else None
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                state, w, gradient = self.state[weight], weight.detach(), weight.grad.detach()
+                state["step"] = state.get("step", 0) + 1
+                moments = []
+                for key, beta, power in zip(("exp_avg", "exp_avg_sq"), group["betas"], (1, 2)):
+                    state[key] = beta * state.get(key, 0) + (1 - beta) * gradient**power
+                    moments.append(state[key] / (1 - beta ** state["step"] * self.bias_correction))
+                update = moments[0] / (moments[1].sqrt() + group["eps"]) + group["weight_decay"] * w
+                size = w.norm().clamp(max=group.get("max_weight_norm", self.max_weight_norm))
+                w -= group["lr"] * (size / update.norm() if size and update.norm() else 1) * update
+        return loss
 
 
 def _clipping(own: Mapping[str, Any]) -> list[popart.ClipNormSettings]:
@@ -154,6 +170,10 @@ class Settings:
         name = type(optimizer).__name__
         require(found, f"PopTorch has SGD, Adam, AdamW, RMSprop and LAMB, not {name}", FailedAssertion)
         ours, convert = found[0]
+        if type(optimizer).__module__.partition(".")[0] not in ("torch", "ipu"):
+            warnings.warn(
+                f"PopTorch does not run Python optimizer code, so {name} trains as {ours.__name__}", stacklevel=4
+            )
         own = {key: getattr(optimizer, key, default) for key, default in ours.extras.items()}
         defaults = {
             key if key == "nesterov" else f"default{key[0].upper()}{key[1:]}": value

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import json
 import os
 from enum import Enum
 from functools import reduce
+from pathlib import Path
 from typing import Any, Mapping
 
 import torch
@@ -15,8 +17,12 @@ from ipu.engine.errors import NotSimulated
 from ipu.sim import popart
 from ipu.sim.poptorch import enums
 from ipu.sim.poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode, ReductionType
-from ipu.sim.poptorch.errors import BadValue, FailedAssertion, Frozen, Partial, require
+from ipu.sim.poptorch.errors import BadValue, Error, FailedAssertion, Frozen, Partial, require
 from ipu.sim.poptorch.strategies import PipelinedExecution
+
+
+class ConfigFileError(Error):
+    pass
 
 
 class _Group(Partial):
@@ -28,6 +34,9 @@ class _Group(Partial):
         require(not self._frozen, "Can't modify frozen Options: a model or a DataLoader has them. Use clone().", Frozen)
         vars(self).update(values)
         return self
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items() if k[0] != '_')})"
 
     def _tune(self, *args: Any, **kwargs: Any) -> Any:
         """Stands for a setter that cannot change a result."""
@@ -150,7 +159,13 @@ class TensorLocationSettings(_Group):
 
 
 class TensorLocationOptions(_Group):
-    numIOTiles = setActivationLocation = setWeightLocation = _Group._tune
+    def numIOTiles(self, num_tiles: int) -> TensorLocationOptions:
+        require(
+            num_tiles in range(32, 193, 2), "numIOTiles must be an even number between 32 and 192.", FailedAssertion
+        )
+        return self.set()
+
+    setActivationLocation = setWeightLocation = _Group._tune
     setOptimizerLocation = setAccumulatorLocation = _Group._tune
 
 
@@ -169,6 +184,7 @@ class Options(_Group):
             JitOptions(),
         )
         self.Distributed, self.TensorLocations = DistributedOptions(), TensorLocationOptions()
+        self.anchored_tensors: dict[str, tuple[str, OutputMode | None, int]] = {}
         self._execution_strategy = PipelinedExecution()
         self.use_model = any(os.getenv(f"POPTORCH_{size}IPU_MODEL") == "1" for size in ("", "SMALL_"))
         self.from_json(os.getenv("POPTORCH_DEFAULT_OPTIONS", "{}"))
@@ -181,6 +197,24 @@ class Options(_Group):
             setter: Any = reduce(getattr, path.split("."), self)
             setter(*(value if isinstance(value, list) else [value]))
         return self
+
+    def loadFromFile(self, filepath: str) -> Options:
+        """Each line calls a setter, such as `outputMode(poptorch.OutputMode.All)`."""
+        names = {"options": self, "poptorch": importlib.import_module("ipu.sim.poptorch")}
+        for number, line in enumerate(map(str.strip, Path(filepath).read_text("utf-8-sig").splitlines()), 1):
+            try:
+                if line and not line.startswith("#"):
+                    exec(f"options.{line}", names)
+            except SyntaxError as error:
+                where = f"line {number} of {Path(filepath).name}"
+                raise ConfigFileError(f"SyntaxError at {where}: {error.msg}\n> options.{line}") from None
+        return self
+
+    def anchorTensor(
+        self, short_name: str, long_name: str, output_mode: OutputMode | None = None, output_return_period: int = 1
+    ) -> Options:
+        anchor = (long_name, output_mode, output_return_period)
+        return self.set(anchored_tensors={**self.anchored_tensors, short_name: anchor})
 
     def clone(self) -> Options:
         return copy.deepcopy(self)
@@ -251,3 +285,6 @@ class Options(_Group):
         """Freeze the options for a model or a DataLoader, and return the micro-batches of one call."""
         self._freeze()
         return self.device_iterations * self.replication_factor * self.Training.gradient_accumulation
+
+
+_TensorLocationOptions = TensorLocationOptions  # the name in PopTorch, which scripts use

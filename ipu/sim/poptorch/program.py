@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -32,7 +33,10 @@ def _device(options: Options, ipus: int) -> popart.DeviceInfo:
     require(ipus <= MAX_IPUS, f"The model needs {ipus} IPUs, and one process can have at most {MAX_IPUS}")
     require(
         rounded == ipus or options.auto_round_num_ipus,
-        f"The model needs {ipus} IPUs, but they are reserved in powers of 2. Use {rounded}, or autoRoundNumIPUs().",
+        f"Too few IPUs. The model specifies the use of {ipus} IPUs, however PopTorch must reserve a minimum of {rounded} in "
+        f"order to allow the model to run, because PopTorch must reserve a power of 2 or maximum of {MAX_IPUS} IPUs "
+        "per process. Please reconfigure your model to use a different number of IPUs or set "
+        "poptorch.Options().autoRoundNumIPUs(True).",
     )
     return manager.acquireAvailableDevice(rounded)
 
@@ -45,8 +49,15 @@ def _check_depth(options: Options, trace: Trace) -> None:
         if trace.training
         else ("deviceIterations", stages, options.device_iterations)
     )
-    backward = ", counting those of the backward pass" * trace.training
-    require(given >= needed, f"{name} must be at least the number of pipeline stages ({needed}{backward}), not {given}")
+    backward = (
+        f" Please note that a model with {stages} pipeline stages in PopTorch will have an additional {stages - 1} "
+        "stages when training."
+    )
+    require(
+        given >= needed,
+        f"poptorch.Options().{name} must be greater than or equal to the number of pipeline stages ({needed}) when "
+        f"using poptorch.PipelinedExecution.{backward * trace.training} It is {given}.",
+    )
 
 
 def _session_options(options: Options, ipus: int, pipelined: bool, training_model: bool) -> popart.SessionOptions:
@@ -75,6 +86,10 @@ def _session_options(options: Options, ipus: int, pipelined: bool, training_mode
     return result
 
 
+def _anchor(mode: OutputMode, period: int = 1) -> popart.AnchorReturnType:
+    return popart.AnchorReturnType(mode.name, *([period] if mode == OutputMode.EveryN else []))
+
+
 def _array(name: str, tensor: torch.Tensor) -> np.ndarray:
     """A weight as the device holds it."""
     if tensor.is_floating_point():
@@ -96,23 +111,28 @@ class Program:
         weights = {name: _array(name, tensor) for name, tensor in state.items()}
         model, self._ids = lowering.to_popart(proto, trace, weights, trained, type(module).__name__)
         self.result, self._outputs = trace.result, [value.name for value in model.graph.outputs]
-        self._changed_inputs = dict(zip(trace.changed_inputs[::-1], self._outputs[::-1]))
+        self._changed_inputs = {index: self._outputs.pop() for index in reversed(trace.changed_inputs)}
+        self._printed = {self._outputs.pop(): title for title, _ in reversed(trace.printed)}
+        self._anchored = {short: name for short, (name, *_) in options.anchored_tensors.items()}
+        self.anchored: dict[str, torch.Tensor] = {}  # by the last run
         self._trained = {id(state[name]): self._ids[name] for name in trained if name in self._ids}
         self.changing = [name for name in (*trained, *trace.assigned) if name in self._ids]
         require(
             not (trace.training and trace.assigned and options.replication_factor > 1 and options.broadcast_buffers),
-            f"PopTorch cannot broadcast the buffers that the model changes, such as {trace.assigned[:1]}, between "
-            "replicas. Call broadcastBuffers(False) to let each replica keep its own.",
+            "PopTorch does not support broadcasting buffers. If your model is able to tolerate buffers becoming out of "
+            "sync between replicas, you can disable buffer broadcasting using "
+            f"poptorch.Options.broadcastBuffers(False). The model changes {trace.assigned[:1]}.",
         )
 
         pipelined = not isinstance(options._execution_strategy, ShardedExecution)
         if pipelined:
             _check_depth(options, trace)
         ipus = len({node.attrs[IPU_NUMBER] for node in model.graph.nodes})
-        period = [options.output_return_period] if options.output_mode == OutputMode.EveryN else []
-        anchors = popart.AnchorReturnType(options.output_mode.name, *period)
-        fetched = dict.fromkeys(self._outputs, anchors)
-        fetched.update(dict.fromkeys(self._changed_inputs.values(), popart.AnchorReturnType("All")))
+        usual = _anchor(options.output_mode, options.output_return_period)
+        fetched = dict.fromkeys(self._outputs, usual)
+        fetched.update(dict.fromkeys([*self._changed_inputs.values(), *self._printed], _anchor(OutputMode.All)))
+        for name, mode, period in options.anchored_tensors.values():
+            fetched[name] = usual if mode in (None, OutputMode.Default) else _anchor(mode, period)
         common: dict[str, Any] = {
             "fnModel": to_onnx(model).SerializeToString(),
             "dataFlow": popart.DataFlow(options.device_iterations, fetched),
@@ -143,11 +163,18 @@ class Program:
         for index, name in self._changed_inputs.items():
             given = inputs[index]
             given.detach().copy_(torch.from_numpy(anchors[name]).reshape(given.shape))
-        results = []
-        for name in self._outputs[: len(self._outputs) - len(self._changed_inputs)]:
+
+        def joined(name: str) -> torch.Tensor:
             array, shape = anchors[name], self._session.getInfo(name).shape()
-            results.append(torch.from_numpy(array if array.ndim == len(shape) else array.reshape(-1, *shape[1:])))
-        return results
+            return torch.from_numpy(array if array.ndim == len(shape) else array.reshape(-1, *shape[1:]))
+
+        for name, title in reversed(self._printed.items()):
+            print(f"{title}: {anchors[name]}" if title else anchors[name], file=sys.stderr)
+        self.anchored = {short: joined(name) for short, name in self._anchored.items()}
+        return [joined(name) for name in self._outputs]
+
+    def tensor_names(self) -> list[str]:
+        return [*self._session._info, *("UpdatedVar___" + name for name in self._trained.values())]
 
     def set_optimizer(self, optimizer: optim.Settings) -> None:
         self._session.updateOptimizerFromHost(optimizer.for_weights(self._trained))

@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import ipu
 from ipu.sim.poptorch.errors import Unsupported
@@ -266,8 +266,15 @@ class Judge(TorchDispatchMode):  # type: ignore[misc]
             masks = name == "index" and any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1]))
             if name in _SIZED_BY_VALUES or (masks and self.on_device(args[1])):
                 refuse(_NONZERO)
-        result = op(*args, **kwargs)
-        random = torch.Tag.nondeterministic_seeded in op.tags
+        return self._follow(op(*args, **kwargs), origins, name, args, torch.Tag.nondeterministic_seeded in op.tags)
+
+    def convolve(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """The tracer records a convolution from inside its kernel, which it cannot do beneath a mode."""
+        with _disable_current_modes():
+            result = function(*args, **kwargs)
+        return self._follow(result, self._of([args, kwargs]), "convolution", args, random=False)
+
+    def _follow(self, result: Any, origins: list[_Origin], name: str, args: Any, random: bool) -> Any:
         if origins or random:
             origins = [] if name in _SHAPE_ONLY else origins
             varies = random or any(origin.varies for origin in origins)

@@ -34,6 +34,7 @@ _PRINTING = ("__repr__", "__str__", "__format__")
 _TO_HOST = ("tolist", "numpy", "__array__")
 _FACTORIES = "arange empty full linspace logspace ones range tensor zeros".split()  # which PopTorch sends to the IPU
 _AUGMENTED = re.compile("__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor)__")
+_CONVOLUTION = re.compile(r"conv(_transpose)?\dd|convolution(\.default)?")
 _RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_", "requires_grad_", "detach_")
 # Only the tracing exporter runs Python as it is, hooks and all. Newer versions of torch must be asked for it.
 _TRACING = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
@@ -64,6 +65,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self.next_id = 0
         self.result: Any = None  # of the module, for its structure
         self.assigned: list[str] = []  # the buffers that it changed
+        self.printed: list[tuple[str, torch.Tensor]] = []  # with titles
         self.changed_inputs: list[int] = []
         self._fed: list[torch.Tensor] = []
         self._views, self._judge = Views(), support.Judge([])
@@ -150,6 +152,8 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
                 result = function(*args, **kwargs) if not target.numel() else target
                 target.resize_(result.shape)
             return self._assign(target, self._apply(function, name, args, kwargs))
+        if _CONVOLUTION.fullmatch(name):
+            return self._judge.convolve(function, args, kwargs)
         if form and (args or name in ("normal", "randint", "randperm")):
             with self._judge.excusing(), _plain_sizes:
                 copy = args if target is None else (target.clone(), *args[1:])
@@ -174,8 +178,8 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         return copy
 
     def record(self, module: Any, arguments: Any, state: Mapping[str, torch.Tensor]) -> onnx.ModelProto:
-        """The inputs are "input/0"... and then the state. The outputs are the result's, the inputs that
-        were changed, and then `assigned`.
+        """The inputs are "input/0"... and then the state. The outputs are the result's, what is printed,
+        the inputs that were changed, and then `assigned`.
 
         As inputs, weights keep their names and cannot be folded away. Integer buffers come and go as floats,
         since PopART trains only on those.
@@ -218,7 +222,11 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         changed = [old != new for old, new in zip(versions, self.writes())]
         self.changed_inputs = [index for index in range(count) if changed[index]]
         self.assigned = [name for name, written in zip(state, changed[count:]) if written]
-        outputs = [*tensors_in(self.result), *(inputs[index] for index in self.changed_inputs)]
+        outputs = [
+            *tensors_in(self.result),
+            *(x for _, x in self.printed),
+            *(inputs[index] for index in self.changed_inputs),
+        ]
         stored = [stand_ins[id(state[name])] for name in self.assigned]
         require(outputs or stored, f"{type(module).__name__} returns no tensor")
         self._judge.require_lowered([outputs, stored])
@@ -261,8 +269,13 @@ def _replaced(module: Any, stand_ins: Mapping[int, torch.Tensor]) -> Iterator[No
     try:
         yield
         for path, table, name, tensor in slots:
+            what = f"{'Parameter' if isinstance(tensor, torch.nn.Parameter) else 'Buffer'} {path}"
+            require(name in table, f"{what} is removed from the model when calling the forward method.")
             require(
-                table.get(name) is stand_ins[id(tensor)], f"The model replaces {path!r}. Change it in place: copy_()."
+                table[name] is stand_ins[id(tensor)],
+                f"{what} is reassigned within the model when calling the forward method. This is not supported. "
+                f"Consider using self.{name}.copy_(src) to copy data from a source tensor, where src is the name of "
+                "the source tensor.",
             )
     finally:
         for _, table, name, tensor in slots:
