@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import ChainMap
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, ContextManager, Iterable, Iterator, Mapping, MutableMapping, Sequence
 
 import numpy as np
@@ -173,6 +173,10 @@ class Builder:
 
     def lacking(self, method: str) -> Exception:
         return AttributeError(f"This builder has no {method}")
+
+    def reporting(self) -> ContextManager[None]:
+        """Errors in the block are raised under this builder's classes."""
+        return nullcontext()
 
     def producer(self, tensor: str) -> Node | None:
         """The node that computes `tensor`; None for an input, a variable or a constant."""

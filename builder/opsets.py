@@ -17,7 +17,19 @@ from ipu.ir.record import RECORDS, Method
 # By their numbers in popart.DataType.
 POPART_TYPES = {0: "uint8", 1: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 8: "uint32", 10: "bool"}
 POPART_TYPES.update({11: "float32", 12: "float16"})
-_FLOATS = ("epsilon", "lambda", "momentum", "scale", "scale0", "scale1")
+_FLOATS = (
+    "cycleBackOff",
+    "epsilon",
+    "increment",
+    "lambda",
+    "modulus",
+    "ratio",
+    "momentum",
+    "scale",
+    "scale0",
+    "scale1",
+)
+_NAME_SPELLINGS = ("name", "debugName", "debug_context", "debugPrefix")  # that some methods have for debugContext
 
 
 class ReductionType(Enum):
@@ -30,10 +42,10 @@ class ScatterReduction(Enum):
     Sum, Max, Min, Mul, NoReduction = "sum", "max", "min", "mul", "none"
 
 
-def method(*required: str, outputs: int = 1, **optional: Any) -> Method:
+def method(*required: str, outputs: int = 1, arrange: Any = None, **optional: Any) -> Method:
     """A method of `aiGraphcore` that takes the inputs, then these attributes."""
     names = ("args", *required)
-    return Method({**dict.fromkeys(names), **optional}, names, outputs, _FLOATS)
+    return Method({**dict.fromkeys(names), **optional}, names, outputs, _FLOATS, arrange)
 
 
 def _graphcore_method(name: str) -> tuple[str, Method] | None:
@@ -83,6 +95,9 @@ class Opset:
     def __init__(self, builder: Any, domain: str, version: int) -> None:
         self._builder, self._domain, self.version = builder, domain, version
 
+    def __str__(self) -> str:
+        return f"AiGraphcore{self.version}" if self._domain else f"AiOnnx{self.version}"
+
     def constant(self, value: Any, is_value_sparse: Any = False, debugContext: str = "") -> str:
         # Before opset 11 the name is the second argument.
         name = is_value_sparse if isinstance(is_value_sparse, str) else debugContext
@@ -96,11 +111,15 @@ class Opset:
         return lambda *args, **kwargs: self._call(method, *found, args, kwargs)
 
     def _call(self, method: str, op: str, signature: Method, args: tuple, kwargs: dict[str, Any]) -> Any:
-        names = [*signature.defaults, "debugContext"]
-        label = kwargs.pop("name", "") or kwargs.pop("debugName", "")  # as logical_if and call spell it
+        names = list(dict.fromkeys([*signature.defaults, "debugContext"]))
+        label = "".join(kwargs.pop(key, "") for key in _NAME_SPELLINGS)
         given = {**signature.defaults, "debugContext": label, **dict(zip(names, args)), **kwargs}
         if len(args) > len(names) or len(given) > len(names) or any(given[k] is None for k in signature.required):
             raise TypeError(f"{method}() takes {', '.join(names)}, and needs {', '.join(signature.required)}")
+        if signature.arrange:
+            with self._builder.reporting():
+                signature.arrange(given)
+        counted = "num_outputs" in given
         inputs, name = given.pop("args", ()), given.pop("debugContext")
         inputs = [inputs] if isinstance(inputs, str) else list(inputs)  # aiGraphcore.reshape takes one id
         count = given.pop("num_outputs", signature.outputs)
@@ -110,4 +129,4 @@ class Opset:
         # An empty list is PopART's way to leave an attribute at its default.
         attrs = {k: v for k, v in attrs.items() if not (isinstance(v, list) and not v and k != "axes")}
         outputs = self._builder.add_node(op, inputs, attrs, count, self._domain, name, lenient=True)
-        return outputs if count > 1 or "num_outputs" in names else outputs[0]
+        return outputs if count > 1 or counted else outputs[0]

@@ -5,8 +5,11 @@ The facts are from PopART's source (graphcore/popart at d2f20d78); paths in thes
 
 from ipu.builder.records import (  # noqa: F401
     arithmetic,
+    composites,
     control,
     convolution,
+    ctc,
+    debugging,
     dynamic,
     indexing,
     layout,

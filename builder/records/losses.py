@@ -18,10 +18,12 @@ from ipu.builder.records.simulation import Translator
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import FLOAT16, FLOAT32, Info
 from ipu.ir.graph import GRAPHCORE, Node
+from ipu.ir.inference import require
 from ipu.ir.record import define
 
 
 def _shape(node: Node, x: Info, *labels: Info) -> list[Info]:
+    require(all(y.shape == x.shape[:-1] for y in labels), "needs a label for each row of probabilities")
     each = labels[0].shape if labels else x.shape
     return [Info(each if node.attrs["reduction"] == "None" else (), x.dtype)]
 

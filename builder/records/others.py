@@ -84,11 +84,9 @@ _UNSIMULATED: dict[str, Any] = {
 }
 define("", ANY, shape=by_onnx, **_UNSIMULATED)  # PopART's builder takes these, and its sessions refuse them
 for name in (
-    "Abort AddBias AddLhsInplace AllReduce AutoLossScaleProxy BinaryConstScalar Bucketize CastThenPow2Scale "
-    "ConvFlipWeights Ctc CtcBeamSearchDecoder GroupedGather Histogram HostLoad HostStore IncrementMod LSTM "
-    "LossScaleUpdate MultiConv NormalizeImage PackedDataBlock Pow2ScaleThenCast PrintTensor ReduceMedian "
-    "RemoteCodeLoad RemoteLoad RemoteLoadInplace RemoteStore ReplicatedAllGather ReplicatedAllReduceInplace "
-    "ReplicatedReduceScatter SequenceSlice ShapedDropout Sort SplineBasis SplineWeighting Square TensorRemap "
-    "UnaryZeroGrad Zeros ZerosLike"
+    "AddBias AddLhsInplace AllReduce AutoLossScaleProxy BinaryConstScalar CastThenPow2Scale ConvFlipWeights "
+    "Histogram HostLoad HostStore LossScaleUpdate Pow2ScaleThenCast RemoteCodeLoad RemoteLoad RemoteLoadInplace "
+    "RemoteStore ReplicatedAllGather ReplicatedAllReduceInplace ReplicatedReduceScatter Square UnaryZeroGrad "
+    "Zeros ZerosLike"
 ).split():
     define(GRAPHCORE, name, shape=_no_shape, **_UNSIMULATED)

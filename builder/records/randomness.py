@@ -7,13 +7,14 @@ from typing import Any, Callable, Mapping
 import numpy as np
 
 from ipu.builder.ops.elementwise import cast
+from ipu.builder.opsets import method
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import by_onnx, only
 from ipu.builder.records.kernels import longs
-from ipu.builder.records.simulation import Machine
+from ipu.builder.records.simulation import Machine, passed_on
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import BOOL, Info
-from ipu.ir.graph import Node
+from ipu.ir.graph import GRAPHCORE, Node
 from ipu.ir.inference import require
 from ipu.ir.record import Flow, Lacking, define
 
@@ -45,7 +46,7 @@ random("RandomUniform", lambda rng, attrs, shape: rng.uniform(attrs.get("low", 0
 def _dropping(node: Node, draw: Callable[[Info, float], Tensor], x: Tensor) -> list[Tensor]:
     ratio = node.attrs.get("ratio", 0.5)
     require(0 <= ratio < 1, f"{node}: the ratio must be in [0, 1), not {ratio}")
-    mask = draw(x.info, ratio)
+    mask = draw(Info(tuple(node.attrs.get("shape", x.shape)), x.info.dtype), ratio)
     return [x * mask, cast(mask, BOOL)]
 
 
@@ -60,4 +61,26 @@ define(
     floats_only=True,
     random=True,
     in_training=_dropping,
+)
+
+
+def _shaped(node: Node, x: Info) -> list[Info]:
+    shape = node.attrs["shape"]
+    fits = len(shape) <= len(x.shape) and all(a in (1, b) for a, b in zip(shape[::-1], x.shape[::-1]))
+    require(fits, f"the mask's shape {shape} does not broadcast to the input's")
+    return [x]
+
+
+define(
+    GRAPHCORE,
+    "ShapedDropout",
+    shape=_shaped,
+    gradient=lambda node, dy, y, x: dy,
+    cost=costs.elementwise(2),
+    range=ranges.same,
+    simulate=passed_on,
+    floats_only=True,
+    random=True,
+    in_training=_dropping,
+    methods={"shapeddropout": method("shape", ratio=0.5)},
 )

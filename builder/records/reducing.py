@@ -35,7 +35,7 @@ from ipu.ir.record import Flow, Need, Range, define
 _EXACT_TERMS = 2**21  # float64 holds the sum of this many integers of 32 bits
 
 
-def _shape(node: Node, x: Info) -> list[Info]:
+def reduced_shape(node: Node, x: Info) -> list[Info]:
     """To PopART an empty list of axes means none, where to ONNX it means all."""
     require(x.dtype != BOOL, "needs numbers, so cast bool first")
     axes = {normalize_axis(axis, len(x.shape)) for axis in node.attrs.get("axes", range(len(x.shape)))}
@@ -175,7 +175,7 @@ def _product(node: Node, x: Any) -> np.ndarray:
 
 
 def reduction(name: str, range: Any, gradient: Any, **facts: Any) -> None:
-    family = {"shape": _shape, "cost": costs.exchanging(), "simulate": _simulate}
+    family = {"shape": reduced_shape, "cost": costs.exchanging(), "simulate": _simulate}
     define("", name, range=range, gradient=gradient, **{**family, **facts})
 
 

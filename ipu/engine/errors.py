@@ -5,11 +5,20 @@ from __future__ import annotations
 from contextlib import contextmanager
 from typing import Iterator
 
+from ipu.engine.wording import popart_wording
 from ipu.errors import DataError, Error, ShapeError
 
 
 class popart_exception(Error):
-    pass
+    """`args[0]` is in PopART's words where those are known. Our own, which say more, then follow in `str`."""
+
+    def __init__(self, *args: object) -> None:
+        wording = popart_wording(args[0]) if args else ""
+        super().__init__(*([wording] if wording else args))
+        self._detail = f"\n{args[0]}" if wording else ""
+
+    def __str__(self) -> str:
+        return super().__str__() + self._detail
 
 
 class popart_internal_exception(popart_exception):

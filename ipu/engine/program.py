@@ -7,12 +7,13 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from ipu.builder.records.debugging import Aborted
 from ipu.builder.records.simulation import Run
 from ipu.engine.errors import NotSimulated, poplar_application_runtime_error
 from ipu.engine.overflow import Overflows
 from ipu.engine.segment import Segment
 from ipu.ir.graph import Graph, Node, Value
-from ipu.ir.record import assignments, record_of
+from ipu.ir.record import acting, assignments, record_of
 
 STAGE = "__simulated_stage"  # the attribute that keeps the nodes of different stages apart
 Arrays = Mapping[str, np.ndarray]
@@ -46,7 +47,7 @@ class Program:
 
     def __init__(self, graph: Graph, parameters: Sequence[Value], results: Sequence[Value], engine: Engine) -> None:
         slots = {value: index for index, value in enumerate(parameters)}
-        nodes, wanted, free = graph.needed(results), set(results), itertools.count(len(parameters))
+        nodes, wanted, free = graph.needed([*results, *acting(graph)]), set(results), itertools.count(len(parameters))
 
         def positions(values: Sequence[Value]) -> list[int]:
             return [slots[value] if value in slots else slots.setdefault(value, next(free)) for value in values]
@@ -120,6 +121,7 @@ class Engine:
             self._program = Program(graph, [*graph.inputs, *variables], [*graph.outputs, *updates.values()], self)
         except NotImplementedError as error:
             raise NotSimulated(str(error)) from None
+        self.acts = bool(acting(graph))
         self.steps = self._program.steps
         self.collective = any(step.collective for step in self.steps)
 
@@ -140,7 +142,7 @@ class Engine:
         """One micro-batch. Entries of `variables` that the graph assigns to are replaced by new arrays."""
         try:
             return self._named(self._program(self._arguments(inputs, variables)), variables)
-        except (IndexError, ZeroDivisionError) as error:
+        except (IndexError, ZeroDivisionError, Aborted) as error:
             raise poplar_application_runtime_error(str(error)) from None
 
     def run_together(self, inputs: Sequence[Arrays], variables: Sequence[dict[str, np.ndarray]]) -> list[Arrays]:
@@ -149,7 +151,7 @@ class Engine:
             return list(
                 map(self._named, self._program.together(list(map(self._arguments, inputs, variables))), variables)
             )
-        except (IndexError, ZeroDivisionError) as error:
+        except (IndexError, ZeroDivisionError, Aborted) as error:
             raise poplar_application_runtime_error(str(error)) from None
 
     def _arguments(self, inputs: Arrays, variables: Arrays) -> list[np.ndarray]:

@@ -89,6 +89,7 @@ class Method(NamedTuple):
     required: tuple[str, ...] = ()
     outputs: int = 1
     floats: tuple[str, ...] = ()
+    arrange: Callable[[dict[str, Any]], None] | None = None  # changes the arguments into the node's attributes
 
 
 class Control(NamedTuple):
@@ -146,6 +147,7 @@ class Op:
     exact: bool = False  # each result is one of its inputs' values, so it needs no rounding
     natural: bool = False  # its results are never negative
     random: bool = False
+    acts: bool = False  # on the host, so it runs even if nothing reads its result
     collective: bool = False  # the replicas meet in it
     writes: Callable[[Node], Sequence[int]] = lambda node: ()  # the positions of the variables that it changes
     control: Control | None = None
@@ -195,6 +197,11 @@ def assignments(graph: Graph) -> dict[Value, Value]:
     for node in filter(is_assignment, graph.walk()):  # a result is its variable, and may be assigned to again
         targets[node.outputs[0]] = targets.get(node.inputs[0], node.inputs[0])
     return {variable: result for result, variable in targets.items()}
+
+
+def acting(graph: Graph) -> list[Value]:
+    """The results of the nodes that act on the host, themselves or in their bodies."""
+    return [node.outputs[0] for node in graph.nodes if any(record_of(each).acts for each in node.walk())]
 
 
 def changing(graph: Graph) -> set[Value]:

@@ -57,7 +57,6 @@ TWO = ((0, 0), (1, 1))
         (chain(*TWO, second="shared"), {}, "weight 'shared' may feed only one IPU"),
         (chain((0, 0), (None, 1)), {}, "every op has an IPU"),
         (chain((None, None)), {}, "Manual, but no op is placed"),
-        (chain((0, None)), {"virtualGraphMode": Mode.Off, "ipus": 1, "enablePipelining": False}, "must not be Off"),
         (chain((0, 0), (4, 1)), {}, "on IPU 4, but a replica has 4"),
         (chain(*TWO), {"ipus": 3}, "powers of two"),
         (chain(*TWO), {"enableReplicatedGraphs": True, "replicatedGraphCount": 3}, "4 IPUs do not divide among 3"),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ipu.sim import popart
+from ipu.sim import popart, stand_ins
 from support.popart_scripts import apply, builder, options, run, session
 
 Mode, Tracking = popart.SyntheticDataMode, popart.GradientTensorTrackingMethod
@@ -90,3 +90,62 @@ def test_the_loss_scale_may_pass_the_range_of_float16():
 def test_loss_scaling_refuses(given, message):
     with pytest.raises(popart.popart_exception, match=message):
         scaled(2, **given)
+
+
+def test_with_virtual_graphs_off_placements_are_forgotten():
+    def build(b, x):
+        with b.virtualGraph(3):
+            x = b.aiOnnx.neg([x])
+        return b.aiOnnx.abs([x])
+
+    assert apply(build, np.float32([2])) == 2
+
+
+def pipeline(called=False, **settings):
+    """loss = x * w0 * w1 * w2, with a stage for each weight."""
+    b = builder()
+    y = b.addInputTensor("FLOAT", [1], "x")
+    for stage in range(3):
+        w = b.addInitializedInputTensor(np.float32([1 + stage]), f"w{stage}")
+        with b.virtualGraph(stage):
+            inner = b.createSubgraphBuilder()
+            inner.addOutputTensor(inner.aiOnnx.mul([inner.addUntypedInputTensor() for _ in range(2)]))
+            y = b.aiGraphcore.call([y, w], 1, inner)[0] if called else b.aiOnnx.mul([y, w])
+    made = popart.TrainingSession(
+        b.getModelProto(),
+        popart.DataFlow(8, [y]),
+        y,
+        popart.ConstSGD(0.02),
+        popart.DeviceManager().createIpuModelDevice({"numIPUs": 3}),
+        userOptions=options(enablePipelining=True, virtualGraphMode=popart.VirtualGraphMode.Manual, **settings),
+    )
+    made.prepareDevice()
+    made.weightsFromHost()
+    return made, y
+
+
+@pytest.mark.parametrize("called", [False, True])
+def test_a_pipeline_without_accumulation_trains_on_stale_weights(called):
+    """Against the pipeline itself, cycle by cycle: three forward stages, and then two backward ones."""
+    (made, y), w, x = pipeline(called), [1.0, 2.0, 3.0], np.linspace(1, 2, 8, dtype=np.float32)
+    for _ in range(2):
+        stashes, gradients = [[value] for value in x], [1.0] * 8
+        for cycle in range(8 + 4):
+            for stage in range(3):
+                if 0 <= (batch := cycle - stage) < 8:
+                    stashes[batch].append(stashes[batch][stage] * w[stage])
+                if 0 <= (batch := cycle - (4 - stage)) < 8:
+                    dy = gradients[batch]
+                    gradients[batch], w[stage] = dy * w[stage], w[stage] - 0.02 * dy * stashes[batch][stage]
+        np.testing.assert_allclose(run(made, {"x": x})[y].ravel(), [s[-1] for s in stashes], rtol=1e-4, atol=1e-6)
+
+
+def test_stale_weights_with_recomputation_are_refused():
+    with pytest.raises(popart.popart_exception, match="autoRecomputation is not simulated"):
+        pipeline(autoRecomputation=popart.RecomputationType.Pipeline)
+
+
+def test_importing_popxl_says_that_it_is_not_simulated(monkeypatch):
+    monkeypatch.syspath_prepend(stand_ins.FOLDER)
+    with pytest.raises(ImportError, match="PopXL is not simulated"):
+        import popxl  # noqa: F401

@@ -147,7 +147,6 @@ CLIPPED = popart.ConstSGD(1, clip_norm_settings=[popart.ClipNormSettings.clipAll
         (lambda: start(*staged(), **ACCUMULATE, accumulationFactor=2), "accumulationFactor must be at least 3"),
         (lambda: start(*staged(), **PIPELINE, batches=2), "batchesPerStep must be at least 3"),
         (lambda: start(*staged(), CLIPPED, **ACCUMULATE, accumulationFactor=3), "must not be Serial"),
-        (lambda: step(start(*staged(), **PIPELINE, batches=3), np.ones((3, 4))), "stale weights"),
         (lambda: popart.SGD({"defaultLearningRate": 0.1}), r"\(value, isConst\) tuple"),
         (lambda: popart.SGD({"learningRate": (0.1, True)}), "Invalid key 'learningRate'"),
         (lambda: popart.ConstSGD(0), "Constant, zero learning rate"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext, suppress
-from typing import Any, ContextManager, Iterable, Mapping
+from typing import Any, ContextManager, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -79,6 +79,9 @@ class Builder(builder.Builder):
     def lacking(self, method: str) -> Exception:
         return NotSimulated(f"popart.Builder.{method} is not in the simulator")
 
+    def reporting(self) -> ContextManager[None]:
+        return as_popart_exception()
+
     def _hint(self, *args: Any, **kwargs: Any) -> ContextManager[None]:
         """Stands for advice to the compiler, given by a call or by a `with` block, that cannot change a result."""
         return nullcontext()
@@ -132,9 +135,23 @@ class Builder(builder.Builder):
     def getModelProto(self) -> bytes:
         return serialize(self.module)
 
-    def add_node(self, *args: Any, **kwargs: Any) -> list[str]:
+    def add_node(
+        self,
+        op: str,
+        inputs: Sequence[str],
+        attrs: Mapping[str, Any],
+        outputs: int = 1,
+        domain: str = "",
+        name: str = "",
+        lenient: bool = False,
+    ) -> list[str]:
         with as_popart_exception():
-            return super().add_node(*args, **kwargs)
+            try:
+                return super().add_node(op, inputs, attrs, outputs, domain, name, lenient)
+            except ShapeError as error:
+                if op != "Call":
+                    raise
+                raise ShapeError(error.problem, op=f"Call {name!r}", got=error.got) from None  # as PopART names it
 
     def customOp(self, *args: Any, **kwargs: Any) -> list[str]:
         with as_popart_exception():

@@ -75,6 +75,13 @@ def check_nested_state(graph: Graph) -> None:
             )
 
 
+def check_nested_actions(graph: Graph) -> None:
+    for body in (body for node in graph.walk() for body in node.bodies.values()):
+        for node in set(body.nodes) - set(body.needed(body.outputs)):
+            if any(record_of(each).acts for each in node.walk()):
+                raise NotSimulated(f"{node} is in a nested graph and no output depends on it, which is not simulated")
+
+
 def check_device_types(graph: Graph) -> None:
     """At lowering, as in PopART: has every tensor that is left a Poplar type?"""
     values = [*graph.inputs, *(value for node in graph.walk() for value in node.outputs if value)]

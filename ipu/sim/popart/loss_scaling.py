@@ -21,8 +21,6 @@ from ipu.sim.popart.optimizers import Optimizer
 from ipu.sim.popart.options import AutomaticLossScalingSettings, GradientTensorTrackingMethod, SessionOptions
 
 FACTOR, FINAL_SCALE, HISTOGRAM = "lossScaleUpdateFactor", "finalLossScale", "summedCastedHistograms"
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
-_LOSSES = ("Nll", "L1", "IdentityLoss", "ReduceSum", "ReduceMean", "Identity", "Reshape", "Scale")
 
 
 def check(options: SessionOptions, optimizer: Optimizer, tensors: Collection[str]) -> None:
@@ -50,12 +48,22 @@ def check(options: SessionOptions, optimizer: Optimizer, tensors: Collection[str
     require(not missing, f"Some of the tensors in 'toTrackTensors' do not exist in the model: {missing}")
 
 
-def widened(value: Value, sources: Collection[Value], through: Sequence[str] = _LOSSES) -> Tensor:
+def _ends_the_loss(node: Node) -> bool:
+    """A loss, what is done to it afterwards, or the softmax that PopART fuses with it."""
+    floats, result = [x for x in node.reads if x.is_float], node.outputs[0]
+    if len(node.outputs) > 1 or not floats or floats != list(node.inputs[:1]) or floats[0].info.dtype != FLOAT16:
+        return False
+    feeds_nll = all(user.op == "Nll" for user in result.uses)
+    fused = feeds_nll and node.op.endswith("Softmax")
+    return not record_of(node).custom and (result.info.size == 1 or node.op == "Nll" or fused)
+
+
+def widened(value: Value, sources: Collection[Value]) -> Tensor:
     """The loss again with its last ops in float32, so that the scale may pass 65,504 (ensurefp32lossscale.cpp)."""
     node = value.producer
-    if value.info.dtype != FLOAT16 or node is None or node.op not in through or value in sources:
+    if node is None or value in sources or not _ends_the_loss(node):
         return bF.cast(Tensor(value), "float32")
-    first = widened(node.inputs[0], sources, ("Softmax", "LogSoftmax") if node.op == "Nll" else _LOSSES)
+    first = widened(node.inputs[0], sources)
     return Tensor(current_graph().builder.emit(node.op, [first.ir, *node.inputs[1:]], node.attrs, 1, node.domain)[0])
 
 
@@ -81,7 +89,7 @@ def histogram(settings: AutomaticLossScalingSettings, seed: Value, gradients: Ma
     else:
         nodes = _between(current_graph().module.graph.nodes, seed, [x.ir for x in gradients.values()])
         if settings.gradientTensorTrackingMethod == GradientTensorTrackingMethod.ConvAndMatmulGradients:
-            nodes = [node for node in nodes if node.op in _PRODUCTS]
+            nodes = [node for node in nodes if record_of(node).has_partials]
         else:
             nodes = [node for node in nodes if not (record_of(node).view or any(x.is_variable for x in node.reads))]
         tracked = [value for node in nodes for value in node.outputs if value and value.info.dtype == FLOAT16]

@@ -34,8 +34,9 @@ def _all_or_none(nodes: Sequence[Node], key: str, what: str) -> bool:
 
 def _assign_ipus(graph: Graph, options: SessionOptions, available: int) -> dict[Node, int]:
     mode, nodes = options.virtualGraphMode, graph.nodes
+    if mode == VirtualGraphMode.Off:  # PopART forgets where ops were placed
+        return dict.fromkeys(nodes, 0)
     if _all_or_none(list(graph.walk()), IPU_NUMBER, "an IPU (virtualGraph)"):
-        require(mode != VirtualGraphMode.Off, "Ops are placed on IPUs, so virtualGraphMode must not be Off")
         for node in graph.walk():
             number = node.attrs[IPU_NUMBER]
             require(0 <= number < available, f"{node} is on IPU {number}, but a replica has {available} IPUs")

@@ -24,7 +24,7 @@ from ipu.files import write_atomically
 from ipu.forks import parent_only
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Module, Value
-from ipu.ir.record import assignments, is_assignment
+from ipu.ir.record import acting, assignments, is_assignment
 from ipu.ir.weights import InFile, InMemory
 from ipu.sim.popart import checks, pipelines
 from ipu.sim.popart.builder import serialize
@@ -67,6 +67,7 @@ class InferenceSession:
         with as_popart_exception():
             self._written = read_model(fnModel, inputShapeInfo.shapes if inputShapeInfo else None)
             checks.check_ops(self._written, options)
+            checks.check_nested_actions(self._written.graph)
             self._module = self._construct(self._written.copy(), patterns or Patterns())
             graph = self._module.graph
             checks.check_nested_state(graph)
@@ -108,7 +109,7 @@ class InferenceSession:
             require(name in named, f"The anchor {name!r} is not a tensor of the model")
             if named[name].is_constant:
                 narrow(named[name])
-        graph.outputs, graph.effects = [named[name] for name in anchors], list(assigned.values())
+        graph.outputs, graph.effects = [named[name] for name in anchors], [*assigned.values(), *acting(graph)]
         module.prune()
         stages = pipelines.assign_stages(graph, weights, options, self._ipus)
         pipelines.check_depth(max(stages.values(), default=0) + 1, options, self.dataFlow.batchesPerStep())
@@ -263,7 +264,7 @@ class InferenceSession:
             for together in zip(*[inputs] * self.replicationFactor):
                 yield from engine.run_together(together, self._replica_weights)
         # A step is padded by repeating a micro-batch. Without state, that needs computing only once.
-        pure = not engine.updates and not engine.is_random
+        pure = not (engine.updates or engine.is_random or engine.acts)
         last: Arrays | None = None
         for index, feeds in enumerate(inputs):
             if not (pure and index) or not same_feeds(feeds, last):

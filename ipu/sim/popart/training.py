@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from typing import Iterator, Sequence
 
 import numpy as np
@@ -19,8 +20,8 @@ from ipu.engine.errors import NotSimulated, popart_exception, require
 from ipu.errors import CompileError
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Module, Node, Value
-from ipu.ir.record import assignments, record_of
-from ipu.sim.popart import checks, loss_scaling, pipelines, updates
+from ipu.ir.record import acting, assignments, record_of
+from ipu.sim.popart import checks, loss_scaling, pipelines, stale, updates
 from ipu.sim.popart.collectives import sum_over_instances
 from ipu.sim.popart.dataflow import DataFlow, InputShapeInfo
 from ipu.sim.popart.devices import DeviceInfo
@@ -71,18 +72,23 @@ class TrainingSession(InferenceSession):
         loss = named[self._loss]
         require(loss.info.size == 1 and loss.is_float, f"The loss {self._loss!r} must be a scalar, not {loss.info}")
         graph.outputs = [loss, *(named[name] for name in anchors if name in named)]
-        graph.effects = [node.outputs[0] for node in graph.nodes if record_of(node).writes(node)]
+        graph.effects = [node.outputs[0] for node in graph.nodes if record_of(node).writes(node)] + acting(graph)
         module.prune()
         for value in module.variables:
             require(value.is_float, f"Only floating point variables can be trained, and {value.name!r} is not one")
-        self._check_pipeline(module, loss)  # with weights that change only between steps, stages cannot alter a result
+        lags = stale.lags(module, self._check_pipeline(module, loss), self._options)
+        self._lags = {weight.name: lag for weight, lag in lags.items()}
+        if lags:
+            stale.inline_calls(module)
         self._enter_training_mode(module)
+        actions, forward = acting(graph), list(graph.nodes)
         watched = [named.get(name[len(GRADIENT) :]) for name in anchors if name.startswith(GRADIENT)]
         scaling = self._options.automaticLossScalingSettings
         if scaling.enabled:
             loss_scaling.check(self._options, self._optimizer, named)
             watched += (named[name] for name in scaling.toTrackTensors or ())
         named.update(self._add_gradients(module, loss, [value for value in watched if value and value.is_float]))
+        stale.feed_forward_pass(graph, forward if lags else (), list(lags), _DRAWN)
         updates.check_clipping(self._optimizer, self._trained)
         # As in PopART, state that modelToHost saved among the initializers is taken up again.
         arrays, state = {value.name: value.weight.read() for value in module.variables}, {}
@@ -99,7 +105,7 @@ class TrainingSession(InferenceSession):
         outputs += [HISTOGRAM] if scaling.enabled else []
         graph.outputs, graph.effects = (
             [named[name] for name in dict.fromkeys(outputs)],
-            list(assignments(graph).values()),
+            [*assignments(graph).values(), *actions],
         )
         module.prune(keep=set(module.variables))
         module.variables += (Value.holding(name, array, is_variable=True) for name, array in state.items())
@@ -134,7 +140,7 @@ class TrainingSession(InferenceSession):
                 raise NotSimulated(f"Dropout inside {node} is not simulated in a training session")
         rewrite(module, replacement)
 
-    def _check_pipeline(self, module: Module, loss: Value) -> None:
+    def _check_pipeline(self, module: Module, loss: Value) -> dict[Node, int]:
         options = self._options
         stages = pipelines.assign_stages(module.graph, module.variables, options, self._ipus)
         last = max(stages.values(), default=0)
@@ -146,6 +152,7 @@ class TrainingSession(InferenceSession):
             not (self._optimizer.clip and options.enablePipelining and serial),
             "To clip gradients in a pipeline, accumulateOuterFragmentSettings.schedule must not be Serial",
         )
+        return stages
 
     def _add_gradients(self, module: Module, loss: Value, watched: list[Value]) -> dict[str, Value]:
         """Add the backward pass. Returns each gradient that is needed, under PopART's name for it."""
@@ -178,18 +185,21 @@ class TrainingSession(InferenceSession):
     def run(self, stepio: StepIO, debugName: str = "") -> None:
         self._prepared("run")
         require(self._loaded or not self._host_weights, "Call weightsFromHost() before a training session runs")
-        if self._options.enablePipelining and not self._options.enableGradientAccumulation:
-            raise NotSimulated("A pipeline without gradient accumulation trains on stale weights. Enable accumulation.")
         super().run(stepio, debugName)
 
     def _compute(self, engine: Engine, inputs: Iterator[Arrays]) -> Iterator[Arrays]:
         options, count = self._options, self.accumulationFactor * self.replicationFactor
         if engine.collective:
             raise NotSimulated("Collective ops in a training session's own model are not simulated")
+        # Each run ends by draining the pipeline, so the next starts from weights that are up to date.
+        past: dict[str, deque[np.ndarray]] = {name: deque(maxlen=lag + 1) for name, lag in self._lags.items()}
         for _ in range(self.dataFlow.batchesPerStep()):
+            for name, versions in past.items():
+                versions.append(self._replica_weights[0][name])
+            older = {stale.STALE + name: versions[0] for name, versions in past.items()}
             sums: dict[str, np.ndarray] = {}
             anchors = []
-            for results in self._micro_batches(engine, itertools.islice(inputs, count)):
+            for results in self._micro_batches(engine, itertools.islice(inputs, count), older):
                 self._accumulate(sums, results)
                 anchors.append({name: results[name] for name in self.dataFlow.anchors() if name in results})
             del results
@@ -200,17 +210,19 @@ class TrainingSession(InferenceSession):
                 source = after if index >= count - self.replicationFactor else before
                 yield {**found, **{anchor: source[name] for anchor, name in self._late.items()}}
 
-    def _micro_batches(self, engine: Engine, inputs: Iterator[Arrays]) -> Iterator[Arrays]:
+    def _micro_batches(self, engine: Engine, inputs: Iterator[Arrays], older: Arrays) -> Iterator[Arrays]:
         seed = np.full(self._info[_SEED].shape, self._loss_scale) if _SEED in self._info else None
         fixed = (
             {} if seed is None else {_SEED: self._overflows.rounded(seed, self._info[_SEED].dtype, "the loss scale")}
         )
-        pure = not (engine.updates or engine.is_random or self._masks)
+        pure = not (engine.updates or engine.is_random or engine.acts or self._masks)
         last = None
         for index, feeds in enumerate(inputs):
             if not (pure and same_feeds(feeds, last)):  # padding repeats a micro-batch
                 masks = {name: self._draw(name, ratio) for name, ratio in self._masks.items() if name in self._info}
-                results = engine.run({**feeds, **fixed, **masks}, self._replica_weights[index % self.replicationFactor])
+                results = engine.run(
+                    {**feeds, **fixed, **older, **masks}, self._replica_weights[index % self.replicationFactor]
+                )
             last = feeds
             yield results
 
