@@ -24,6 +24,10 @@ class Unsupported(Error):
     """What PopTorch does not lower."""
 
 
+class BadCall(Error, TypeError):
+    pass
+
+
 class Misused(Error, RuntimeError):
     pass
 

@@ -15,7 +15,7 @@ from ipu.compiler.importer.pytorch import import_torch
 from ipu.engine.errors import NotSimulated
 from ipu.sim.poptorch import optim
 from ipu.sim.poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode
-from ipu.sim.poptorch.errors import Error, FailedAssertion, Unsupported, require
+from ipu.sim.poptorch.errors import BadCall, Error, FailedAssertion, Unsupported, require
 from ipu.sim.poptorch.options import Options
 from ipu.sim.poptorch.program import Program
 from ipu.sim.poptorch.strategies import ShardedExecution
@@ -50,7 +50,7 @@ class _Call(torch.nn.Module):  # type: ignore[misc]
 
 def _other_way(module: torch.nn.Module, arguments: Any) -> str:
     try:
-        import_torch(_Call(module, arguments), tuple(tensors_in(arguments)), check=False)
+        import_torch(_Call(module, arguments), tuple(tensors_in(arguments)))
     except Exception:  # whatever the reason, there is nothing to recommend
         return ""
     return " ipu.compile takes this model as it is, without PopTorch."
@@ -104,7 +104,10 @@ class PoplarExecutor:
     def _bind(self, args: tuple, kwargs: dict[str, Any]) -> inspect.BoundArguments:
         """As in PopTorch, a default that is a tensor is an input like any other."""
         function = self._module.forward if inspect.isbuiltin(self.model) else getattr(self.model, "forward", self.model)
-        bound = inspect.signature(function).bind(*args, **kwargs)
+        try:
+            bound = inspect.signature(function).bind(*args, **kwargs)
+        except TypeError as error:
+            raise BadCall(f"The model was called wrongly: {error}") from None
         bound.apply_defaults()
         return bound
 

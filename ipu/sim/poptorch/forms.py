@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from contextlib import nullcontext
 from typing import Any, Callable
 
 import torch
@@ -10,7 +12,9 @@ from torch.nn import functional
 
 from ipu.compiler.importer.pytorch import faithful
 from ipu.ir.graph import GRAPHCORE
-from ipu.sim.poptorch.views import untraced
+from ipu.sim.poptorch.errors import Unsupported, require
+from ipu.sim.poptorch.structures import mapped, tensors_in
+from ipu.sim.poptorch.views import put, untraced
 from ipu.torch import traced_node
 
 # By the name of a function. Each takes the function, and then its arguments. `name_` and `out=` follow from `name`.
@@ -36,6 +40,15 @@ def _node(op: str, function: Any, *inputs: Any, domain: str = "onnx", **attribut
     return traced_node(domain, op, attributes, inputs, lambda *given: [function(*given)])[0]
 
 
+def widened(function: Any, args: Any, kwargs: Any, always: bool = False) -> Any:
+    """PopTorch lets a layer mix half and float, and gives the type of its input. This computes such a call in float."""
+    dtypes = [x.dtype for x in tensors_in([args, kwargs]) if x.is_floating_point()]
+    if torch.half not in dtypes or not (always or torch.float in dtypes):
+        return function(*args, **kwargs)
+    args, kwargs = mapped(lambda x: x.float() if x.dtype == torch.half else x, (args, kwargs))
+    return mapped(lambda x: x.to(dtypes[0]) if x.dtype == torch.float else x, function(*args, **kwargs))
+
+
 def _real(x: Any) -> Any:
     return x if x.is_floating_point() else x.float()
 
@@ -53,15 +66,27 @@ def _along(x: Any, dim: int, values: Any) -> Any:
 for _name in ("sinh", "cosh", "asinh", "acosh", "atanh"):
     form(_name)(lambda f, x, name=_name: _node(name.title(), getattr(torch, name), _real(x)))
 for _name in ("expm1", "log1p"):
-    form(_name)(lambda f, x, name=_name: _node(name.title(), getattr(torch, name), _real(x), domain=GRAPHCORE))
+    form(_name)(lambda f, x, name=_name: _node(name.capitalize(), getattr(torch, name), _real(x), domain=GRAPHCORE))
+form("linear matmul __matmul__ mm bmm addmm baddbmm group_norm prelu")(
+    lambda f, *args, **named: widened(f, args, named)
+)
+form("layer_norm")(lambda f, *args, **named: widened(functools.partial(faithful._layer_norm, f), args, named))
 form("erfc")(lambda f, x: 1 - _real(x).erf())
+form("threshold _threshold")(lambda f, x, threshold, value, inplace=False: x.masked_fill(x <= threshold, value))
+form("all any")(
+    lambda f, x, *args, **options: f(x != 0, *args, **options).to(torch.uint8 if x.dtype == torch.uint8 else torch.bool)
+)
 form("square")(lambda f, x: x * x)
 form("trunc fix")(lambda f, x: x.abs().floor() * x.sign() if x.is_floating_point() else x.clone())
 form("frac")(lambda f, x: x - x.abs().floor() * x.sign())
 form("deg2rad")(lambda f, x: x * (math.pi / 180))
 form("rad2deg")(lambda f, x: x * (180 / math.pi))
 form("addcdiv")(lambda f, x, tensor1, tensor2, value=1: x + value * tensor1 / tensor2)
-form("addmv")(lambda f, x, mat, vec, beta=1, alpha=1: alpha * (mat @ vec) + (beta * x if beta else 0))
+form("addmv")(
+    lambda f, x, mat, vec, beta=1, alpha=1: (
+        (alpha * (mat @ vec) if alpha else mat.new_zeros(len(mat))) + (beta * x if beta else 0)
+    )
+)
 form("count_nonzero")(lambda f, x, dim=None: (x != 0).long().sum(*([] if dim is None else [dim])))
 form("nansum")(lambda f, x, *args, **options: torch.where(x.isnan(), torch.zeros_like(x), x).sum(*args, **options))
 form("fill")(lambda f, x, value: value.expand(x.shape) if torch.is_tensor(value) else torch.full_like(x, value))
@@ -100,6 +125,11 @@ form("clamp_min")(lambda f, x, min: _clamp(f, x, min))
 form("clamp_max")(lambda f, x, max: _clamp(f, x, None, max))
 
 
+@form("softplus")
+def softplus(f: Any, x: Any, beta: float = 1, threshold: float = 20) -> Any:
+    return torch.where(x * beta > threshold, x, f(x.float() * beta, threshold=math.inf).to(x.dtype) / beta)
+
+
 @form("roll")
 def _roll(f: Any, x: Any, shifts: Any, dims: Any = ()) -> Any:
     shifts, dims = ([n] if isinstance(n, int) else n for n in (shifts, dims))
@@ -127,6 +157,19 @@ form("cdist")(lambda f, x1, x2, p=2, compute_mode=None: norm(x1.unsqueeze(-2) - 
 form("pairwise_distance")(lambda f, x1, x2, p=2, eps=1e-6, keepdim=False: norm(x1 - x2 + eps, p, keepdim))
 
 
+def strided_group_norm(f: Any, x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """With PopART's groupNormStridedChannelGrouping, channel c is in group c % groups."""
+    order = torch.arange(x.shape[1]).reshape(-1, groups).t().flatten()
+    weight, bias = (None if each is None else each[order] for each in (weight, bias))
+    return widened(f, (x[:, order], groups, weight, bias, eps), {})[:, order.argsort()]
+
+
+@form("bilinear")
+def _bilinear(f: Any, a: Any, b: Any, weight: Any, bias: Any = None) -> Any:
+    pairs = (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2)
+    return widened(functional.linear, (pairs, weight.flatten(1), bias), {})
+
+
 @form("cumprod")
 def _cumprod(f: Any, x: Any, dim: int, dtype: Any = None) -> Any:
     x, step = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)), 1
@@ -144,6 +187,7 @@ def _median(f: Any, x: Any, dim: int | None = None, keepdim: bool = False) -> An
     return torch.return_types.median([part if keepdim else part.squeeze(dim) for part in middle])
 
 
+form("sort")(lambda f, x, dim=-1, descending=False, stable=False: x.sort(dim, descending))  # ties keep their order
 form("argsort")(lambda f, x, dim=-1, descending=False, stable=False: x.sort(dim, descending)[1])
 
 
@@ -209,6 +253,47 @@ def _index_reduce(f: Any, x: Any, dim: int, index: Any, source: Any, reduce: str
     return _scatter_reduce(f, x, dim, _along(x, dim, index).expand(source.shape), source, reduce, include_self)
 
 
+@form("__setitem__ index_put")
+def _index_put(f: Any, x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
+    values = values.to(x.dtype) if torch.is_tensor(values) else torch.tensor(values, dtype=x.dtype)
+    parts = tuple(indices) if isinstance(indices, tuple) or f.__name__ != "__setitem__" else (indices,)
+    tensors = [part for part in parts if torch.is_tensor(part)]
+    if any(part.dtype in (torch.bool, torch.uint8) for part in tensors):
+        return _masked_put(x, parts, values, accumulate)
+    with nullcontext() if tensors else untraced():
+        parts = tuple(part.long() if torch.is_tensor(part) else part for part in parts)
+        places = torch.arange(x.numel()).reshape(x.shape)[parts if len(parts) > 1 else parts[0]].clone()
+    values = values.reshape(values.shape[max(values.dim() - places.dim(), 0) :]).expand(places.shape)
+    return put(x, places, values, accumulate) if places.numel() else x
+
+
+def _masked_put(x: Any, parts: tuple, values: Any, accumulate: bool) -> Any:
+    """PopTorch makes a `where` of it, so the values cannot be counted out among the rows that the mask chooses."""
+    mask, *others = (part for part in parts if torch.is_tensor(part))
+    at = next(index for index, part in enumerate(parts) if part is mask)
+    whole = all(part is ... or part == slice(None) for part in parts if not torch.is_tensor(part))
+    after = len(parts) - at - 1 if any(part is ... for part in parts[:at]) else x.dim() - at - mask.dim()
+    require(
+        whole and not others and math.prod(values.shape[: max(values.dim() - after, 0)]) == 1,
+        "Assigning through a mask is supported for one mask, and the same values in each place. Use torch.where.",
+        Unsupported,
+    )
+    return torch.where(mask.bool().reshape(*mask.shape, *[1] * after), x + values if accumulate else values, x)
+
+
+@form("masked_fill")
+def _masked_fill(f: Any, x: Any, mask: Any, value: Any) -> Any:
+    return torch.where(
+        mask.bool(), value.to(x.dtype) if torch.is_tensor(value) else torch.full([], value, dtype=x.dtype), x
+    )
+
+
+@form("index_fill")
+def _index_fill(f: Any, x: Any, dim: int, index: Any, value: Any) -> Any:
+    hit = (torch.arange(x.shape[dim])[:, None] == index.reshape(-1)).any(1)
+    return _masked_fill(f, x, _along(x, dim, hit), value)
+
+
 @form("slice_scatter")
 def _slice_scatter(f: Any, x: Any, src: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     places = torch.tensor(range(x.shape[dim])[start:end:step])
@@ -225,7 +310,7 @@ def _batch_norm(f: Any, x: Any, mean: Any, variance: Any, *others: Any, **option
     """Spelled out when training, so that the new statistics show as assignments to the buffers."""
     given = {**dict(zip(("weight", "bias", "training", "momentum", "eps"), others)), **options}
     if f is not functional.batch_norm or not given["training"]:
-        return f(x, mean, variance, *others, **options)
+        return widened(f, (x, mean, variance, *others), options)
     return faithful._batch_norm(x.float(), mean, variance, **given).to(x.dtype)
 
 

@@ -21,6 +21,16 @@ from ipu.sim.poptorch.errors import BadValue, Error, FailedAssertion, Frozen, Pa
 from ipu.sim.poptorch.strategies import PipelinedExecution
 
 
+# Keys of `_Popart.set` that only tune PopTorch or the compiler, and that the simulated SessionOptions lacks.
+_NO_EFFECT = frozenset(
+    """updatableNamedBuffers saveInitializersToFile dotChecks dotOpNames firstDotOp finalDotOp separateCallOpPdfs
+    hardwareInstrumentations autodiffSettings.stitchStrategy serializedPoprithmsShiftGraphsDir looseThresholdAtPeak
+    compilationProgressTotal transitiveClosureOptimizationThreshold enableSerializedMatmuls
+    replicatedCollectivesSettings.prepareScheduleForMergingCollectives
+    replicatedCollectivesSettings.mergeAllReduceCollectives""".split()
+)
+
+
 class ConfigFileError(Error):
     pass
 
@@ -70,7 +80,10 @@ class PopartOptions(_Group):
     def apply(self, options: popart.SessionOptions) -> None:
         """PopTorch takes a number for an enumeration, and a dotted name for a field of a group."""
         for key, value in self.options.items():
-            if key == "updatableNamedBuffers":  # any buffer can be written here
+            if key in _NO_EFFECT:
+                continue
+            if key == "enableExplicitIR":
+                options.enableExplicitIR(value)
                 continue
             *path, name = key.split(".")
             owner = reduce(getattr, path, options)

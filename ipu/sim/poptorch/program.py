@@ -30,7 +30,10 @@ def _device(options: Options, ipus: int) -> popart.DeviceInfo:
     rounded = 1 << (ipus - 1).bit_length()
     if options.connection_type == ConnectionType.Never:
         return manager.createOfflineIPUDevice({"numIPUs": rounded})
-    require(ipus <= MAX_IPUS, f"The model needs {ipus} IPUs, and one process can have at most {MAX_IPUS}")
+    require(
+        ipus <= MAX_IPUS,
+        f"Too many IPUs requested ({ipus}). Experiments that need more than {MAX_IPUS} IPUs require using poprun.",
+    )
     require(
         rounded == ipus or options.auto_round_num_ipus,
         f"Too few IPUs. The model specifies the use of {ipus} IPUs, however PopTorch must reserve a minimum of {rounded} in "
@@ -106,7 +109,8 @@ class Program:
         """`arguments` are one micro-batch. Without an optimizer, the program is for inference."""
         self._module, state = module, self._state(module)
         trained = [name for name, weight in module.named_parameters() if weight.requires_grad]
-        trace = Trace(options._execution_strategy, training=optimizer is not None)
+        strided_groups = options._Popart.options.get("groupNormStridedChannelGrouping", False)
+        trace = Trace(options._execution_strategy, optimizer is not None, strided_groups)
         proto = trace.record(module, arguments, state)
         weights = {name: _array(name, tensor) for name, tensor in state.items()}
         model, self._ids = lowering.to_popart(proto, trace, weights, trained, type(module).__name__)

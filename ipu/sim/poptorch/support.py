@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 import ipu
 from ipu.sim.poptorch.errors import Unsupported
+from ipu.sim.poptorch.forms import widened
 from ipu.sim.poptorch.structures import tensors_in
 
 # With a handler in popart_canonicalization/, less those that torch takes apart before PopTorch meets them.
@@ -68,8 +69,8 @@ _REMEDIES = {
     "triu": "torch.triu is only supported within constant expressions, for example torch.ones(3, 3).triu_(). "
     "Multiply by such a mask.",
     "tril": "Multiply by a constant mask, such as torch.ones(3, 3).tril().",
-    "upsample_linear1d": "Unsupported upsample mode. Use 'nearest', or 'bilinear' with a whole scale factor.",
-    "upsample_trilinear3d": "Unsupported upsample mode. Use 'nearest'.",
+    "upsample_linear1d": "Unsupported upsample mode: currently only 'nearest' is supported in one dimension.",
+    "upsample_trilinear3d": "Unsupported upsample mode: currently only 'nearest' is supported in three dimensions.",
     "huber_loss": "Use smooth_l1_loss(beta=delta) * delta.",
     "index_add": "Use scatter_add.",
     "lerp": "Write start + weight * (end - start).",
@@ -96,6 +97,15 @@ def users_line() -> str:
 
 def refuse(problem: str) -> None:
     raise Unsupported(f"{users_line()}: {problem}")
+
+
+@contextmanager
+def blaming() -> Iterator[None]:
+    """Put the user's line before a refusal."""
+    try:
+        yield
+    except Unsupported as error:
+        raise Unsupported(f"{users_line()}: {error}") from None
 
 
 def refuse_read(how: str) -> None:
@@ -150,7 +160,8 @@ def _embedding_bag(*args: Any, **options: Any) -> str:
 
 
 def _bincount(input: Any, weights: Any = None, minlength: int = 0) -> str:
-    return "Bincount `minlength` must be specified and must be a constant. It is also the most." * (minlength <= 0)
+    return ("Bincount `minlength` must be specified and must be a constant. On the IPU MK2 platform the minimum "
+    "length is also the maximum length.") * (minlength <= 0)
 
 
 def _one_hot(tensor: Any, num_classes: int = -1) -> str:
@@ -213,6 +224,17 @@ def _op_problem(name: str, args: Any) -> str:
     return f"Unsupported ops found in compiled model: [aten::{name}]. {remedy}"
 
 
+def _computed(op: Any, args: Any, kwargs: Any) -> Any:
+    """torch 2.0 has few kernels for half on a CPU. The tracer has recorded the op by now, and needs only a result."""
+    try:
+        return op(*args, **kwargs)
+    except RuntimeError as error:
+        if "not implemented for 'Half'" not in str(error):
+            raise
+    result = widened(op, args, kwargs, always=True)
+    return args[0].copy_(result) if op._schema.name.endswith("_") else result
+
+
 class _Origin(NamedTuple):
     varies: bool = False  # from call to call
     problem: str = ""  # the first, among the ops that made it
@@ -266,12 +288,14 @@ class Judge(TorchDispatchMode):  # type: ignore[misc]
             masks = name == "index" and any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1]))
             if name in _SIZED_BY_VALUES or (masks and self.on_device(args[1])):
                 refuse(_NONZERO)
-        return self._follow(op(*args, **kwargs), origins, name, args, torch.Tag.nondeterministic_seeded in op.tags)
+        return self._follow(
+            _computed(op, args, kwargs), origins, name, args, torch.Tag.nondeterministic_seeded in op.tags
+        )
 
     def convolve(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The tracer records a convolution from inside its kernel, which it cannot do beneath a mode."""
         with _disable_current_modes():
-            result = function(*args, **kwargs)
+            result = widened(function, args, kwargs, always=torch.__version__ < "2.1")  # which has no kernel for half
         return self._follow(result, self._of([args, kwargs]), "convolution", args, random=False)
 
     def _follow(self, result: Any, origins: list[_Origin], name: str, args: Any, random: bool) -> Any:

@@ -20,7 +20,7 @@ from ipu.compiler.importer.pytorch import mend_exporter
 from ipu.engine.errors import NotSimulated
 from ipu.sim.poptorch import support
 from ipu.sim.poptorch.errors import Error, require
-from ipu.sim.poptorch.forms import FORMS, mark
+from ipu.sim.poptorch.forms import FORMS, mark, strided_group_norm
 from ipu.sim.poptorch.losses import LOSSES
 from ipu.sim.poptorch.strategies import PipelinedExecution
 from ipu.sim.poptorch.structures import mapped, rebuilt, tensors_in
@@ -35,6 +35,7 @@ _TO_HOST = ("tolist", "numpy", "__array__")
 _FACTORIES = "arange empty full linspace logspace ones range tensor zeros".split()  # which PopTorch sends to the IPU
 _AUGMENTED = re.compile("__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor)__")
 _CONVOLUTION = re.compile(r"conv(_transpose)?\dd|convolution(\.default)?")
+_LOGICAL = {"add": "__or__", "__add__": "__or__", "mul": "__and__", "__mul__": "__and__"}  # on bool
 _RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_", "requires_grad_", "detach_")
 # Only the tracing exporter runs Python as it is, hooks and all. Newer versions of torch must be asked for it.
 _TRACING = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
@@ -42,6 +43,10 @@ _EXPORT = {"opset_version": 17, "do_constant_folding": False, "training": torch.
 active: ContextVar[Trace | None] = ContextVar("active", default=None)
 before_hooks: dict[int, Callable[[], None]] = OrderedDict()
 after_hooks: dict[int, Callable[[], None]] = OrderedDict()
+
+
+def _is_ipu(x: Any) -> bool:
+    return isinstance(x, (str, torch.device)) and str(x).partition(":")[0] == "ipu"
 
 
 class _PlainSizes(TorchFunctionMode):  # type: ignore[misc]
@@ -58,10 +63,11 @@ _plain_sizes = _PlainSizes()
 class Trace(TorchFunctionMode):  # type: ignore[misc]
     """Sees each torch call of one forward pass, and names its nodes after the block that is open."""
 
-    def __init__(self, strategy: PipelinedExecution, training: bool) -> None:
+    def __init__(self, strategy: PipelinedExecution, training: bool, strided_groups: bool) -> None:
         super().__init__()
         self.strategy, self.training = strategy, training
         self.places = [(0, 0)]  # the stage and IPU of each block that was opened, in order
+        self._forms = {**FORMS, "group_norm": strided_group_norm} if strided_groups else FORMS
         self.next_id = 0
         self.result: Any = None  # of the module, for its structure
         self.assigned: list[str] = []  # the buffers that it changed
@@ -104,9 +110,17 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             with self._judge.excusing():
                 return function(*args, **kwargs)
         given = tensors_in([args, kwargs])
+        to_host = any(isinstance(x, str) and x == "cpu" for x in (*args, *kwargs.values()))
+        to_device = any(map(_is_ipu, (*args, *kwargs.values()))) or name == "ipu"
+        if to_device:
+            function = torch.Tensor.cpu if name == "ipu" else function
+            args = tuple("cpu" if _is_ipu(x) else x for x in args)
+            kwargs = {key: "cpu" if _is_ipu(x) else x for key, x in kwargs.items()}
         if self._judge.on_device(given):
             if name in _PRINTING:
                 return f"tensor(<unavailable>, dtype={args[0].dtype})"
+            if name == "cpu" or (name == "to" and to_host):
+                support.refuse('Illegal move to CPU (via `.to("cpu")`). Instead, return this output as an IPU tensor.')
             self._check(name, args, kwargs)
         with self.scope():
             with self._judge.excusing(), _plain_sizes:
@@ -115,7 +129,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
                 return self._detach(*args)
             result = self._apply(function, name, args, kwargs)
             self._views.note(tensors_in(result), given)
-            if name in _FACTORIES and kwargs.get("device") != "cpu":
+            if (to_device or (name in _FACTORIES and not to_host)) and torch.is_tensor(result):
                 self._judge.put_on_device(result)
             if not self.training:
                 return result
@@ -128,10 +142,6 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
     def _check(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
         if name in _TO_HOST:
             support.refuse_read(f"`.{name}()`")
-        if name == "cpu" or (
-            name == "to" and any(isinstance(x, str) and x == "cpu" for x in (*args, *kwargs.values()))
-        ):
-            support.refuse('Illegal move to CPU (via `.to("cpu")`). Instead, return this output as an IPU tensor.')
         if name == "embedding_bag" and self._judge.varies([args[2:3], kwargs.get("offsets")]):
             support.refuse("Unsupported aten::embedding_bag operation: offsets tensor must be a constant.")
         with untraced():
@@ -143,19 +153,25 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         pure = name.replace("i", "", 1) if _AUGMENTED.fullmatch(name) else re.sub("(?<!_)_$", "", name)
         writes = name not in _RESHAPING and (pure != name or name == "__setitem__" or kwargs.get("inplace"))
         target = kwargs.get("out", args[0] if writes and args else None)
-        form = FORMS.get(name) or FORMS.get(pure)
+        form = self._forms.get(name) or self._forms.get(pure)
+        if pure in _LOGICAL and all(isinstance(x, bool) or getattr(x, "dtype", None) == torch.bool for x in args):
+            form = FORMS[_LOGICAL[pure]]
         if not torch.is_tensor(target):
             target = None
         elif "out" in kwargs:
             kwargs = {key: value for key, value in kwargs.items() if key != "out"}
-            with untraced():
+            with untraced(), self._judge.excusing():
                 result = function(*args, **kwargs) if not target.numel() else target
                 target.resize_(result.shape)
+            if name in ("cumsum", "cumprod", "sum", "prod"):  # which count in the type of `out`
+                kwargs.setdefault("dtype", target.dtype)
             return self._assign(target, self._apply(function, name, args, kwargs))
+        if function is torch.nn.functional.batch_norm and kwargs["training"] and not self.training:
+            args = (args[0], None, None)  # only a training session keeps the new statistics
         if _CONVOLUTION.fullmatch(name):
             return self._judge.convolve(function, args, kwargs)
         if form and (args or name in ("normal", "randint", "randperm")):
-            with self._judge.excusing(), _plain_sizes:
+            with self._judge.excusing(), _plain_sizes, support.blaming():
                 copy = args if target is None else (target.clone(), *args[1:])
                 result = form(function, *copy, **{key: value for key, value in kwargs.items() if key != "out"})
             return result if target is None else self._assign(target, result)

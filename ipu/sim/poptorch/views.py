@@ -27,6 +27,14 @@ def _places(view: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(cells).scatter(0, all_, torch.arange(whole.numel()))[own]
 
 
+def put(whole: torch.Tensor, places: torch.Tensor, values: torch.Tensor, accumulate: bool = False) -> torch.Tensor:
+    """A copy of `whole`, with `values` at those places of its flattened form."""
+    dtype = torch.int32 if whole.dtype == torch.bool else whole.dtype
+    flat, values = whole.reshape(-1).to(dtype), values.reshape(-1).to(dtype)
+    written = (flat.scatter_add if accumulate else flat.scatter)(0, places.reshape(-1), values)
+    return written.reshape(whole.shape).to(whole.dtype)
+
+
 def _stand_for(old: torch.Tensor, new: torch.Tensor) -> None:
     torch._C._set_value_trace(old, torch._C._get_value_trace(new))
 
@@ -56,7 +64,7 @@ class Views:
         value = value.to(target.dtype).expand(target.shape).clone()
         if target in self:
             whole = self._wholes[target][0]
-            _stand_for(whole, whole.reshape(-1).scatter(0, _places(target, whole), value.reshape(-1)).view(whole.shape))
+            _stand_for(whole, put(whole, _places(target, whole), value))
             self._wholes[target] = (whole, target._version + 1)
         with untraced(), torch.no_grad():
             target.copy_(value)
