@@ -74,7 +74,7 @@ def _places(name: str, tensor: torch.Tensor, dim: int, start: torch.Tensor, size
         not active.get() or name == "dynamic_update" or tensor.shape[dim] % size == 0,
         f"The size of the slice ({size}) must be a factor of the slicing dimension ({tensor.shape[dim]}).",
     )
-    return start.reshape(-1)[:1].long() + torch.arange(0, size, step)
+    return (start.reshape(-1)[:1].long() + torch.arange(0, size, step)) % tensor.shape[dim]  # Poplar wraps around
 
 
 def dynamic_slice(tensor: torch.Tensor, dim: int, start: torch.Tensor, size: int, step: int) -> torch.Tensor:

@@ -166,7 +166,7 @@ class PoplarExecutor:
             program.weights_to_host(program.changing)
             _steps[self._lineage] = _steps.get(self._lineage, 0) + 1
         if isinstance(self._optimizer, optim.Optimizer):
-            self._optimizer.ipu_state = program.optimizer_state()
+            self._optimizer.read_state = program.optimizer_state
         return rebuilt(program.result, outputs)
 
     def _restore_optimizer(self) -> None:
@@ -186,6 +186,8 @@ class PoplarExecutor:
                 )
             if self._program:
                 self._program.set_optimizer(self._settings)
+        if isinstance(self._optimizer, optim.Optimizer) and optimizer is not self._optimizer:
+            self._optimizer.fetch_state()
         self._optimizer = optimizer
 
     def copyWeightsToHost(self) -> None:
@@ -236,6 +238,8 @@ class PoplarExecutor:
         self._attached = True
 
     def destroy(self) -> None:
+        if isinstance(self._optimizer, optim.Optimizer):
+            self._optimizer.fetch_state()
         self._program, self._attached = None, False
 
 

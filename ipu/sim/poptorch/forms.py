@@ -76,6 +76,7 @@ form("threshold _threshold")(lambda f, x, threshold, value, inplace=False: x.mas
 form("all any")(
     lambda f, x, *args, **options: f(x != 0, *args, **options).to(torch.uint8 if x.dtype == torch.uint8 else torch.bool)
 )
+form("chunk")(lambda f, x, chunks, dim=0: x.split(-(-x.size(dim) // chunks), dim))
 form("square")(lambda f, x: x * x)
 form("trunc fix")(lambda f, x: x.abs().floor() * x.sign() if x.is_floating_point() else x.clone())
 form("frac")(lambda f, x: x - x.abs().floor() * x.sign())
@@ -88,7 +89,11 @@ form("addmv")(
     )
 )
 form("count_nonzero")(lambda f, x, dim=None: (x != 0).long().sum(*([] if dim is None else [dim])))
-form("nansum")(lambda f, x, *args, **options: torch.where(x.isnan(), torch.zeros_like(x), x).sum(*args, **options))
+form("nansum")(
+    lambda f, x, dim=None, keepdim=False, dtype=None: torch.where(x.isnan(), torch.zeros_like(x), x).sum(
+        list(range(x.dim())) if dim is None else dim, keepdim, dtype=dtype
+    )
+)
 form("fill")(lambda f, x, value: value.expand(x.shape) if torch.is_tensor(value) else torch.full_like(x, value))
 form("zero")(lambda f, x: torch.zeros_like(x))
 form("copy")(lambda f, x, src, non_blocking=False: torch.as_tensor(src))
@@ -136,7 +141,7 @@ def _roll(f: Any, x: Any, shifts: Any, dims: Any = ()) -> Any:
     if not dims:
         return _roll(f, x.reshape(-1), shifts, 0).reshape(x.shape)
     for shift, dim in zip(shifts, dims):
-        if cut := shift % x.shape[dim]:
+        if cut := shift % x.size(dim):
             x = torch.cat(x.split([x.shape[dim] - cut, cut], dim)[::-1], dim)
     return x.clone()
 
@@ -201,7 +206,9 @@ def _bincount(f: Any, x: Any, weights: Any = None, minlength: int = 0) -> Any:
 @form("bucketize")
 def _bucketize(f: Any, x: Any, boundaries: Any, out_int32: bool = False, right: bool = False) -> Any:
     x, boundaries = _promoted(torch.as_tensor(x)[..., None], boundaries)
-    return (boundaries <= x if right else boundaries < x).int().sum(-1).to(torch.int32 if out_int32 else torch.int64)
+    count = len(boundaries)
+    places = torch.where(boundaries > x if right else boundaries >= x, torch.arange(count), count)
+    return places.amin(-1).to(torch.int32 if out_int32 else torch.int64)
 
 
 @form("cartesian_prod")
@@ -224,7 +231,7 @@ def _scatter_reduce(f: Any, x: Any, dim: int, index: Any, src: Any, reduce: str,
     counts = torch.zeros(x.shape).scatter_add(dim, index, torch.ones(index.shape))
     if reduce in ("sum", "mean"):
         total = (x if include_self else x * (counts == 0)).scatter_add(dim, index, src)
-        share = (counts + include_self).clamp(min=1).to(x.dtype)
+        share = (counts + int(include_self)).clamp(min=1).to(x.dtype)
         return total if reduce == "sum" else total / share if x.is_floating_point() else _FLOOR(f, total, share)
     # Each element against each place that it could go to, along a new last axis.
     limits = (torch.finfo if x.is_floating_point() else lambda _: torch.iinfo(torch.int32))(x.dtype)
@@ -307,11 +314,25 @@ def _select_scatter(f: Any, x: Any, src: Any, dim: int, index: int) -> Any:
 
 @form("batch_norm")
 def _batch_norm(f: Any, x: Any, mean: Any, variance: Any, *others: Any, **options: Any) -> Any:
-    """Spelled out when training, so that the new statistics show as assignments to the buffers."""
+    """When training, the new statistics must show as assignments to the buffers."""
     given = {**dict(zip(("weight", "bias", "training", "momentum", "eps"), others)), **options}
     if f is not functional.batch_norm or not given["training"]:
         return widened(f, (x, mean, variance, *others), options)
-    return faithful._batch_norm(x.float(), mean, variance, **given).to(x.dtype)
+    zeros, ones = torch.zeros(x.shape[1]), torch.ones(x.shape[1])
+    affine = [default if given[key] is None else given[key] for key, default in (("weight", ones), ("bias", zeros))]
+    inputs = [each.float() for each in (x, *affine, zeros, ones)]
+
+    def compute(x: Any, weight: Any, bias: Any, *_: Any) -> list[Any]:
+        statistics = [torch.zeros_like(weight) for _ in range(4)]
+        return [functional.batch_norm(x, *statistics[:2], weight, bias, True, 1.0, given["eps"]), *statistics]
+
+    # Without momentum, the new running statistics of PopART's op are the batch's.
+    attributes = {"epsilon": float(given["eps"]), "momentum": 0.0}
+    y, *statistics = traced_node(GRAPHCORE, "BatchNormalization", attributes, inputs, compute)
+    for old, new in zip((mean, variance), statistics):
+        if old is not None:
+            old.mul_(1 - given["momentum"]).add_((mark("Detach", new) * given["momentum"]).to(old.dtype))
+    return y.to(x.dtype)
 
 
 def _drawn(draw: Any, shape: Any, dtype: Any = torch.float32) -> Any:

@@ -111,6 +111,8 @@ def custom_op(
             f"custom_op: {key!r} is {value!r}. An attribute is a float, an int, an ASCII str, or a list of one kind.",
             BadValue,
         )
+    if (domain, name) == ("poptorch.custom_ops", "FastGatherLastDim") and isRunningOnIpu():  # which PopTorch ships
+        return [inputs[0].gather(-1, inputs[1].long())]
     trace, is_traced = active.get(), torch.jit.is_tracing()
     require(
         domain_version == 1 or not is_traced,

@@ -41,16 +41,31 @@ class Optimizer:
 
     extras: ClassVar[dict[str, Any]]
     variable_attrs = VariableAttributes()
+    read_state: Callable[[], dict[str, torch.Tensor]] | None = None  # set by each training step
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = {key: value for key, value in kwargs.items() if value is not None}
         own = {key: given.pop(key, default) for key, default in self.extras.items()}
         super().__init__(*args, **given)
         vars(self).update(own)
-        self.ipu_state: dict[str, torch.Tensor] = {}  # kept up to date by the training model
+        self.ipu_state = {}
         self.ipu_state_is_dirty = False
 
+    @property
+    def ipu_state(self) -> dict[str, torch.Tensor]:
+        self.fetch_state()
+        return vars(self)["ipu_state"]
+
+    @ipu_state.setter
+    def ipu_state(self, state: dict[str, torch.Tensor]) -> None:
+        vars(self).update(ipu_state=state, read_state=None)
+
+    def fetch_state(self) -> None:
+        if self.read_state:
+            self.ipu_state = self.read_state()
+
     def __getstate__(self) -> dict[str, Any]:
+        self.fetch_state()
         return {key: value for key, value in vars(self).items() if not callable(value)}
 
     def state_dict(self) -> dict[str, Any]:

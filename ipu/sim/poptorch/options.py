@@ -20,7 +20,6 @@ from ipu.sim.poptorch.enums import ConnectionType, MeanReductionStrategy, Output
 from ipu.sim.poptorch.errors import BadValue, Error, FailedAssertion, Frozen, Partial, require
 from ipu.sim.poptorch.strategies import PipelinedExecution
 
-
 # Keys of `_Popart.set` that only tune PopTorch or the compiler, and that the simulated SessionOptions lacks.
 _NO_EFFECT = frozenset(
     """updatableNamedBuffers saveInitializersToFile dotChecks dotOpNames firstDotOp finalDotOp separateCallOpPdfs

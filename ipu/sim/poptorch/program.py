@@ -186,27 +186,28 @@ class Program:
     def _read(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
         infos = {name: self._session.getInfo(name).info for name in names}
         arrays = {name: np.empty(*info) for name, info in infos.items()}
-        self._session.weightsToHost()
         self._session.readWeights(popart.PyWeightsIO(arrays))
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _write(self, arrays: Mapping[str, np.ndarray]) -> None:
         """All variables go to the device together, so the others are fetched first."""
+        self._session.weightsToHost()
         others = self._read([name for name in self._session._variables if name not in arrays])
         self._session.writeWeights(popart.PyWeightsIO({**{k: v.numpy() for k, v in others.items()}, **arrays}))
         self._session.weightsFromHost()
 
     def weights_to_host(self, names: Sequence[str] | None = None) -> None:
         state = {k: v for k, v in self._state(self._module).items() if k in (self._ids if names is None else names)}
-        values = self._read([self._ids[name] for name in state])
-        for name, tensor in state.items():
-            tensor.detach().copy_(values[self._ids[name]])
+        self._session.weightsToHost()
+        for name, tensor in state.items():  # one at a time, so that each is still in the cache for its second copy
+            tensor.detach().copy_(self._read([self._ids[name]])[self._ids[name]])
 
     def weights_to_device(self, names: Sequence[str] | None = None) -> None:
         state = {k: v for k, v in self._state(self._module).items() if names is None or k in names}
         self._write({self._ids[name]: _array(name, tensor) for name, tensor in state.items() if name in self._ids})
 
     def optimizer_state(self) -> dict[str, torch.Tensor]:
+        """As the last copy of the weights to the host left it."""
         return self._read(self._session._state)
 
     def load_optimizer_state(self, state: Mapping[str, torch.Tensor]) -> None:

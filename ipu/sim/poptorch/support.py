@@ -160,8 +160,10 @@ def _embedding_bag(*args: Any, **options: Any) -> str:
 
 
 def _bincount(input: Any, weights: Any = None, minlength: int = 0) -> str:
-    return ("Bincount `minlength` must be specified and must be a constant. On the IPU MK2 platform the minimum "
-    "length is also the maximum length.") * (minlength <= 0)
+    return (
+        "Bincount `minlength` must be specified and must be a constant. On the IPU MK2 platform the minimum "
+        "length is also the maximum length."
+    ) * (minlength <= 0)
 
 
 def _one_hot(tensor: Any, num_classes: int = -1) -> str:

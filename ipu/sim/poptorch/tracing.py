@@ -36,6 +36,7 @@ _FACTORIES = "arange empty full linspace logspace ones range tensor zeros".split
 _AUGMENTED = re.compile("__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor)__")
 _CONVOLUTION = re.compile(r"conv(_transpose)?\dd|convolution(\.default)?")
 _LOGICAL = {"add": "__or__", "__add__": "__or__", "mul": "__and__", "__mul__": "__and__"}  # on bool
+_ARITHMETIC = "add radd sub mul rmul eq ne".split()
 _RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_", "requires_grad_", "detach_")
 # Only the tracing exporter runs Python as it is, hooks and all. Newer versions of torch must be asked for it.
 _TRACING = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
@@ -156,6 +157,8 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         form = self._forms.get(name) or self._forms.get(pure)
         if pure in _LOGICAL and all(isinstance(x, bool) or getattr(x, "dtype", None) == torch.bool for x in args):
             form = FORMS[_LOGICAL[pure]]
+        elif pure.strip("_") in _ARITHMETIC:  # the tracer cannot record a bool here
+            args = tuple(torch.tensor(x) if isinstance(x, bool) else x for x in args)
         if not torch.is_tensor(target):
             target = None
         elif "out" in kwargs:
