@@ -1,4 +1,4 @@
-"""A folder for Python's path, in which `popart`, `poptorch` and `popdist` are the simulator's."""
+"""A folder for Python's path, in which `popart`, `poptorch`, `popdist` and Graphcore's `bF` are the simulator's."""
 
 from __future__ import annotations
 
