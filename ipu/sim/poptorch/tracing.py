@@ -37,6 +37,8 @@ _AUGMENTED = re.compile("__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor
 _CONVOLUTION = re.compile(r"conv(_transpose)?\dd|convolution(\.default)?")
 _LOGICAL = {"add": "__or__", "__add__": "__or__", "mul": "__and__", "__mul__": "__and__"}  # on bool
 _ARITHMETIC = "add radd sub mul rmul eq ne".split()
+# With these, torch's transformer layers look for a quicker way. On a pod they find none.
+_SHORTCUTS = ("__bool__", "equal", "_nested_tensor_from_mask_left_aligned")
 _RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_", "requires_grad_", "detach_")
 # Only the tracing exporter runs Python as it is, hooks and all. Newer versions of torch must be asked for it.
 _TRACING = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
@@ -117,6 +119,8 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             function = torch.Tensor.cpu if name == "ipu" else function
             args = tuple("cpu" if _is_ipu(x) else x for x in args)
             kwargs = {key: "cpu" if _is_ipu(x) else x for key, x in kwargs.items()}
+        if name in _SHORTCUTS and sys._getframe(1).f_globals.get("__name__") == "torch.nn.modules.transformer":
+            return False
         if self._judge.on_device(given):
             if name in _PRINTING:
                 return f"tensor(<unavailable>, dtype={args[0].dtype})"
@@ -158,7 +162,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         if pure in _LOGICAL and all(isinstance(x, bool) or getattr(x, "dtype", None) == torch.bool for x in args):
             form = FORMS[_LOGICAL[pure]]
         elif pure.strip("_") in _ARITHMETIC:  # the tracer cannot record a bool here
-            args = tuple(torch.tensor(x) if isinstance(x, bool) else x for x in args)
+            args = tuple(int(x) if isinstance(x, bool) else x for x in args)
         if not torch.is_tensor(target):
             target = None
         elif "out" in kwargs:

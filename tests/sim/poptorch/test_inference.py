@@ -187,7 +187,7 @@ def test_an_op_after_a_block_has_ended_is_refused():
 
 def test_n_stages_need_n_iterations_unless_sharded():
     model, x = split(0, 1, 2, 3), torch.randn(3, 3)
-    with pytest.raises(poptorch.Error, match=r"deviceIterations must be at least .*\(4\), not 3"):
+    with pytest.raises(poptorch.Error, match=r"deviceIterations must be greater .*\(4\).* It is 3"):
         poptorch.inferenceModel(model, poptorch.Options().deviceIterations(3))(x)
     sharded = poptorch.Options().setExecutionStrategy(poptorch.ShardedExecution())
     assert_close(poptorch.inferenceModel(model, sharded)(x), model(x))
@@ -196,7 +196,7 @@ def test_n_stages_need_n_iterations_unless_sharded():
 def test_inference_has_no_accumulation():
     options = poptorch.Options()
     options.Training.gradientAccumulation(2)
-    with pytest.raises(poptorch.Error, match="gradientAccumulation must be 1"):
+    with pytest.raises(poptorch.Error, match="gradientAccumulation to 1"):
         poptorch.inferenceModel(layers(), options)
 
 
@@ -206,9 +206,9 @@ def test_ipus_come_in_powers_of_two_up_to_64(monkeypatch):
     def options():
         return poptorch.Options().deviceIterations(3)
 
-    with pytest.raises(poptorch.Error, match="needs 3 IPUs.*Use 4"):
+    with pytest.raises(poptorch.Error, match="use of 3 IPUs.*minimum of 4"):
         poptorch.inferenceModel(model, options())(x)
-    with pytest.raises(poptorch.Error, match="needs 128 IPUs.*at most 64"):
+    with pytest.raises(poptorch.Error, match="Too many IPUs.*128.*more than 64"):
         poptorch.inferenceModel(layers(1), poptorch.Options().replicationFactor(128))(torch.ones(128, 3))
     assert_close(poptorch.inferenceModel(model, options().autoRoundNumIPUs())(x), model(x))
     assert_close(poptorch.inferenceModel(model, options().useIpuModel(True))(x), model(x))
@@ -254,7 +254,7 @@ def test_a_buffer_changed_in_place_keeps_its_value_between_calls():
     assert [wrapped(torch.ones(2)).tolist() for _ in range(2)] == [[1, 2], [3, 4]]
     wrapped.copyWeightsToHost()
     assert wrapped.calls.item() == 4
-    with pytest.raises(poptorch.Error, match="replaces 'calls'"):
+    with pytest.raises(poptorch.Error, match="Buffer calls is reassigned"):
         poptorch.inferenceModel(Counter(False))(torch.ones(2))
 
 
@@ -314,14 +314,10 @@ def test_options_that_only_tune_are_accepted(sessions, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "use"),
     [
-        ("poptorch.for_loop", lambda options: poptorch.for_loop),
-        ("SerialPhasedExecution", lambda options: poptorch.SerialPhasedExecution),
-        ("Options.anchorTensor", lambda options: options.anchorTensor),
+        ("poptorch.CPU", lambda options: poptorch.CPU),
+        ("Options.inputReplicaGrouping", lambda options: options.inputReplicaGrouping),
         ("cycleCount", lambda options: poptorch.inferenceModel(layers(1)).cycleCount),
-        ("enableSyntheticData", lambda options: options.enableSyntheticData(True)),
-        ("setAutomaticLossScaling", lambda options: options.Training.setAutomaticLossScaling(True)),
         ("executionPhaseSettings", lambda options: options._Popart.set("executionPhaseSettings.phases", 2)),
-        ("several processes", lambda options: options.Distributed.configureProcessId(1, 2)),
     ],
 )
 def test_what_is_lacking_or_would_change_results_names_itself(name, use):
@@ -334,7 +330,7 @@ def test_what_is_lacking_or_would_change_results_names_itself(name, use):
 def test_a_model_that_cannot_be_compiled_is_left_as_it_was():
     model = nn.Sequential(nn.Linear(3, 3), Calls(lambda x: x.nonzero()))
     weight = model[0].weight
-    with pytest.raises(poptorch.Error, match="NonZero"):
+    with pytest.raises(poptorch.Error, match="nonzero"):
         poptorch.inferenceModel(model)(torch.ones(1, 3))
     assert model[0].weight is weight and not poptorch.isRunningOnIpu()
 

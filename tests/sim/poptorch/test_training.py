@@ -99,7 +99,8 @@ LOSSES = [
     identity_of_a_sum,
     without_gradient,
     nn.SmoothL1Loss(beta=0.5),
-    nn.HuberLoss(delta=0.5),
+    nn.SoftMarginLoss(),
+    lambda y, target: F.ctc_loss(y[:, None].log_softmax(2), torch.tensor([[1, 1]]), [8], [2]),
     nn.BCEWithLogitsLoss(),
     lambda y, target: F.binary_cross_entropy(y.sigmoid(), target),
     lambda y, target: F.cross_entropy(y, target.argmax(1)),
@@ -189,7 +190,7 @@ def test_n_stages_need_an_accumulation_of_2n_minus_1():
     model, options = WithLoss(), poptorch.Options()
     poptorch.BeginBlock(model.net[2], ipu_id=1)
     options.Training.gradientAccumulation(2)
-    with pytest.raises(poptorch.Error, match=r"gradientAccumulation must be at least .*\(3, .*not 2"):
+    with pytest.raises(poptorch.Error, match=r"gradientAccumulation must be greater .*\(3\).* It is 2"):
         poptorch.trainingModel(model, options)(*batch())
     options = options.clone()
     options.Training.gradientAccumulation(3)
@@ -262,3 +263,27 @@ def test_other_optimizers_are_refused(make, message):
     model = WithLoss()
     with pytest.raises(poptorch.Error, match=message):
         poptorch.trainingModel(model, optimizer=make(model.parameters()))
+
+
+def test_an_anchored_gradient_is_torchs():
+    model, inputs, options = WithLoss(), batch(), poptorch.Options()
+    model(*inputs)[1].backward()
+    options.anchorTensor("bias", "Gradient___net.2.bias")
+    wrapped = poptorch.trainingModel(model, options)
+    wrapped(*inputs)
+    assert_close(wrapped.getAnchoredTensor("bias"), model.net[2].bias.grad)
+
+
+def test_adamw_without_bias_correction_takes_its_first_step_by_the_formula():
+    model, inputs = WithLoss(), batch()
+    model(*inputs)[1].backward()
+    bias = model.net[2].bias
+    expected = bias.detach() - 0.01 * 0.1 / 0.001**0.5 * bias.grad.sign()
+    optimizer = poptorch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0, bias_correction=False)
+    poptorch.trainingModel(model, optimizer=optimizer)(*inputs)
+    assert_close(bias.detach(), expected)
+
+
+def test_a_recomputation_checkpoint_passes_gradients():
+    model = WithLoss(lambda y, target: F.mse_loss(poptorch.recomputationCheckpoint(y), target))
+    assert_close(*assert_trains_as_torch(model, [batch(), batch()]))
