@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import re
 from contextlib import contextmanager
 from typing import Any, Iterator
 from weakref import WeakKeyDictionary
@@ -107,7 +108,8 @@ class PoplarExecutor:
         try:
             bound = inspect.signature(function).bind(*args, **kwargs)
         except TypeError as error:
-            raise BadCall(f"The model was called wrongly: {error}") from None
+            problem = re.sub(r"missing a required argument: '(\w+)'", r"Mandatory parameter \1 missing", str(error))
+            raise BadCall(f"The model was called wrongly: {problem}") from None
         bound.apply_defaults()
         return bound
 

@@ -320,7 +320,7 @@ def _batch_norm(f: Any, x: Any, mean: Any, variance: Any, *others: Any, **option
         return widened(f, (x, mean, variance, *others), options)
     zeros, ones = torch.zeros(x.shape[1]), torch.ones(x.shape[1])
     affine = [default if given[key] is None else given[key] for key, default in (("weight", ones), ("bias", zeros))]
-    inputs = [each.float() for each in (x, *affine, zeros, ones)]
+    inputs = [each.float() for each in (x if x.dim() > 2 else x[..., None], *affine, zeros, ones)]
 
     def compute(x: Any, weight: Any, bias: Any, *_: Any) -> list[Any]:
         statistics = [torch.zeros_like(weight) for _ in range(4)]
@@ -332,7 +332,7 @@ def _batch_norm(f: Any, x: Any, mean: Any, variance: Any, *others: Any, **option
     for old, new in zip((mean, variance), statistics):
         if old is not None:
             old.mul_(1 - given["momentum"]).add_((mark("Detach", new) * given["momentum"]).to(old.dtype))
-    return y.to(x.dtype)
+    return y.reshape(x.shape).to(x.dtype)
 
 
 def _drawn(draw: Any, shape: Any, dtype: Any = torch.float32) -> Any:

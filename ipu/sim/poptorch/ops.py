@@ -10,7 +10,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from ipu.sim.poptorch.enums import MatMulSerializationMode, OverlapMode
-from ipu.sim.poptorch.errors import BadValue, FailedAssertion, require
+from ipu.sim.poptorch.errors import BadValue, FailedAssertion, Misused, require
 from ipu.sim.poptorch.forms import mark
 from ipu.sim.poptorch.losses import reduced
 from ipu.sim.poptorch.tracing import OUTSIDE, active, after_hooks, before_hooks
@@ -191,14 +191,19 @@ def Attribute(**attributes: Mapping[str, str]) -> ContextManager[None]:
     return nullcontext()
 
 
-def registerPreCompileHook(hook: Callable[[], None]) -> RemovableHandle:
-    before_hooks[(handle := RemovableHandle(before_hooks)).id] = hook
+def _registered(hooks: dict[int, Callable[[], None]], hook: Callable[[], None]) -> RemovableHandle:
+    require(callable(hook), f"Pre- and post-compile hook must be callable, not {hook!r}", Misused)
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
     return handle
+
+
+def registerPreCompileHook(hook: Callable[[], None]) -> RemovableHandle:
+    return _registered(before_hooks, hook)
 
 
 def registerPostCompileHook(hook: Callable[[], None]) -> RemovableHandle:
-    after_hooks[(handle := RemovableHandle(after_hooks)).id] = hook
-    return handle
+    return _registered(after_hooks, hook)
 
 
 def serializedMatMul(

@@ -32,7 +32,7 @@ def _device(options: Options, ipus: int) -> popart.DeviceInfo:
         return manager.createOfflineIPUDevice({"numIPUs": rounded})
     require(
         ipus <= MAX_IPUS,
-        f"Too many IPUs requested ({ipus}). Experiments that need more than {MAX_IPUS} IPUs require using poprun.",
+        f"Too many IPUs requested ({ipus}). Experiments that need more than {MAX_IPUS} IPUs require poprun.",
     )
     require(
         rounded == ipus or options.auto_round_num_ipus,
@@ -80,7 +80,7 @@ def _session_options(options: Options, ipus: int, pipelined: bool, training_mode
     if (processes := options.Distributed.numProcesses) > 1 and training_model:
         require(
             processes == instances.current().count,
-            f"The options are for {processes} processes, but {instances.current().count} started. Use poprun or mpirun.",
+            f"The options are for {processes} processes, but {instances.current().count} started. Use mpirun.",
         )
         result.enableDistributedReplicatedGraphs = True
         result.globalReplicationFactor = processes * options.replication_factor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from typing import Any, Callable, Iterable, Iterator
 
 import torch
@@ -57,6 +58,19 @@ def rebuilt(x: Any, tensors: Iterator[torch.Tensor]) -> Any:
         items = [rebuilt(item, tensors) for item in x]
         return type(x)(*items) if hasattr(x, "_fields") and hasattr(x, "_asdict") else type(x)(items)
     return next(tensors) if isinstance(x, torch.Tensor) else x
+
+
+def require_reachable(x: Any) -> None:
+    """A tensor in a dataclass would keep the value that it had in the trace."""
+    if isinstance(x, (dict, list, tuple)) and not _parser(x):
+        for item in x.values() if isinstance(x, dict) else x:
+            require_reachable(item)
+    elif dataclasses.is_dataclass(x) and not _parser(x):
+        require(
+            not tensors_in([getattr(x, field.name) for field in dataclasses.fields(x)]),
+            f"PopTorch cannot return the tensors in a {type(x).__name__}. Return a tuple or a dict, or call "
+            "poptorch.registerCustomArgParser.",
+        )
 
 
 def mapped(function: Callable[[torch.Tensor], torch.Tensor], x: Any) -> Any:

@@ -282,7 +282,11 @@ class Judge(TorchDispatchMode):  # type: ignore[misc]
             self._judging = before
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, op._schema.name.partition("::")[2].rstrip("_")
+        with torch._C.DisableTorchFunction():
+            return self._run(op, args, kwargs or {})
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        name = op._schema.name.partition("::")[2].rstrip("_")
         origins = self._of([args, kwargs])
         if self._judging and origins:
             if name in _READS:

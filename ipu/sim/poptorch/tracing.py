@@ -23,7 +23,7 @@ from ipu.sim.poptorch.errors import Error, require
 from ipu.sim.poptorch.forms import FORMS, mark, strided_group_norm
 from ipu.sim.poptorch.losses import LOSSES
 from ipu.sim.poptorch.strategies import PipelinedExecution
-from ipu.sim.poptorch.structures import mapped, rebuilt, tensors_in
+from ipu.sim.poptorch.structures import mapped, rebuilt, require_reachable, tensors_in
 from ipu.sim.poptorch.views import Views, untraced
 
 SCOPE = "block"  # with a number, the start of each node's name
@@ -39,6 +39,7 @@ _LOGICAL = {"add": "__or__", "__add__": "__or__", "mul": "__and__", "__mul__": "
 _ARITHMETIC = "add radd sub mul rmul eq ne".split()
 # With these, torch's transformer layers look for a quicker way. On a pod they find none.
 _SHORTCUTS = ("__bool__", "equal", "_nested_tensor_from_mask_left_aligned")
+_HIDES_INDEXING = torch.__version__ < "2.1"
 _RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_", "requires_grad_", "detach_")
 # Only the tracing exporter runs Python as it is, hooks and all. Newer versions of torch must be asked for it.
 _TRACING = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
@@ -50,6 +51,18 @@ after_hooks: dict[int, Callable[[], None]] = OrderedDict()
 
 def _is_ipu(x: Any) -> bool:
     return isinstance(x, (str, torch.device)) and str(x).partition(":")[0] == "ipu"
+
+
+class _Seen(torch.Tensor):  # type: ignore[misc]
+    """torch 2.0 shows a mode the indexing of a tensor only if that is of a subclass."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+def _show_indexing(tensors: Any) -> None:
+    for x in tensors_in(tensors) if _HIDES_INDEXING else ():
+        if type(x) is torch.Tensor:
+            x.__class__ = _Seen
 
 
 class _PlainSizes(TorchFunctionMode):  # type: ignore[misc]
@@ -136,13 +149,13 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             self._views.note(tensors_in(result), given)
             if (to_device or (name in _FACTORIES and not to_host)) and torch.is_tensor(result):
                 self._judge.put_on_device(result)
-            if not self.training:
-                return result
-            if function in LOSSES:
+            if self.training and function in LOSSES:
                 result = mark("IdentityLoss", result, reduction="None")
-            if torch.is_grad_enabled() or (args and result is args[0]):
-                return result
-            return mapped(lambda x: mark("Detach", x) if x.is_floating_point() else x, result)
+            if self.training and not (torch.is_grad_enabled() or (args and result is args[0])):
+                result = mapped(lambda x: mark("Detach", x) if x.is_floating_point() else x, result)
+            if self._judge.on_device(result):
+                _show_indexing(result)
+            return result
 
     def _check(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
         if name in _TO_HOST:
@@ -235,6 +248,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         inputs = [x.clone() for x in traced[:count]]
         stand_ins = {id(old): new.to(old.dtype, copy=True) for old, new in zip(state.values(), traced[count:])}
         self._fed = [*inputs, *stand_ins.values()]
+        _show_indexing(self._fed)
         self._judge, versions = support.Judge(self._fed), self.writes()
         self._buffers = {id(stand_ins[id(buffer)]) for buffer in module.buffers()}
         args, kwargs = rebuilt(arguments, iter(inputs))
@@ -242,6 +256,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             self.result = module(*args, **kwargs)
         if any(copy._version != version for copy, version in self._detached):
             raise NotSimulated("Writing in place to the result of .detach() or .data is not simulated. Clone it first.")
+        require_reachable(self.result)
         changed = [old != new for old, new in zip(versions, self.writes())]
         self.changed_inputs = [index for index in range(count) if changed[index]]
         self.assigned = [name for name, written in zip(state, changed[count:]) if written]

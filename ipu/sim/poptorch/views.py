@@ -12,6 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 @contextmanager
 def untraced() -> Iterator[None]:
     state = torch._C._get_tracing_state()
+    if not state:
+        yield
+        return
     torch._C._set_tracing_state(None)
     try:
         yield

@@ -1,6 +1,7 @@
 """What PopTorch refuses is refused, and what it lowers gives torch's values."""
 
 import collections
+import dataclasses
 import math
 
 import pytest
@@ -168,6 +169,12 @@ def test_results_keep_their_classes():
     wrapped(torch.zeros(1))
     result = wrapped(torch.ones(1))
     assert type(result) is Named and result["double"].item() == 2
+
+
+def test_a_dataclass_cannot_be_returned():
+    result = dataclasses.make_dataclass("Result", ["scores"])
+    with pytest.raises(poptorch.Error, match="tensors in a Result"):
+        run(lambda x: (x, result(x * 2)), torch.ones(1))
 
 
 def test_the_mode_is_that_at_the_time_of_wrapping():
