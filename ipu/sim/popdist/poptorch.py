@@ -10,6 +10,6 @@ from ipu.engine.errors import NotSimulated
 def __getattr__(name: str) -> Any:
     if name != "Options":
         raise NotSimulated(f"popdist.poptorch.{name} is not in the simulator")
-    from ipu.sim.poptorch.distributed import Options
+    from ipu.sim.popdist.options import Options
 
     return Options

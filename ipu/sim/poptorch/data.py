@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Iterable, Iterator
 
 import torch
@@ -12,17 +13,10 @@ from ipu.sim.poptorch.options import Options
 from ipu.sim.poptorch.structures import rebuilt, tensors_in
 
 
-class _Joined:
-    """A batch sampler whose batches are `count` of another's."""
-
-    def __init__(self, batches: Any, count: int, drop_last: bool) -> None:
-        self._groups = torch.utils.data.BatchSampler(batches, count, drop_last)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return ([index for batch in group for index in batch] for group in self._groups)
-
-    def __len__(self) -> int:
-        return len(self._groups)
+def _joined(batches: Iterator[Any], count: int, drop_last: bool) -> Iterator[Any]:
+    """Each batch of a sampler is collated alone, and `count` of them make a call's."""
+    while (group := list(itertools.islice(batches, count))) and (len(group) == count or not drop_last):
+        yield rebuilt(group[0], map(torch.cat, zip(*map(tensors_in, group))))
 
 
 class _Share(torch.utils.data.Sampler):  # type: ignore[misc]
@@ -129,6 +123,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
             batch_size = getattr(batch_sampler, "batch_size", 1)
         self.options, self.combinedBatchSize = options, batch_size and batch_size * count
         self._mode, self._rebatches, self._drops = mode, False, drop_last
+        self._joins = 1 if batch_sampler is None else count
         iterable = isinstance(dataset, torch.utils.data.IterableDataset)
         if auto_distributed_partitioning and options.Distributed.numProcesses > 1:
             require(
@@ -155,18 +150,21 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         elif batch_sampler is None:
             kwargs.update(batch_size=self.combinedBatchSize, shuffle=shuffle, drop_last=drop_last)
         else:
-            kwargs.update(batch_sampler=_Joined(batch_sampler, count, drop_last))
+            kwargs.update(batch_sampler=batch_sampler)
         persistent = num_workers > 0 if persistent_workers is None else persistent_workers
         super().__init__(dataset, num_workers=num_workers, persistent_workers=persistent, **kwargs)
 
     def __iter__(self) -> Iterator[Any]:
         batches = super().__iter__()
+        if self._joins > 1:
+            return _joined(batches, self._joins, self._drops)
         return _rebatched(batches, self.combinedBatchSize or 1, self._drops) if self._rebatches else batches
 
     def __len__(self) -> int:
-        if not self._rebatches:
-            return super().__len__()
-        whole, rest = divmod(len(self.dataset), self.combinedBatchSize or 1)
+        size, step = (
+            (len(self.dataset), self.combinedBatchSize or 1) if self._rebatches else (super().__len__(), self._joins)
+        )
+        whole, rest = divmod(size, step)
         return whole + bool(rest and not self._drops)
 
     def terminate(self) -> None:

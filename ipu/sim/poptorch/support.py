@@ -215,7 +215,7 @@ def _bitwise(*args: Any) -> str:
 _OP_RULES: dict[str, Callable[..., str]] = {
     "upsample_bilinear2d": _bilinear,
     "upsample_bicubic2d": lambda x, size, aligned, *_: "Only support align_corners=False for 'bicubic'." * aligned,
-    **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor"), _bitwise),
+    **{f"bitwise_{name}": _bitwise for name in ("and", "or", "xor")},
 }
 
 

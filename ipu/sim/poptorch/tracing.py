@@ -170,7 +170,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         """Call the function or its form, so that a write reaches every tensor that shares the memory."""
         pure = name.replace("i", "", 1) if _AUGMENTED.fullmatch(name) else re.sub("(?<!_)_$", "", name)
         writes = name not in _RESHAPING and (pure != name or name == "__setitem__" or kwargs.get("inplace"))
-        target = kwargs.get("out", args[0] if writes and args else None)
+        target: Any = kwargs.get("out", args[0] if writes and args else None)
         form = self._forms.get(name) or self._forms.get(pure)
         if pure in _LOGICAL and all(isinstance(x, bool) or getattr(x, "dtype", None) == torch.bool for x in args):
             form = FORMS[_LOGICAL[pure]]

@@ -51,3 +51,12 @@ def test_the_asynchronous_accessor_rebatches():
     loader = poptorch.DataLoader(poptorch.Options(), range(7), 2, drop_last=False)
     batches = poptorch.AsynchronousDataAccessor(loader, rebatched_size=3)
     assert [batch.tolist() for batch in batches] == [[0, 1, 2], [3, 4, 5], [6]]
+
+
+def test_a_samplers_batches_are_collated_one_by_one():
+    def padded(rows):
+        return torch.tensor([*rows, -1, -1][:2])
+
+    options = poptorch.Options().deviceIterations(2)
+    loader = poptorch.DataLoader(options, range(5), batch_sampler=[[0], [1, 2], [3]], collate_fn=padded)
+    assert [batch.tolist() for batch in loader] == [[0, -1, 1, 2]] and len(loader) == 1
