@@ -9,7 +9,7 @@ from typing import Any, Callable, ContextManager, Mapping, Sequence
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ipu.sim.poptorch.enums import MatMulSerializationMode, OverlapMode
+from ipu.sim.poptorch.enums import MatMulSerializationMode, MultiConvPlanType, OverlapMode
 from ipu.sim.poptorch.errors import BadValue, FailedAssertion, Misused, require
 from ipu.sim.poptorch.forms import mark
 from ipu.sim.poptorch.losses import reduced
@@ -177,14 +177,34 @@ def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
     return output_tensors
 
 
-class MultiConv(nullcontext):  # type: ignore[type-arg]
+class MultiConv:
     """Running convolutions side by side changes no value."""
+
+    def __enter__(self) -> None:
+        if trace := active.get():
+            require(trace.grouped is None, "Nested poptorch.MultiConv is not supported")
+            trace.grouped = 0
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if trace := active.get():
+            count, trace.grouped = trace.grouped, None
+            require(failure or count, "Unexpected end_multi_conv: a poptorch.MultiConv needs a convolution")
+
+    def partialsTypes(self, value: Any) -> MultiConv:
+        types = set(value) if isinstance(value, (list, tuple)) else {value}
+        require(
+            types <= {torch.float, torch.half}, "Invalid partials types. Expecting torch.float or torch.half", BadValue
+        )
+        return self
+
+    def planType(self, value: MultiConvPlanType | None) -> MultiConv:
+        require(value is None or isinstance(value, MultiConvPlanType), f"Invalid plan type {value!r}", FailedAssertion)
+        return self
 
     def _tune(self, value: Any) -> MultiConv:
         return self
 
-    availableMemoryProportions = partialsTypes = enableConvDithering = planType = _tune
-    perConvReservedTiles = cycleBackOff = _tune
+    availableMemoryProportions = enableConvDithering = perConvReservedTiles = cycleBackOff = _tune
 
 
 def Attribute(**attributes: Mapping[str, str]) -> ContextManager[None]:

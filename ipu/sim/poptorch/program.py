@@ -36,9 +36,9 @@ def _device(options: Options, ipus: int) -> popart.DeviceInfo:
     )
     require(
         rounded == ipus or options.auto_round_num_ipus,
-        f"Too few IPUs. The model specifies the use of {ipus} IPUs, however PopTorch must reserve a minimum of {rounded} in "
-        f"order to allow the model to run, because PopTorch must reserve a power of 2 or maximum of {MAX_IPUS} IPUs "
-        "per process. Please reconfigure your model to use a different number of IPUs or set "
+        f"Cannot get the IPUs. The model specifies the use of {ipus} IPUs, however PopTorch must reserve a minimum of "
+        f"{rounded} in order to allow the model to run, because PopTorch must reserve a power of 2 or maximum of "
+        f"{MAX_IPUS} IPUs per process. Please reconfigure your model to use a different number of IPUs or set "
         "poptorch.Options().autoRoundNumIPUs(True).",
     )
     return manager.acquireAvailableDevice(rounded)

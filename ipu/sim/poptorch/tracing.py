@@ -85,6 +85,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self.places = [(0, 0)]  # the stage and IPU of each block that was opened, in order
         self._forms = {**FORMS, "group_norm": strided_group_norm} if strided_groups else FORMS
         self.next_id = 0
+        self.grouped: int | None = None  # the convolutions in the open MultiConv
         self.result: Any = None  # of the module, for its structure
         self.assigned: list[str] = []  # the buffers that it changed
         self.printed: list[tuple[str, torch.Tensor]] = []  # with titles
@@ -189,6 +190,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         if function is torch.nn.functional.batch_norm and kwargs["training"] and not self.training:
             args = (args[0], None, None)  # only a training session keeps the new statistics
         if _CONVOLUTION.fullmatch(name):
+            self.grouped = None if self.grouped is None else self.grouped + 1
             return self._judge.convolve(function, args, kwargs)
         if form and (args or name in ("normal", "randint", "randperm")):
             with self._judge.excusing(), _plain_sizes, support.blaming():
