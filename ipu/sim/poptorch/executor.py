@@ -138,7 +138,9 @@ class PoplarExecutor:
         self._attached = self.options.connection_type != ConnectionType.Never
         self._version = _steps.get(self._lineage, 0)
         if isinstance(self._optimizer, optim.Optimizer):
-            self._optimizer.ipu_state_is_dirty = True
+            self._optimizer.ipu_state_is_dirty = bool(self._optimizer.ipu_state)
+            if self._attached and not self._optimizer.ipu_state_is_dirty:
+                self._optimizer.read_state = self._program.optimizer_state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         offline = self.options.connection_type == ConnectionType.Never

@@ -13,6 +13,7 @@ from ipu.sim.poptorch.enums import MatMulSerializationMode, MultiConvPlanType, O
 from ipu.sim.poptorch.errors import BadValue, FailedAssertion, Misused, require
 from ipu.sim.poptorch.forms import mark
 from ipu.sim.poptorch.losses import reduced
+from ipu.sim.poptorch.structures import tensors_in
 from ipu.sim.poptorch.tracing import OUTSIDE, active, after_hooks, before_hooks
 from ipu.torch import fixed_shape, traced_node
 
@@ -112,6 +113,10 @@ def custom_op(
             BadValue,
         )
     if (domain, name) == ("poptorch.custom_ops", "FastGatherLastDim") and isRunningOnIpu():  # which PopTorch ships
+        require(
+            inputs[0].dim() == inputs[1].dim() and inputs[0].shape[:-1] == inputs[1].shape[:-1],
+            "FastGatherLastDim: Input and Index tensors do not have same rank, or differ before the last axis",
+        )
         return [inputs[0].gather(-1, inputs[1].long())]
     trace, is_traced = active.get(), torch.jit.is_tracing()
     require(
@@ -170,10 +175,17 @@ def set_available_memory(tensor: torch.Tensor, available_memory_proportion: floa
 
 
 def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
+    if trace := active.get():
+        require(
+            all(any(x is fed for fed in trace.inputs) for x in tensors_in(input_tensors)),
+            "poptorch.set_overlap_for_input applied on a node which is not a tensor input to the model.",
+        )
     return input_tensors
 
 
 def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
+    if trace := active.get():
+        trace.overlapped += tensors_in(output_tensors)
     return output_tensors
 
 

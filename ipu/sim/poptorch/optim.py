@@ -95,6 +95,10 @@ class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
 
 class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
     extras: ClassVar = {**Adam.extras, "bias_correction": True}
+    bias_correction: bool
+
+    def step(self, closure: Any = None) -> Any:
+        return super().step(closure) if self.bias_correction else _host_step(self, closure)
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
@@ -109,20 +113,25 @@ class LAMB(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
     extras: ClassVar = {**_COMMON, **_MOMENTS, "bias_correction": True, "max_weight_norm": 65500.0}
 
     def step(self, closure: Any = None) -> Any:
-        """On the host, outside a training model."""
-        loss = closure() if closure else None
-        for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                state, w, gradient = self.state[weight], weight.detach(), weight.grad.detach()
-                state["step"] = state.get("step", 0) + 1
-                moments = []
-                for key, beta, power in zip(("exp_avg", "exp_avg_sq"), group["betas"], (1, 2)):
-                    state[key] = beta * state.get(key, 0) + (1 - beta) * gradient**power
-                    moments.append(state[key] / (1 - beta ** state["step"] * self.bias_correction))
-                update = moments[0] / (moments[1].sqrt() + group["eps"]) + group["weight_decay"] * w
-                size = w.norm().clamp(max=group.get("max_weight_norm", self.max_weight_norm))
-                w -= group["lr"] * (size / update.norm() if size and update.norm() else 1) * update
-        return loss
+        return _host_step(self, closure)
+
+
+def _host_step(optimizer: Any, closure: Any) -> Any:
+    """AdamW's or LAMB's, outside a training model."""
+    loss = closure() if closure else None
+    for group in optimizer.param_groups:
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            state, w, gradient = optimizer.state[weight], weight.detach(), weight.grad.detach()
+            state["step"] = state.get("step", 0) + 1
+            moments = []
+            for key, beta, power in zip(("exp_avg", "exp_avg_sq"), group["betas"], (1, 2)):
+                state[key] = beta * state.get(key, 0) + (1 - beta) * gradient**power
+                moments.append(state[key] / (1 - beta ** state["step"] * optimizer.bias_correction))
+            update = moments[0] / (moments[1].sqrt() + group["eps"]) + group["weight_decay"] * w
+            if isinstance(optimizer, LAMB) and w.norm() and update.norm():
+                update *= w.norm().clamp(max=group.get("max_weight_norm", optimizer.max_weight_norm)) / update.norm()
+            w -= group["lr"] * update
+    return loss
 
 
 def _clipping(own: Mapping[str, Any]) -> list[popart.ClipNormSettings]:

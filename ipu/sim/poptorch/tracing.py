@@ -90,6 +90,8 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self.assigned: list[str] = []  # the buffers that it changed
         self.printed: list[tuple[str, torch.Tensor]] = []  # with titles
         self.changed_inputs: list[int] = []
+        self.inputs: list[torch.Tensor] = []
+        self.overlapped: list[torch.Tensor] = []  # which must each be returned once
         self._fed: list[torch.Tensor] = []
         self._views, self._judge = Views(), support.Judge([])
         self._stages: dict[str, int] = {}
@@ -251,6 +253,9 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         stand_ins = {id(old): new.to(old.dtype, copy=True) for old, new in zip(state.values(), traced[count:])}
         self._fed = [*inputs, *stand_ins.values()]
         _show_indexing(self._fed)
+        for weight in module.parameters():
+            stand_ins[id(weight)]._is_param = True  # for isinstance
+        self.inputs = inputs
         self._judge, versions = support.Judge(self._fed), self.writes()
         self._buffers = {id(stand_ins[id(buffer)]) for buffer in module.buffers()}
         args, kwargs = rebuilt(arguments, iter(inputs))
@@ -259,6 +264,12 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         if any(copy._version != version for copy, version in self._detached):
             raise NotSimulated("Writing in place to the result of .detach() or .data is not simulated. Clone it first.")
         require_reachable(self.result)
+        for tensor in self.overlapped:
+            uses = sum(x is tensor for x in tensors_in(self.result))
+            require(
+                uses, "poptorch.set_overlap_for_output applied on a node which is not a tensor output to the model."
+            )
+            require(uses == 1, "poptorch.set_overlap_for_output cannot be used with a tensor that is returned twice.")
         changed = [old != new for old, new in zip(versions, self.writes())]
         self.changed_inputs = [index for index in range(count) if changed[index]]
         self.assigned = [name for name, written in zip(state, changed[count:]) if written]

@@ -284,6 +284,11 @@ def test_adamw_without_bias_correction_takes_its_first_step_by_the_formula():
     assert_close(bias.detach(), expected)
 
 
+@pytest.mark.parametrize("kind", [poptorch.optim.AdamW, poptorch.optim.LAMB])
+def test_a_step_on_the_host_is_the_devices(kind):
+    assert_trains_as_torch(WithLoss(), [batch(), batch()], lambda weights: kind(weights, 0.01, bias_correction=False))
+
+
 def test_a_recomputation_checkpoint_passes_gradients():
     model = WithLoss(lambda y, target: F.mse_loss(poptorch.recomputationCheckpoint(y), target))
     assert_close(*assert_trains_as_torch(model, [batch(), batch()]))
