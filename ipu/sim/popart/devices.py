@@ -6,9 +6,11 @@ from typing import Any, Mapping
 
 from ipu.builder.enums import Enum
 from ipu.engine.errors import NotSimulated, require
-from ipu.sdk import TILES
+from ipu.sdk import MAX_IPUS, TILES
 
 MODEL_TILES = 4  # popart: willow/include/popart/defaulttilecount.hpp
+# The IPUs of each device id, numbered as in a partition: each IPU alone, then the pairs, the fours and so on.
+_SIZES = [1 << power for power in range(MAX_IPUS.bit_length()) for _ in range(MAX_IPUS >> power)]
 
 
 class DeviceType(Enum):
@@ -67,6 +69,13 @@ def _configured(type: DeviceType, options: Mapping[str, Any], tiles: int, *other
     return DeviceInfo(type, int(options.get("numIPUs", 1)), int(options.get("tilesPerIPU", 0)) or tiles)
 
 
+def device_id(ipus: int, index: int) -> int:
+    """Of the `index`th device that has room for `ipus`."""
+    require(ipus <= MAX_IPUS, f"a device has at most {MAX_IPUS} IPUs, not {ipus}")
+    size = 1 << (ipus - 1).bit_length()
+    return _SIZES.index(size) + index % _SIZES.count(size)
+
+
 class DeviceManager:
     def acquireAvailableDevice(
         self,
@@ -86,8 +95,10 @@ class DeviceManager:
         pattern: SyncPattern = SyncPattern.Full,
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
     ) -> DeviceInfo:
-        """The simulator has no list of devices, so every id is one IPU."""
-        return self.acquireAvailableDevice()
+        require(id in range(len(_SIZES)), f"there is no device {id}; the ids are 0 to {len(_SIZES) - 1}")
+        device = self.acquireAvailableDevice(_SIZES[id])
+        device.id = id
+        return device
 
     tryAcquireDeviceById = acquireDeviceById
 

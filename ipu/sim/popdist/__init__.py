@@ -7,6 +7,7 @@ from typing import Any, Callable, Collection
 
 from ipu import instances
 from ipu.engine.errors import NotSimulated, require
+from ipu.sim.popart.devices import device_id
 
 IS_SIMULATED = True
 _initialised = False
@@ -52,6 +53,25 @@ def getReplicaIndexOffset() -> int:
 
 def getNumIpusPerReplica() -> int:
     return int(os.environ.get("POPDIST_NUM_IPUS_PER_REPLICA", 1))
+
+
+def getLocalInstanceIndex() -> int:
+    """Among the instances of this host, which is the only one."""
+    return getInstanceIndex()
+
+
+def isUniformReplicasPerInstance() -> bool:
+    return True
+
+
+def getDeviceId(ipusPerReplica: int = 0) -> int:
+    """For DeviceManager.acquireDeviceById: the IPUs of this instance's replicas."""
+    require(
+        not ipusPerReplica or checkNumIpusPerReplica(ipusPerReplica),
+        f"The model has {ipusPerReplica} IPUs per replica, but poprun was given {getNumIpusPerReplica()}. "
+        "Under mpirun, set POPDIST_NUM_IPUS_PER_REPLICA.",
+    )
+    return device_id(getNumIpusPerReplica() * getNumLocalReplicas(), getInstanceIndex())
 
 
 def checkNumIpusPerReplica(expected: int) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ipu import instances
+from ipu.engine.errors import NotSimulated
+from ipu.sim import popart, popdist
 
 
 def configureSessionOptions(opts: Any) -> None:
@@ -14,3 +16,11 @@ def configureSessionOptions(opts: Any) -> None:
     if total > local:
         opts.enableDistributedReplicatedGraphs = True
         opts.globalReplicationFactor, opts.globalReplicaOffset = total, offset
+
+
+def getDevice(ipusPerReplica: int = 0, **options: Any) -> popart.DeviceInfo:
+    return popart.DeviceManager().acquireDeviceById(popdist.getDeviceId(ipusPerReplica), **options)
+
+
+def __getattr__(name: str) -> Any:
+    raise NotSimulated(f"popdist.popart.{name} is not in the simulator")

@@ -7,8 +7,7 @@ from typing import Any
 import ipu.torch  # noqa: F401  (says how to install torch, if that is missing)
 from ipu.engine.errors import NotSimulated
 from ipu.sdk import MAX_IPUS
-from ipu.sim.poptorch import _impl, optim, testing
-from ipu.sim.poptorch import executor as _poplar_executor
+from ipu.sim.poptorch import _impl, _poplar_executor, _utils, optim, profiling, testing
 from ipu.sim.poptorch.control import cond, dynamic_slice, dynamic_update, for_loop
 from ipu.sim.poptorch.data import AsynchronousDataAccessor, DataLoader
 from ipu.sim.poptorch.enums import (
@@ -30,6 +29,7 @@ from ipu.sim.poptorch.enums import (
 )
 from ipu.sim.poptorch.errors import Error, RecoverableError, UnrecoverableError
 from ipu.sim.poptorch.executor import PoplarExecutor, inferenceModel, trainingModel
+from ipu.sim.poptorch.hooks import registerPostCompileHook, registerPreCompileHook
 from ipu.sim.poptorch.ops import (
     Attribute,
     BeginBlock,
@@ -41,10 +41,9 @@ from ipu.sim.poptorch.ops import (
     identity_loss,
     ipu_print_tensor,
     isRunningOnIpu,
+    nearest,
     nop,
     recomputationCheckpoint,
-    registerPostCompileHook,
-    registerPreCompileHook,
     removeBlocks,
     serializedMatMul,
     set_available_memory,
@@ -76,6 +75,7 @@ __all__ = [
     "set_overlap_for_input", "set_overlap_for_output", "registerPreCompileHook", "registerPostCompileHook",
     "CommGroupType", "HalfFloatCastingBehavior", "Liveness", "MultiConvPlanType", "OverlapMode",
     "VariableRetrievalMode", "ipu_print_tensor", "ConfigFileError", "testing", "_impl", "_poplar_executor",
+    "_utils", "profiling", "nearest",
 ]
 # fmt: on
 

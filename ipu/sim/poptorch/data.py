@@ -7,6 +7,7 @@ from typing import Any, Iterable, Iterator
 
 import torch
 
+from ipu.sim.poptorch._utils import combine_batch_tensors_gen
 from ipu.sim.poptorch.enums import DataLoaderMode, SharingStrategy
 from ipu.sim.poptorch.errors import FailedAssertion, require
 from ipu.sim.poptorch.options import Options
@@ -16,7 +17,7 @@ from ipu.sim.poptorch.structures import rebuilt, tensors_in
 def _joined(batches: Iterator[Any], count: int, drop_last: bool) -> Iterator[Any]:
     """Each batch of a sampler is collated alone, and `count` of them make a call's."""
     while (group := list(itertools.islice(batches, count))) and (len(group) == count or not drop_last):
-        yield rebuilt(group[0], map(torch.cat, zip(*map(tensors_in, group))))
+        yield rebuilt(group[0], combine_batch_tensors_gen(list(map(tensors_in, group))))
 
 
 class _Share(torch.utils.data.Sampler):  # type: ignore[misc]

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 from contextlib import nullcontext
 from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from ipu.sim.poptorch.enums import MatMulSerializationMode, MultiConvPlanType, OverlapMode
-from ipu.sim.poptorch.errors import BadValue, FailedAssertion, Misused, require
-from ipu.sim.poptorch.forms import mark
+from ipu.sim.poptorch.errors import BadValue, FailedAssertion, require
+from ipu.sim.poptorch.forms import mark, norm
 from ipu.sim.poptorch.losses import reduced
 from ipu.sim.poptorch.structures import tensors_in
-from ipu.sim.poptorch.tracing import OUTSIDE, active, after_hooks, before_hooks
+from ipu.sim.poptorch.tracing import OUTSIDE, active
 from ipu.torch import fixed_shape, traced_node
 
 
@@ -223,21 +223,6 @@ def Attribute(**attributes: Mapping[str, str]) -> ContextManager[None]:
     return nullcontext()
 
 
-def _registered(hooks: dict[int, Callable[[], None]], hook: Callable[[], None]) -> RemovableHandle:
-    require(callable(hook), f"Pre- and post-compile hook must be callable, not {hook!r}", Misused)
-    handle = RemovableHandle(hooks)
-    hooks[handle.id] = hook
-    return handle
-
-
-def registerPreCompileHook(hook: Callable[[], None]) -> RemovableHandle:
-    return _registered(before_hooks, hook)
-
-
-def registerPostCompileHook(hook: Callable[[], None]) -> RemovableHandle:
-    return _registered(after_hooks, hook)
-
-
 def serializedMatMul(
     lhs: torch.Tensor, rhs: torch.Tensor, mode: MatMulSerializationMode, factor: int = 0, keep_precision: bool = False
 ) -> torch.Tensor:
@@ -246,3 +231,20 @@ def serializedMatMul(
 
 def NameScope(name: str) -> ContextManager[None]:
     return nullcontext()
+
+
+def nearest(x: torch.Tensor, y: torch.Tensor, batch_x: Any = None, batch_y: Any = None) -> torch.Tensor:
+    """For each point of `x`, the index of the closest point of `y` in the same sample."""
+    for name, points in (("x", x), ("y", y)):
+        require(torch.is_tensor(points), f"`nearest` must take a torch.tensor `{name}` input, not {type(points)}.")
+    distances = norm(x.reshape(len(x), 1, -1) - y.reshape(1, len(y), -1), 2)
+    samples = [
+        torch.zeros(len(points)) if batch is None or not len(batch) else torch.as_tensor(batch)
+        for points, batch in ((x, batch_x), (y, batch_y))
+    ]
+    return distances.masked_fill(samples[0][:, None] != samples[1], math.inf).argmin(1)
+
+
+# Graphcore's own models call these through torch.ops, where PopTorch's compiled core puts them.
+torch.ops.poptorch.push_name_scope = torch.ops.poptorch.pop_name_scope = lambda *name: None
+torch.ops.poptorch.internal_cast = lambda x, dtype: x.to({"FLOAT": torch.float, "FLOAT16": torch.half}[dtype])

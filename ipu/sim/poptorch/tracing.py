@@ -7,10 +7,9 @@ import io
 import re
 import sys
 import warnings
-from collections import OrderedDict
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from contextvars import ContextVar
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import onnx
 import torch
@@ -18,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ipu.compiler.importer.pytorch import mend_exporter
 from ipu.engine.errors import NotSimulated
-from ipu.sim.poptorch import support
+from ipu.sim.poptorch import hooks, support
 from ipu.sim.poptorch.errors import Error, require
 from ipu.sim.poptorch.forms import FORMS, mark, strided_group_norm
 from ipu.sim.poptorch.losses import LOSSES
@@ -45,8 +44,6 @@ _RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_", "requires_grad_", "d
 _TRACING = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
 _EXPORT = {"opset_version": 17, "do_constant_folding": False, "training": torch.onnx.TrainingMode.PRESERVE, **_TRACING}
 active: ContextVar[Trace | None] = ContextVar("active", default=None)
-before_hooks: dict[int, Callable[[], None]] = OrderedDict()
-after_hooks: dict[int, Callable[[], None]] = OrderedDict()
 
 
 def _is_ipu(x: Any) -> bool:
@@ -259,7 +256,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self._judge, versions = support.Judge(self._fed), self.writes()
         self._buffers = {id(stand_ins[id(buffer)]) for buffer in module.buffers()}
         args, kwargs = rebuilt(arguments, iter(inputs))
-        with _replaced(module, stand_ins), _compiling(), self._judge, self:
+        with _replaced(module, stand_ins), hooks.compiling(), self._judge, self:
             self.result = module(*args, **kwargs)
         if any(copy._version != version for copy, version in self._detached):
             raise NotSimulated("Writing in place to the result of .detach() or .data is not simulated. Clone it first.")
@@ -284,21 +281,6 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         with _plain_sizes:
             self._views.refresh(outputs)
         return (*outputs, *map(as_weight, stored))
-
-
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """A distribution would read its arguments to check them, so PopTorch turns that off."""
-    distribution = torch.distributions.Distribution
-    checks, distribution._validate_args = distribution._validate_args, False
-    try:
-        for hook in before_hooks.values():
-            hook()
-        yield
-    finally:
-        distribution._validate_args = checks
-        for hook in after_hooks.values():
-            hook()
 
 
 def as_weight(tensor: torch.Tensor) -> torch.Tensor:

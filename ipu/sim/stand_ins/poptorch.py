@@ -5,6 +5,5 @@ import sys
 
 sys.modules[__name__] = importlib.import_module("ipu.sim.poptorch")
 # Or `import poptorch.optim` would make second copies of the classes.
-for part in ("enums", "ops", "optim", "options", "testing", "_impl"):
+for part in ("enums", "ops", "optim", "options", "profiling", "testing", "_impl", "_poplar_executor", "_utils"):
     sys.modules[f"{__name__}.{part}"] = importlib.import_module(f"ipu.sim.poptorch.{part}")
-sys.modules[f"{__name__}._poplar_executor"] = sys.modules[__name__]._poplar_executor

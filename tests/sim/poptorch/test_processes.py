@@ -8,8 +8,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from ipu import Error, instances
 from ipu.launch.job import Job
 from ipu.sim import poptorch
+from ipu.sim.popdist.popart import getDevice
 from support.pod import environment
 
 SCRIPT = """
@@ -36,6 +38,18 @@ def test_two_processes_average_their_gradients(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=180)
     assert done.returncode == 0, done.stderr
     assert [json.loads((tmp_path / f"{index}.json").read_text()) for index in range(2)] == [-4, -4]
+
+
+def test_popdist_gives_an_instance_a_device_of_its_own_with_room_for_its_replicas(monkeypatch):
+    for name, value in {"TOTAL_REPLICAS": 4, "LOCAL_REPLICAS": 2, "IPUS_PER_REPLICA": 4}.items():
+        monkeypatch.setenv(f"POPDIST_NUM_{name}", str(value))
+    devices = []
+    for index in range(2):
+        monkeypatch.setattr(instances, "current", lambda index=index: instances.Instances(index, 2))
+        devices.append(getDevice(4))
+    assert [device.numIpus for device in devices] == [8, 8] and devices[0].id != devices[1].id
+    with pytest.raises(Error, match="2 IPUs per replica, but poprun was given 4"):
+        getDevice(2)
 
 
 def test_processes_share_a_shuffled_data_set_without_overlap():
