@@ -31,7 +31,7 @@ def registerPostCompileHook(hook: Callable[[], None]) -> RemovableHandle:
 
 
 class Substitutions:
-    """Classes with `replace` and `restore`, through which PopTorch Geometric swaps functions for ones of fixed shape."""
+    """Classes with `replace` and `restore`, by which PopTorch Geometric swaps functions for ones of fixed shape."""
 
     kinds: ClassVar[list[type]] = []
 
