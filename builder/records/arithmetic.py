@@ -161,13 +161,13 @@ def _least_range(node: Node, inputs: Sequence[Range]) -> Range:
     return ranges.derived(min(size, max(*limits, ranges.ORDINARY)) if limits else size, inputs)
 
 
-binary("", "Max", 1, ranges.same, _extreme_gradient, floats_only=True, exact=True)
-binary("", "Min", 1, _least_range, _extreme_gradient, floats_only=True, exact=True)
+binary("", "Max", 1, ranges.same, _extreme_gradient, exact=True)
+binary("", "Min", 1, _least_range, _extreme_gradient, exact=True)
 
 
 def _power_gradient(node: Node, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     # At a = 0, a ** 0 and 0 ** b are constants, where the plain formulas give 0 times infinity.
-    return dy * b * a ** F.where(b == 0, b, b - 1), dy * y * F.log(F.where(a == 0, 1, a))
+    return dy * b * a ** F.where(b == 0, b, b - 1), dy * y * F.log(F.where((a == 0) & (b >= 0), 1, a))
 
 
 def _power_range(node: Node, inputs: Sequence[Range]) -> Range:

@@ -179,15 +179,14 @@ def _spread(x: Tensor, gaps: Sequence[int]) -> Tensor:
     return x
 
 
-_MULTICONV = method(
-    arrange=_flatten_convolutions,
+_MULTICONV: dict[str, Any] = {
     **dict.fromkeys([*_PER_AXIS, "availableMemoryProportions", "partialsTypes"], ()),
     **dict.fromkeys(["planType", "perConvReservedTiles", "cycleBackOff"]),
-    enableConvDithering=(),
-)
+    "enableConvDithering": (),
+}
 
 
-@composite("MultiConv", trains=True, multiconv=_MULTICONV)
+@composite("MultiConv", trains=True, multiconv=method(arrange=_flatten_convolutions, **_MULTICONV))
 def _multiconv(node: Node, *inputs: Any) -> Sequence[Tensor]:
     convs = list(zip(inputs[::3], inputs[1::3], [*inputs[2::3], None]))
     axes, done, results = sum(x.ndim - 2 for x, _, _ in convs), 0, []
@@ -195,7 +194,7 @@ def _multiconv(node: Node, *inputs: Any) -> Sequence[Tensor]:
         require(len(node.attrs.get(key, ())) in (0, each * axes), f"{key} needs {each * axes} numbers in all")
     for x, weight, bias in convs:
         rank = x.ndim - 2
-        own = {key: node.attrs.get(key, [])[n * done : n * (done + rank)] or None for key, n in _PER_AXIS.items()}
+        own: Any = {key: node.attrs.get(key, [])[n * done : n * (done + rank)] or None for key, n in _PER_AXIS.items()}
         gaps, edges, done = own.pop("inDilations"), own.pop("outPads"), done + rank
         y = emit("Conv", _spread(x, gaps or ()), weight, group=max(x.shape[1] // weight.shape[1], 1), **own)
         y = resize_edges(y, [(0, 0), (0, 0), *zip(edges[:rank], edges[rank:])]) if edges else y

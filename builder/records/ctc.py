@@ -71,7 +71,7 @@ def _sample_loss(scores: np.ndarray, target: np.ndarray, blank: int, gradient: n
     own = scores[:, states].astype(np.float64)
     paths = _arrivals(own, states) + own + _arrivals(own[::-1, ::-1], states[::-1])[::-1, ::-1]
     total = np.logaddexp.reduce(paths[0])
-    np.subtract.at(gradient, (slice(len(scores)), states), np.exp(paths - total))
+    np.subtract.at(gradient[: len(scores)].T, states, np.exp(paths - total).T)
     return -total
 
 
@@ -147,7 +147,7 @@ def _search(scores: np.ndarray, blank: int, width: int) -> list[tuple[tuple[int,
             steps.update({(*labels, label): longer[label] for label in (*best, *known) if label != blank})
             for reached, score in steps.items():
                 found[reached][1] = np.logaddexp(found[reached][1], score)
-        beam = dict(sorted(found.items(), key=lambda item: -np.logaddexp(*item[1]))[:width])
+        beam = dict(sorted(found.items(), key=lambda item: -np.logaddexp.reduce(item[1]))[:width])
     return [(labels, np.logaddexp(*ends)) for labels, ends in beam.items()]
 
 

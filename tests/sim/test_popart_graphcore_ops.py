@@ -204,3 +204,10 @@ def test_an_error_has_poparts_words_and_then_ours(build, theirs, ours):
     assert theirs in caught.value.args[0]
     assert ours in str(caught.value).split("\n", 1)[1]
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_zero_to_a_negative_power_has_an_infinite_slope_in_the_exponent():
+    def power(g, exponent, base):
+        return g._builder.aiOnnx.pow([base, exponent])
+
+    assert trained(power, np.float32([-2, 0, 2]), np.zeros(3, np.float32))[1].tolist() == [-np.inf, 0, 0]

@@ -81,7 +81,8 @@ def shape(input: TTensor, out_type: str = int32, name: str = "") -> TTensor:
 
 
 def range(input_1: Any, input_2: Any = None, delta: Any = 1, dtype: str = int32, name: str = "range") -> TTensor:
-    return constant(np.arange(*((0, input_1) if input_2 is None else (input_1, input_2)), delta), dtype)
+    start, limit = (0, input_1) if input_2 is None else (input_1, input_2)
+    return constant(np.arange(start, limit, delta), dtype)
 
 
 def meshgrid(*args: TTensor, **kwargs: Any) -> list[TTensor]:

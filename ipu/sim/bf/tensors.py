@@ -137,7 +137,7 @@ class TTensor:
             else:
                 raise NotImplementedError("A slice of a TTensor cannot have a step")
         starts, ends = np.transpose(bounds)
-        part = gc_slice(self, *map(constant, (np.arange(len(keys)), starts, ends)))
+        part = gc_slice(self, constant(np.arange(len(keys))), constant(starts), constant(ends))
         dropped = [axis for axis, key in enumerate(keys) if isinstance(key, (int, np.integer))]
         return squeeze(part, dropped) if dropped else part
 

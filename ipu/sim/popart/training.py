@@ -70,7 +70,9 @@ class TrainingSession(InferenceSession):
         named = {value.name: value for value in (*module.variables, *graph.values())}
         require(self._loss in named, f"The loss {self._loss!r} is not a tensor of the model")
         loss = named[self._loss]
-        require(loss.info.size == 1 and loss.is_float, f"The loss {self._loss!r} must be a scalar, not {loss.info}")
+        require(loss.info.size == 1, f"The loss {self._loss!r} must be a scalar, not {loss.info}")
+        if not loss.is_float:
+            raise NotSimulated(f"The loss {self._loss!r} is {loss.info}, and gradients of integers are not simulated")
         graph.outputs = [loss, *(named[name] for name in anchors if name in named)]
         graph.effects = [node.outputs[0] for node in graph.nodes if record_of(node).writes(node)] + acting(graph)
         module.prune()
