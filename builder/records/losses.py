@@ -21,6 +21,8 @@ from ipu.ir.graph import GRAPHCORE, Node
 from ipu.ir.inference import require
 from ipu.ir.record import define
 
+OF_SOFTMAX = "__of_softmax"  # marks logarithms that stand for probabilities, and so have their floor
+
 
 def _shape(node: Node, x: Info, *labels: Info) -> list[Info]:
     require(all(y.shape == x.shape[:-1] for y in labels), "needs a label for each row of probabilities")
@@ -67,8 +69,11 @@ def _nll(t: Translator, node: Node, probabilities: str, labels: str) -> str:
     counted = t("Not", t("Equal", labels, longs(node.attrs.get("ignoreIndex", -(2**40)))))
     picks = t("Unsqueeze", t("Where", counted, labels, longs(0)), longs([-1]))
     picked = t.reshape(t("GatherElements", probabilities, picks, axis=-1), t.info(node, 1).shape)
+    least = floats(6.104e-5 if t.info(node).dtype == FLOAT16 else 1e-7)
     if not node.attrs.get("inputIsLogProbability"):
-        picked = t("Log", t("Max", picked, floats(6.104e-5 if t.info(node).dtype == FLOAT16 else 1e-7)))
+        picked = t("Log", t("Max", picked, least))
+    elif OF_SOFTMAX in node.attrs:
+        picked = t("Max", picked, floats(np.log(least)))
     losses = t("Where", counted, t("Neg", picked), floats(0))
     if node.attrs["reduction"] != "Mean":
         return _reduced(t, node, losses)

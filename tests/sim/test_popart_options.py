@@ -149,3 +149,18 @@ def test_importing_popxl_says_that_it_is_not_simulated(monkeypatch):
     monkeypatch.syspath_prepend(stand_ins.FOLDER)
     with pytest.raises(ImportError, match="PopXL is not simulated"):
         import popxl  # noqa: F401
+
+
+@pytest.mark.parametrize(("fused", "gradient"), [(True, [[1, -1]]), (False, [[0, 0]])])
+def test_a_confident_mistake_has_a_gradient_by_the_default_patterns(fused, gradient):
+    b = builder()
+    x, label = b.addInputTensor("FLOAT", [1, 2], "x"), b.addInputTensor("INT32", [1])
+    chances = b.aiOnnx.softmax([x])
+    loss, best = b.aiGraphcore.nllloss([chances, label]), b.aiOnnx.argmax([chances], 1)
+    flow, device = popart.DataFlow(1, [loss, best, "Gradient___x"]), popart.DeviceManager().createCpuDevice()
+    patterns = None if fused else popart.Patterns().enablePattern("SoftmaxGradDirect", False)
+    made = popart.TrainingSession(b.getModelProto(), flow, loss, popart.ConstSGD(1), device, patterns=patterns)
+    made.prepareDevice()
+    found = run(made, {x: np.float32([[200, 0]]), label: np.int32([1])})
+    assert found["Gradient___x"].tolist() == gradient
+    assert found[loss] == pytest.approx(-np.log(1e-7))

@@ -210,11 +210,13 @@ class SessionOptions:
 
 
 class Patterns:
-    """PopART's graph rewrites. They keep results, so only Slice2SliceSubsample, which admits more, matters here."""
+    """PopART's graph rewrites. Slice2SliceSubsample admits more, and SoftmaxGradDirect changes a gradient."""
 
     def __init__(self, level: PatternsLevel | Iterable[str] = PatternsLevel.Default) -> None:
         self._all = level == PatternsLevel.All
         self._chosen = {} if isinstance(level, PatternsLevel) else dict.fromkeys(level, True)
+        if level == PatternsLevel.Default:
+            self._chosen["SoftmaxGradDirect"] = True
 
     def enablePattern(self, name: str, enabled: bool) -> Patterns:
         self._chosen[name] = enabled

@@ -25,6 +25,7 @@ from ipu.sim.popart import checks, loss_scaling, pipelines, stale, updates
 from ipu.sim.popart.collectives import sum_over_instances
 from ipu.sim.popart.dataflow import DataFlow, InputShapeInfo
 from ipu.sim.popart.devices import DeviceInfo
+from ipu.sim.popart.fusing import fuse_softmax_losses
 from ipu.sim.popart.loading import resolve
 from ipu.sim.popart.loss_scaling import FACTOR, FINAL_SCALE, HISTOGRAM
 from ipu.sim.popart.optimizers import Optimizer
@@ -83,13 +84,16 @@ class TrainingSession(InferenceSession):
         if lags:
             stale.inline_calls(module)
         self._enter_training_mode(module)
-        actions, forward = acting(graph), list(graph.nodes)
         watched = [named.get(name[len(GRADIENT) :]) for name in anchors if name.startswith(GRADIENT)]
         scaling = self._options.automaticLossScalingSettings
         if scaling.enabled:
             loss_scaling.check(self._options, self._optimizer, named)
             watched += (named[name] for name in scaling.toTrackTensors or ())
-        named.update(self._add_gradients(module, loss, [value for value in watched if value and value.is_float]))
+        watched_floats = [value for value in watched if value and value.is_float]
+        if patterns.isPatternEnabled("SoftmaxGradDirect"):
+            fuse_softmax_losses(graph, loss, [*module.variables, *watched_floats], watched_floats)
+        actions, forward = acting(graph), list(graph.nodes)
+        named.update(self._add_gradients(module, loss, watched_floats))
         stale.feed_forward_pass(graph, forward if lags else (), list(lags), _DRAWN)
         updates.check_clipping(self._optimizer, self._trained)
         # As in PopART, state that modelToHost saved among the initializers is taken up again.
