@@ -23,6 +23,7 @@ Specs = Sequence[Tuple[Sequence[int], Any]]
 TILES = 1472
 _MAX_TILES = 2**16 - 1
 _SUMMED = ("compute_sets", "exchanged_bytes", "cycles")
+_FIXED = ("peak_tile_bytes", "program_steps", "codelets")
 
 
 class _Instance:
@@ -104,9 +105,9 @@ class HostOp:
         return outputs
 
     def profile(self) -> dict[str, int]:
-        """Estimates for the last run: compute_sets, exchanged_bytes, peak_tile_bytes and cycles."""
-        peak, steps = self._report()
-        return {**{key: sum(step[key] for step in steps) for key in _SUMMED}, "peak_tile_bytes": peak}
+        """Estimates for the last run: compute_sets, exchanged_bytes and cycles, and the program's size."""
+        fixed, steps = self._report()
+        return {**{key: sum(step[key] for step in steps) for key in _SUMMED}, **fixed}
 
     def steps(self) -> list[dict[str, Any]]:
         """The last run's totals for each compute set, copy and library call, in program order.
@@ -115,10 +116,10 @@ class HostOp:
         """
         return self._report()[1]
 
-    def _report(self) -> tuple[int, list[dict[str, Any]]]:
+    def _report(self) -> tuple[dict[str, int], list[dict[str, Any]]]:
         with self._lock:
-            peak, *lines = self._op.call("profile", Error).rstrip("\n").split("\n")
-        return int(peak), [
+            fixed, *lines = self._op.call("profile", Error).rstrip("\n").split("\n")
+        return dict(zip(_FIXED, map(int, fixed.split()))), [
             {"name": name, **dict(zip(_SUMMED, map(int, totals))), "busiest_tile_share": float(share)}
             for *totals, share, name in (line.split(" ", 4) for line in lines)
         ]
@@ -149,7 +150,7 @@ def estimate(domain: str, op_type: str, attributes: Mapping[str, Any], inputs: S
     """`HostOp.profile` without data: floats are drawn from [0, 1), always the same, and the rest are zero."""
     if needs_sdk(domain, op_type):
         warnings.warn(f"{domain}.{op_type} builds only with the SDK, so estimates leave it out.", stacklevel=2)
-        return dict.fromkeys((*_SUMMED, "peak_tile_bytes"), 0)
+        return dict.fromkeys((*_SUMMED, *_FIXED), 0)
     op = HostOp(domain, op_type, attributes, inputs, checks=False)
     rng = np.random.default_rng(0)
     op.run([rng.random(shape, np.float32).astype(dtype) * (np.dtype(dtype).kind == "f") for shape, dtype in inputs])

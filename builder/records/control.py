@@ -59,9 +59,8 @@ def _through_expansion(node: Node, dys: Sequence[Tensor | None], wanted: Sequenc
 
 def _copies(node: Node) -> Cost:
     """The explicit inputs are copied in, and the results out."""
-    return Cost(
-        costs.copy_cycles(costs.nbytes(node.inputs)) + costs.copy_cycles(costs.nbytes(node.outputs)), 0, costs.STEP_CODE
-    )
+    cycles = costs.copy_cycles(costs.nbytes(node.inputs)) + costs.copy_cycles(costs.nbytes(node.outputs))
+    return Cost(cycles, 0, costs.step().code)
 
 
 def nested(domain: str, name: str, control: Control, **facts: Any) -> None:
@@ -136,8 +135,8 @@ def _check_unrollable(node: Node, trips: int) -> None:
 def _repeating(node: Node, trips: int) -> Cost:
     """The state, and what is collected, have a copy of their own. An iteration tests, counts and copies twice."""
     carried = costs.nbytes(node.outputs)
-    each = 3 * costs.STEP_CYCLES + 2 * costs.copy_cycles(carried)
-    return Cost(_copies(node).cycles + trips * each, carried, 5 * costs.STEP_CODE)
+    each = 3 * costs.step().cycles + 2 * costs.copy_cycles(carried)
+    return Cost(_copies(node).cycles + trips * each, carried, 5 * costs.step().code)
 
 
 def _trips(node: Node) -> int:

@@ -19,7 +19,7 @@ from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Node
 from ipu.ir.inference import require
-from ipu.ir.record import Cost, define
+from ipu.ir.record import define
 
 _SMALL_MAP = 64
 _LONG_ROW = 16  # shorter rows are slower to gather than to convolve
@@ -139,12 +139,6 @@ def _flops(node: Node) -> int:
     return 2 * narrow.info.size * math.prod(node.inputs[1].info.shape[1:])
 
 
-def _conv_cost(node: Node) -> Cost:
-    """The matrix unit takes 16 channels at a time, and a small group leaves the rest of it idle."""
-    busy = min(node.inputs[1].info.shape[1] / 16, 1) if node.attrs.get("group", 1) > 1 else 1
-    return costs.matrix(node, _flops(node), efficiency=busy)
-
-
 def _undilated(node: Node, patterns: Any) -> Iterator[str]:
     if set(node.attrs.get("dilations", [1])) != {1}:
         yield "dilations must be 1"
@@ -153,6 +147,8 @@ def _undilated(node: Node, patterns: Any) -> Iterator[str]:
 _FAMILY: dict[str, Any] = {
     "shape": _shape,
     "range": lambda node, inputs: ranges.layer(node, inputs, _flops(node)),
+    "cost": costs.convolution,
+    "has_proportion": True,
     "floats_only": True,
     "rounds": True,
 }
@@ -160,7 +156,6 @@ define(
     "",
     "Conv",
     gradient=_conv_gradient,
-    cost=_conv_cost,
     simulate=_conv,
     in_training=_as_product,
     has_partials=True,
@@ -170,7 +165,6 @@ define(
     "",
     "ConvTranspose",
     gradient=_transpose_gradient,
-    cost=lambda node: costs.matrix(node, _flops(node)),
     simulate=_conv_transpose,
     limits=_undilated,
     **_FAMILY,

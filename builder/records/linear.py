@@ -77,7 +77,8 @@ def _flops(node: Node) -> int:
 
 
 _PRODUCT: dict[str, Any] = {
-    "cost": lambda node: costs.matrix(node, _flops(node)),
+    "cost": costs.product,
+    "has_proportion": True,
     "range": lambda node, inputs: ranges.layer(node, inputs, _flops(node)),
     "rounds": True,
 }

@@ -74,13 +74,13 @@ def _nll(t: Translator, node: Node, probabilities: str, labels: str) -> str:
     return t("Div", t("ReduceSum", losses, keepdims=0), count)
 
 
-def loss(name: str, gradient: Any, simulate: Any, steps: int = 2, **facts: Any) -> None:
+def loss(name: str, gradient: Any, simulate: Any, **facts: Any) -> None:
     define(
         GRAPHCORE,
         name,
         shape=_shape,
         gradient=gradient,
-        cost=costs.exchanging(steps),
+        cost=costs.reduction,
         range=ranges.unknown,
         simulate=simulate,
         **facts,
@@ -94,7 +94,6 @@ loss(
     "Nll",
     _nll_gradient,
     _nll,
-    4,
     floats_only=True,
     methods={"nllloss": method(reduction=_MEAN, ignoreIndex=None, inputIsLogProbability=False)},
 )

@@ -135,7 +135,14 @@ def _statistics(node: Node) -> tuple[int, ...]:
 
 
 def _batch_cost(node: Node) -> Cost:
-    return costs.elementwise(4 if _statistics(node) else 2)(node)
+    if _statistics(node):
+        return costs.normalising(lambda node: node.inputs[1].info.size, 2)(node)
+    return costs.elementwise(2)(node)
+
+
+def _group_count(node: Node) -> int:
+    batch, channels = node.inputs[0].info.shape[:2]
+    return batch * node.attrs.get("num_groups", channels)
 
 
 def _storing(node: Node, draw: Any, *inputs: Tensor) -> list[Tensor] | None:
@@ -150,7 +157,7 @@ def _storing(node: Node, draw: Any, *inputs: Tensor) -> list[Tensor] | None:
 
 
 _NORM: dict[str, Any] = {"range": ranges.norm, "floats_only": True, "rounds": True}
-_GROUPS: dict[str, Any] = {**_NORM, "gradient": _group_gradient, "cost": costs.exchanging(6)}
+_GROUPS: dict[str, Any] = {**_NORM, "gradient": _group_gradient, "cost": costs.normalising(_group_count, 2)}
 _BATCH: dict[str, Any] = {
     **_NORM,
     "shape": _batch_shape,

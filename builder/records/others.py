@@ -14,7 +14,6 @@ from ipu.ir.dtypes import INT32, Info
 from ipu.ir.graph import GRAPHCORE, Node
 from ipu.ir.inference import UnknownShape, require
 from ipu.ir.record import ANY, Cost, Lacking, define
-from ipu.sdk import TILES
 
 
 def _custom_shape(node: Node, *inputs: Info) -> list[Info]:
@@ -33,7 +32,7 @@ def _custom_cost(node: Node) -> Cost:
 
     figures = custom_ops.estimate(node.domain, node.op, node.own_attrs, [value.info for value in node.inputs])
     # Every tile is charged with the fullest one's bytes, since the op cannot run unless that tile has them free.
-    return Cost(figures["cycles"], figures["peak_tile_bytes"] * TILES, costs.MATRIX_CODE)
+    return costs.program(figures["cycles"], figures["peak_tile_bytes"], figures["program_steps"], figures["codelets"])
 
 
 def _program(node: Node, machine: Machine) -> Any:

@@ -55,7 +55,7 @@ def _max_limits(node: Node, patterns: Any) -> Iterator[str]:
 
 _POOL: dict[str, Any] = {
     "shape": by_onnx,
-    "cost": costs.exchanging(),
+    "cost": costs.pool,
     "range": ranges.same,
     "floats_only": True,
 }

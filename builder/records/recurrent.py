@@ -18,7 +18,7 @@ from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import INT32, Info
 from ipu.ir.graph import Node
 from ipu.ir.inference import require
-from ipu.ir.record import Cost, define
+from ipu.ir.record import define
 
 _ACTIVATIONS = {"relu": relu, "sigmoid": sigmoid, "tanh": tanh}
 
@@ -73,11 +73,6 @@ def _simulate(t: Translator, node: Node, *inputs: str) -> list[str]:
     return [y, last, *cell]
 
 
-def _cost(node: Node) -> Cost:
-    steps, batch = node.inputs[0].info.shape[:2]
-    return costs.matrix(node, 2 * steps * batch * sum(value.info.size for value in node.inputs[1:3]), launches=steps)
-
-
 def _limits(node: Node, patterns: Any) -> Iterator[str]:
     yield from only(node, activation_alpha=(), activation_beta=(), clip=(), direction=("forward",), input_forget=(0,))
     names = [name.lower() for name in node.attrs.get("activations", [])]
@@ -94,7 +89,7 @@ def _limits(node: Node, patterns: Any) -> Iterator[str]:
 _FAMILY: dict[str, Any] = {
     "shape": _shape,
     "gradient": _gradient,
-    "cost": _cost,
+    "cost": costs.recurrent,
     "range": ranges.bounded,
     "simulate": _simulate,
     "limits": _limits,
@@ -104,4 +99,4 @@ _FAMILY: dict[str, Any] = {
 }
 define("", "RNN", lacking_opsets=(6,), **_FAMILY)
 define("", "GRU", **_FAMILY)
-define("", "LSTM", **_FAMILY)
+define("", "LSTM", has_proportion=True, **_FAMILY)

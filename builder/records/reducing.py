@@ -175,7 +175,7 @@ def _product(node: Node, x: Any) -> np.ndarray:
 
 
 def reduction(name: str, range: Any, gradient: Any, **facts: Any) -> None:
-    family = {"shape": _shape, "cost": costs.exchanging(), "simulate": _simulate}
+    family = {"shape": _shape, "cost": costs.reduction, "simulate": _simulate}
     define("", name, range=range, gradient=gradient, **{**family, **facts})
 
 
@@ -260,6 +260,7 @@ reduction(
     shape=_with_indices,
     simulate=_topk,
     cost=costs.sorting,
+    has_proportion=True,
     constant_inputs=(1,),
     narrowest=4,
     upgrade=_upgrade_topk,
@@ -276,7 +277,7 @@ reduction(
     lambda node, inputs: Range(inputs[0].size, True, fragile=True, gain=1),
     _cumsum_gradient,
     shape=same_shape,
-    cost=costs.exchanging(8),
+    cost=costs.running_sum,
     simulate=lambda t, node, x, axis: t("CumSum", x, longs(constant_input(node, 1)), **node.own_attrs),
     constant_inputs=(1,),
 )
@@ -296,6 +297,15 @@ def _softmax(t: Translator, node: Node, x: str) -> str:
     return t.reshape(t(node.op, t.reshape(x, [math.prod(shape[:axis]), math.prod(shape[axis:])]), axis=-1), shape)
 
 
-_SOFTMAX: dict[str, Any] = {**_ONNX, "simulate": _softmax, "cost": costs.exchanging(5), "saves": saves_result}
+def _softmax_rows(node: Node) -> int:
+    return math.prod(node.inputs[0].info.shape[: node.attrs.get("axis", 1)])
+
+
+_SOFTMAX: dict[str, Any] = {
+    **_ONNX,
+    "simulate": _softmax,
+    "cost": costs.normalising(_softmax_rows, 2),
+    "saves": saves_result,
+}
 reduction("Softmax", ranges.shares, _softmax_gradient, **_SOFTMAX)
 reduction("LogSoftmax", ranges.same, _softmax_gradient, **_SOFTMAX)

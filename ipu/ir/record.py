@@ -35,10 +35,24 @@ class Cost(NamedTuple):
     """An estimate for one op on one IPU. That of an op with bodies leaves them out."""
 
     cycles: float = 0
-    scratch: int = 0  # bytes, live only while the op runs
-    code: int = 0  # bytes, shared by equal ops on one IPU
-    backward: float = 1.5  # the time of its gradients, as a multiple of its own
+    scratch: int = 0  # bytes live only while the op runs: those of the fullest tile, times the tiles of an IPU
+    code: int = 0  # bytes of vertex state, control and exchange code on all tiles, shared by equal ops on one IPU
     in_place: bool = False  # whether its result can take over the memory of an input
+    gradients: Callable[[], Cost] | None = None  # of the ops that PopART adds for it; planned only when asked for
+
+    @property
+    def backward(self) -> float:
+        """The time of its gradients, as a multiple of its own."""
+        return self.gradients().cycles / self.cycles if self.gradients and self.cycles else 1.5
+
+    @property
+    def backward_scratch(self) -> int:
+        return self.gradients().scratch if self.gradients else self.scratch
+
+    @property
+    def backward_code(self) -> int:
+        """Beside its own."""
+        return self.gradients().code if self.gradients else 2 * self.code
 
 
 class Need(enum.Enum):
@@ -135,6 +149,7 @@ class Op:
     upgrade: Callable[[Node], None] | None = None  # from an older form to that of opset 11
     methods: Mapping[str, Method] = field(default_factory=dict)  # of `builder.aiGraphcore`
     has_partials: bool = False
+    has_proportion: bool = False  # it honours `__available_memory`
     custom: bool = False  # it comes from a compiled library
 
     # What it does.

@@ -9,6 +9,8 @@
 #include <popart/region.hpp>
 #include <popart/shapeinference.hpp>
 
+#include <set>
+
 namespace ipu_host {
 namespace {
 
@@ -99,9 +101,18 @@ public:
     }
   }
 
-  // The peak bytes on a tile, then a line for each step: totals over the last run, and its name.
+  // The peak bytes on a tile, the steps in the code and the kinds of vertex.
+  // Then a line for each step: totals over the last run, and its name.
   std::string profile() const {
-    std::string lines = text(engine->peakBytes(), '\n');
+    std::size_t written = 0;
+    std::set<std::string> codelets;
+    for (const Step &step : engine->steps()) {
+      written += std::max<std::size_t>(step.cost.computeSets, 1);
+      if (step.set)
+        for (const Vertex &vertex : step.set->vertices)
+          codelets.insert(vertex.type->name);
+    }
+    std::string lines = text(engine->peakBytes(), ' ', written, ' ', codelets.size(), '\n');
     for (const Step &step : engine->steps()) {
       const auto times = step.executions;
       std::string name = step.name;

@@ -1,0 +1,20 @@
+"""Estimated cycles, temporary memory and code of ops, as PopLibs would run them. docs/estimates.md has the method."""
+
+from ipu.builder.records.costs.lookups import gather, scatter
+from ipu.builder.records.costs.products import convolution, product, recurrent, running_sum
+from ipu.builder.records.costs.tiles import copy_cycles, nbytes, on_fullest_tile, step, view
+from ipu.builder.records.costs.vectors import (
+    elementwise,
+    exchanging,
+    normalising,
+    pool,
+    program,
+    reduction,
+    sorting,
+)
+
+__all__ = [
+    "convolution", "copy_cycles", "elementwise", "exchanging", "gather", "nbytes", "normalising",
+    "on_fullest_tile", "pool", "product", "program", "recurrent", "reduction", "running_sum", "scatter", "sorting",
+    "step", "view",
+]  # fmt: skip

@@ -1,0 +1,91 @@
+"""What one tile holds and does, and the steps that every op is made of.
+
+Tiles run in lock step: they synchronise, exchange data, and then run a compute set. So the busiest tile decides.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+from ipu.ir.dtypes import Info
+from ipu.ir.graph import Node, Value
+from ipu.ir.record import Cost
+from ipu.sdk import TILE_BYTES, TILES
+
+WORKERS = 6  # threads, which take a tile's cycles in turn
+EXCHANGE_BYTES = 4  # that a tile receives in a cycle
+VECTOR_BYTES = 8  # that it loads, or stores, in a cycle
+LEAST_BYTES = 128  # of a tensor that PopLibs puts on a tile, before it takes another
+GROUP = 16  # channels that stay together
+DEFAULT_PROPORTION = 0.6
+
+
+@dataclass
+class Fitted:
+    """What PopLibs' source does not state, since Poplar decides it. `benchmarks/estimates.py --fit` finds them."""
+
+    step_cycles: float = 400  # to synchronise, start an exchange and launch a compute set
+    exchange_share: float = 0.8  # of the peak rate that an exchange reaches, while senders wait for receivers
+    rearrange_cycles: float = 0.7  # for each element that changes its order on a tile
+    step_code: float = 150  # bytes of control code and vertex state, on each tile of a step
+    message_code: float = 8  # bytes of exchange code, for each tile that a tile receives from
+
+
+FITTED = Fitted()
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
+def round_up(a: Any, b: Any) -> Any:
+    return ceil_div(a, b) * b
+
+
+def nbytes(values: Sequence[Value]) -> int:
+    return sum(value.info.nbytes for value in values if value.name)
+
+
+def on_fullest_tile(info: Info) -> int:
+    """The bytes of a tensor on the tile that has most of it."""
+    grain = GROUP * info.dtype.itemsize if len(info.shape) > 1 else VECTOR_BYTES
+    return min(info.nbytes, max(LEAST_BYTES, round_up(ceil_div(info.nbytes, TILES), grain)))
+
+
+def held(values: Sequence[Value]) -> int:
+    return sum(on_fullest_tile(value.info) for value in values if value.name)
+
+
+def allowance(node: Node) -> float:
+    """The temporary bytes that the op may have on a tile."""
+    return TILE_BYTES * node.attrs.get("__available_memory", DEFAULT_PROPORTION)
+
+
+def exchange_cycles(received: Any) -> Any:
+    return received / (EXCHANGE_BYTES * FITTED.exchange_share)
+
+
+def step(cycles: float = 0, *, received: float = 0, messages: float = 0, scratch: float = 0) -> Cost:
+    """One exchange and one compute set, from the figures of the busiest tile. What it receives is temporary."""
+    code = FITTED.step_code + messages * FITTED.message_code
+    cycles += FITTED.step_cycles + exchange_cycles(received)
+    return Cost(cycles, int(received + scratch) * TILES, int(code * TILES))
+
+
+def in_turn(*costs: Cost) -> Cost:
+    return Cost(sum(c.cycles for c in costs), max(c.scratch for c in costs), sum(c.code for c in costs))
+
+
+def repeated(cost: Cost, times: int) -> Cost:
+    """In a loop, whose code is there once."""
+    return Cost(cost.cycles * times, cost.scratch, cost.code)
+
+
+def view(node: Node) -> Cost:
+    return Cost(in_place=True)
+
+
+def copy_cycles(size: float) -> float:
+    """To copy so many bytes between tensors that are laid out alike."""
+    return step(size / TILES / VECTOR_BYTES).cycles if size else 0
