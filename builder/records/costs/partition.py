@@ -22,6 +22,7 @@ from ipu.sdk import TILES
 LOAD_CYCLES = 45  # for the supervisor to load one block of weights and start the workers
 WORKER_CYCLES = 8  # for a worker to find its work
 RUN_CYCLES = 16  # for it to start on a run of rows
+NEARLY = 1.1  # as fast: the error of these cycles
 _STAGE_DEPTHS = (2, 16, 125)  # from so many partial sums, their reduction takes one more stage
 _SPLITS = np.unique(np.geomspace(1, TILES, 24).round())
 _FEW_SPLITS = _SPLITS[[0, 1, 3, 5, 7, 10, 13]]
@@ -79,24 +80,29 @@ class Form(NamedTuple):
 
 
 def plan(problem: Problem, allowance: float) -> Cost:
-    """The fastest plan with no more temporary bytes on a tile than the allowance, or else the smallest."""
+    """The fastest plan with no more temporary bytes on a tile than the allowance, or else the smallest.
+
+    PopLibs may take any of those that are nearly as fast, and they differ widely in memory. So that is their mean.
+    """
     if not all(problem[:4]) or not all(axis.outputs and axis.kernel for axis in problem.axes):
         return Cost()
-    plans = best_plans(problem, False)
-    if plans[1, 0] > allowance:
-        plans = best_plans(problem, True)
-    cycles, scratch, code = plans[:, min((plans[1] > allowance).sum(), plans.shape[1] - 1)].tolist()
-    return Cost(cycles, int(scratch) * TILES, int(code))
+    plans = good_plans(problem, False)
+    if plans[1, plans[0].argmin()] > allowance:
+        plans = good_plans(problem, True)
+    plans = plans[:, plans[1] <= max(allowance, plans[1, 0])]
+    cycles = plans[0].min()
+    _, scratch, code = plans[:, plans[0] <= cycles * NEARLY].mean(axis=1)
+    return Cost(float(cycles), int(scratch) * TILES, int(code))
 
 
-@lru_cache(maxsize=8192)
-def best_plans(problem: Problem, serial: bool) -> np.ndarray:
-    """[cycles, temporary bytes of a tile, code] of each plan that none beats in both time and memory, fastest first."""
+@lru_cache(maxsize=4096)
+def good_plans(problem: Problem, serial: bool) -> np.ndarray:
+    """[cycles, temporary bytes of a tile, code] of the plans that no smaller one clearly beats, smallest first."""
     found = [_plans(problem, form, vertex, serial) for form in _forms(problem) for vertex in _vertices(problem, form)]
-    plans = np.concatenate([*found, best_plans(problem, False)] if serial else found, axis=1)
-    order = np.argsort(plans[0], kind="stable")
-    least = np.minimum.accumulate(plans[1, order])
-    return plans[:, order[np.diff(least, prepend=np.inf) < 0]]
+    plans = np.concatenate([*found, good_plans(problem, False)] if serial else found, axis=1)
+    order = np.argsort(plans[1])
+    cycles = plans[0, order]
+    return plans[:, order[cycles <= np.minimum.accumulate(cycles) * NEARLY]]
 
 
 def _forms(problem: Problem) -> Iterator[Form]:
