@@ -12,9 +12,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from ipu.builder.records.costs.tiles import FITTED, VECTOR_BYTES, allowance, exchange_cycles, in_turn
+from ipu.builder.records.costs.tiles import FITTED, MESSAGE_BYTES, VECTOR_BYTES, allowance, exchange_cycles, in_turn
 from ipu.builder.records.costs.vectors import over
-from ipu.ir.dtypes import Info
 from ipu.ir.graph import Node
 from ipu.ir.record import Cost
 from ipu.sdk import TILES
@@ -50,7 +49,7 @@ def _plan(tables: int, rows: int, row_bytes: int, lookups: int, writes: bool, li
     cycles = np.where(column_split * index_split <= tiles, cycles, np.inf)
     fitting = np.where(scratch <= limit, cycles, np.inf)
     best = (fitting if np.isfinite(fitting).any() else cycles).argmin()
-    code = steps * FITTED.step_code + (row_split + index_split) * FITTED.message_code
+    code = steps * FITTED.step_code + (row_split + index_split) * MESSAGE_BYTES
     code = code * np.minimum(tables * row_split * column_split * index_split, TILES)
     cycles, scratch, code = (np.broadcast_to(figure, cycles.shape).flat[best] for figure in (cycles, scratch, code))
     return Cost(float(cycles), int(scratch) * TILES, int(code))
@@ -68,7 +67,7 @@ def scatter(node: Node) -> Cost:
     result, indices, limit = node.outputs[0].info, node.inputs[1].info, allowance(node)
     reduces = node.op == "ScatterReduce"
     axis = node.attrs.get("axis", -1 if reduces else 0)
-    values: Info = node.inputs[0].info if reduces else indices
+    values = node.inputs[0].info if reduces else indices
     rows, lookups = result.shape[axis], values.shape[axis]
     tables = max(indices.size // max(lookups, 1), 1)
     sizes = tables, rows, values.size // max(tables * lookups, 1) * result.dtype.itemsize, lookups

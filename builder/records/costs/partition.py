@@ -14,7 +14,15 @@ from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
-from ipu.builder.records.costs.tiles import FITTED, VECTOR_BYTES, WORKERS, exchange_cycles
+from ipu.builder.records.costs.tiles import (
+    FITTED,
+    MESSAGE_BYTES,
+    VECTOR_BYTES,
+    WORKERS,
+    ceil_div,
+    exchange_cycles,
+    round_up,
+)
 from ipu.ir.record import Cost
 from ipu.sdk import TILES
 
@@ -22,7 +30,7 @@ from ipu.sdk import TILES
 LOAD_CYCLES = 45  # for the supervisor to load one block of weights and start the workers
 WORKER_CYCLES = 8  # for a worker to find its work
 RUN_CYCLES = 16  # for it to start on a run of rows
-NEARLY = 1.1  # as fast: the error of these cycles
+NEARLY = 1.2  # times the cycles of our best plan, within which PopLibs' best may lie
 _STAGE_DEPTHS = (2, 16, 125)  # from so many partial sums, their reduction takes one more stage
 _SPLITS = np.unique(np.geomspace(1, TILES, 24).round())
 _FEW_SPLITS = _SPLITS[[0, 1, 3, 5, 7, 10, 13]]
@@ -54,7 +62,7 @@ class Problem(NamedTuple):
     itemsize: int
     partial_size: int
     axes: tuple[Axis, ...] = ()
-    flipped: bool = False  # the weights must be transposed first, as for the gradient of a convolution's input
+    flipped: bool = False  # the weights must be transposed first, as for a gradient
 
 
 class Vertex(NamedTuple):
@@ -78,20 +86,41 @@ class Form(NamedTuple):
     wide: Axis
     rearranged: float
 
+    @property
+    def windowed(self) -> bool:
+        return self.tall.kernel * self.wide.kernel > 1
+
+
+class Share(NamedTuple):
+    """What the busiest tile has in one pass. Each field is an array, with an element for each plan."""
+
+    image: Any  # elements
+    weights: Any
+    sums: Any
+    cycles: Any  # to multiply them
+    image_users: Any  # the tiles that have the same part of the image
+    weight_users: Any
+    depth: Any  # the tiles that have partial sums of the same results
+    tiles: Any  # that are used at all
+    in_passes: Any
+    out_passes: Any
+
 
 def plan(problem: Problem, allowance: float) -> Cost:
-    """The fastest plan with no more temporary bytes on a tile than the allowance, or else the smallest.
+    """The fastest plan with no more temporary bytes on a tile than the allowance, which doubles until there is one.
 
-    PopLibs may take any of those that are nearly as fast, and they differ widely in memory. So that is their mean.
+    PopLibs may take any plan that is nearly as fast, and those differ widely in memory. So that is their mean.
     """
     if not all(problem[:4]) or not all(axis.outputs and axis.kernel for axis in problem.axes):
         return Cost()
     plans = good_plans(problem, False)
     if plans[1, plans[0].argmin()] > allowance:
         plans = good_plans(problem, True)
-    plans = plans[:, plans[1] <= max(allowance, plans[1, 0])]
+    allowance *= 2 ** max(math.ceil(math.log2(plans[1, 0] / allowance)), 0)
+    plans = plans[:, plans[1] <= allowance]
     cycles = plans[0].min()
-    _, scratch, code = plans[:, plans[0] <= cycles * NEARLY].mean(axis=1)
+    likelihood = np.maximum(NEARLY - plans[0] / cycles, 0)
+    _, scratch, code = plans @ likelihood / likelihood.sum()
     return Cost(float(cycles), int(scratch) * TILES, int(code))
 
 
@@ -108,7 +137,7 @@ def good_plans(problem: Problem, serial: bool) -> np.ndarray:
 def _forms(problem: Problem) -> Iterator[Form]:
     """An axis may be expanded: its kernel joins the input channels and its outputs the rows, which repeats inputs."""
     groups, rows, inputs, outputs = problem[:4]
-    rows *= math.prod(axis.outputs // axis.spread or 1 for axis in problem.axes if axis.kernel == 1)
+    rows *= math.prod(ceil_div(axis.outputs, axis.spread) for axis in problem.axes if axis.kernel == 1)
     *outer, tall, wide = Axis(), Axis(), *(axis for axis in problem.axes if axis.kernel > 1)
     rows, inputs = rows * math.prod(a.outputs for a in outer), inputs * math.prod(a.kernel for a in outer)
     weights = groups * inputs * outputs * tall.kernel * wide.kernel
@@ -149,55 +178,73 @@ def _grid(*choices: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
     return [choice[pick] for choice, pick in zip(choices, picks)], tiles[picks]
 
 
-def _plans(problem: Problem, form: Form, vertex: Vertex, serial: bool) -> np.ndarray:
-    tall, wide, size = form.tall, form.wide, problem.itemsize
-    counts = [-(-a // b) for a, b in zip((form.groups, form.inputs, form.outputs), vertex)]
-    windowed = tall.kernel * wide.kernel > 1
-    splits, tiles = _grid(
-        *(_splits(count, False) for count in counts), _splits(tall.kernel, True), _splits(wide.outputs, True)
-    )
+def _divide(form: Form, vertex: Vertex, serial: bool) -> Share:
+    tall, wide = form.tall, form.wide
+    counts = [ceil_div(size, grain) for size, grain in zip((form.groups, form.inputs, form.outputs), vertex)]
+    choices = [*(_splits(count, False) for count in counts), _splits(tall.kernel, True), _splits(wide.outputs, True)]
+    (group_split, in_split, out_split, kernel_split, wide_split), tiles = _grid(*choices)
     in_passes, out_passes = 1, 1
     if serial:
         passes = [(n, 1) for n in _PASSES if n <= counts[1]] + [(1, n) for n in _PASSES if n <= counts[2]]
         passes += [(n, n) for n in _PASSES[2:-1] if n <= min(counts[1:])]
         in_passes, out_passes = np.array(passes or [(1, 1)], float).T[..., None]
-
-    # One tile's share. The rows, and the lines of the image, take the tiles that are left.
-    group_split, in_split, out_split, kernel_split, wide_split = splits
-    group_blocks = np.ceil(counts[0] / group_split)
-    in_blocks, out_blocks = np.ceil(counts[1] / in_passes / in_split), np.ceil(counts[2] / out_passes / out_split)
-    groups, inputs, outputs = group_blocks * vertex.groups, in_blocks * vertex.inputs, out_blocks * vertex.outputs
-    lines = np.ceil(form.rows * tall.outputs / np.floor(TILES / tiles))
-    line_split = np.ceil(form.rows * tall.outputs / lines)
+    groups = np.ceil(counts[0] / group_split) * vertex.groups
+    inputs = np.ceil(counts[1] / in_passes / in_split) * vertex.inputs
+    outputs = np.ceil(counts[2] / out_passes / out_split) * vertex.outputs
     width, height = np.ceil(wide.outputs / wide_split), np.ceil(tall.kernel / kernel_split)
-    taps = height * -(-wide.kernel // vertex.taps)
-    images = np.ceil(lines / tall.outputs)
-    patch = images * tall.reads(lines / images, height) * wide.reads(width, wide.kernel) if windowed else lines
-    image, weights = groups * inputs * patch * size, groups * inputs * outputs * taps * vertex.taps * size
-    sums = groups * outputs * lines * width
-    partials = sums * problem.partial_size
+
+    # The rows, and the lines of the image, take the tiles that are left.
+    lines = np.ceil(form.rows * tall.outputs / np.floor(TILES / tiles))
+    line_split, images = np.ceil(form.rows * tall.outputs / lines), np.ceil(lines / tall.outputs)
+    patch, runs = lines, 1
+    if form.windowed:
+        patch = images * tall.reads(lines / images, height) * wide.reads(width, wide.kernel)
+        runs = np.ceil(lines / tall.spread / WORKERS)
+    weights = groups * inputs * outputs * height * round_up(wide.kernel, vertex.taps)
+    rows = np.ceil(lines * width / (tall.spread * wide.spread) / WORKERS)
+    block_cycles = LOAD_CYCLES + WORKERS * (WORKER_CYCLES + runs * RUN_CYCLES + rows * vertex.cycles)
+    return Share(
+        image=groups * inputs * patch,
+        weights=weights,
+        sums=groups * outputs * lines * width,
+        cycles=weights / math.prod(vertex[:4]) * block_cycles,
+        image_users=out_split,
+        weight_users=line_split * wide_split,
+        depth=in_split * kernel_split,
+        tiles=tiles * line_split,
+        in_passes=in_passes,
+        out_passes=out_passes,
+    )
+
+
+def _plans(problem: Problem, form: Form, vertex: Vertex, serial: bool) -> np.ndarray:
+    if vertex.taps > 1:  # it needs its inputs side by side, so the zeros between them are written out
+        form = form._replace(tall=form.tall._replace(spread=1), wide=form.wide._replace(spread=1))
+    size, tile = problem.itemsize, _divide(form, vertex, serial)
+    image, weights, partials = tile.image * size, tile.weights * size, tile.sums * problem.partial_size
+    passes = tile.in_passes * tile.out_passes
 
     # A tile has its own part of each operand already, and two neighbours can receive the same image at once.
-    sharers, depth = line_split * wide_split, in_split * kernel_split
-    received = image * (1 - 1 / out_split) / (2 - out_split % 2) + weights * (1 - 1 / sharers)
-    received = received + partials * (1 - 1 / depth)
-    runs = np.ceil(lines / tall.spread / WORKERS) if windowed else 1
-    rows = np.ceil(lines * width / (tall.spread * wide.spread) / WORKERS)
-    block = LOAD_CYCLES + WORKERS * (WORKER_CYCLES + runs * RUN_CYCLES + rows * vertex.cycles)
-    steps = 1 + np.maximum(np.searchsorted(_STAGE_DEPTHS, depth, "right"), problem.partial_size > size)
-    cycles = group_blocks * in_blocks * out_blocks * taps * block + exchange_cycles(received)
-    cycles = cycles + 2 * partials / VECTOR_BYTES  # to zero them, and to add them up or round them
-    scratch = np.maximum(image + weights + partials, partials * (1 + (depth > 1)))
+    received = image * (1 - 1 / tile.image_users) / (2 - tile.image_users % 2) + weights * (1 - 1 / tile.weight_users)
+    received = received + partials * (1 - 1 / tile.depth)
+    cycles = tile.cycles + exchange_cycles(received) + 2 * partials / VECTOR_BYTES  # zeroed, then added up or rounded
+    steps = 1 + np.maximum(np.searchsorted(_STAGE_DEPTHS, tile.depth, "right"), problem.partial_size > size)
+
+    copies = image + weights
+    if not (form.windowed or form.rearranged or serial):  # what one tile alone uses is read where it lies
+        copies = image * (tile.image_users > 1) + weights * (tile.weight_users > 1)
+    buffers = 1 + (vertex.groups > 1)  # those kernels sum in a buffer of their own
+    scratch = np.maximum(copies + buffers * partials, partials * (1 + (tile.depth > 1)))
+
     if serial:  # each pass slices its operands, and adds to the result or updates a slice of it
-        steps = steps + 2
-        cycles = cycles + (image / out_split + weights / sharers + 2 * partials / depth) / VECTOR_BYTES
-        scratch = scratch + (in_passes > 1) * out_passes * partials / depth
-    cycles = (cycles + steps * FITTED.step_cycles) * in_passes * out_passes
-    used = tiles * line_split
+        sliced = image / tile.image_users + weights / tile.weight_users + 2 * partials / tile.depth
+        steps, cycles = steps + 2, cycles + sliced / VECTOR_BYTES
+        scratch = scratch + (tile.in_passes > 1) * tile.out_passes * partials / tile.depth
+    cycles = (cycles + steps * FITTED.step_cycles) * passes
     if form.rearranged:
-        elements = form.rearranged / used
-        steps = steps + 1
+        elements, steps = form.rearranged / tile.tiles, steps + 1
         cycles = cycles + FITTED.step_cycles + exchange_cycles(elements * size) + elements * FITTED.rearrange_cycles
-        scratch = np.maximum(scratch, 2 * elements * size / (in_passes * out_passes))
-    code = used * (steps * FITTED.step_code + (out_split + sharers + depth) * FITTED.message_code)
+        scratch = np.maximum(scratch, 2 * elements * size / passes)
+    senders = tile.image_users + tile.weight_users + tile.depth
+    code = tile.tiles * (steps * FITTED.step_code + senders * MESSAGE_BYTES)
     return np.stack(np.broadcast_arrays(cycles, scratch, code)).reshape(3, -1)

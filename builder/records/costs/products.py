@@ -41,17 +41,21 @@ def product(node: Node) -> Cost:
     cut = _SERIAL_DIMENSIONS.get(node.attrs.get("__serialize_matmul_mode", ""))
     factor = max(node.attrs.get("__serialize_matmul_factor", 1), 1) if cut is not None else 1
 
-    def multiply(*order: int) -> Cost:
+    def multiply(*order: int, flipped: bool = False) -> Cost:
         """Which of the three dimensions are the rows, the inner one and the columns."""
         rows, inner, columns = (ceil_div(dimensions[i], factor if i == cut else 1) for i in order)
-        cost = plan(Problem(groups, rows, inner, columns, *sizes), limit)
+        cost = plan(Problem(groups, rows, inner, columns, *sizes, flipped=flipped), limit)
         if factor > 1 and order[1] == cut:  # each product is added to the sum of those before it
             part = Info((groups, rows, columns), dtype)
             cost = in_turn(cost, over(part, 2))
             cost = cost._replace(scratch=cost.scratch + part.nbytes)
         return repeated(cost, factor)
 
-    return _layer(node, multiply(0, 1, 2), lambda: in_turn(multiply(0, 2, 1), multiply(1, 0, 2)))
+    def gradients() -> Cost:
+        """Each multiplies the result's gradient by the other operand, transposed."""
+        return in_turn(multiply(0, 2, 1, flipped=True), multiply(2, 0, 1, flipped=True))
+
+    return _layer(node, multiply(0, 1, 2), gradients)
 
 
 def running_sum(node: Node) -> Cost:

@@ -18,6 +18,7 @@ EXCHANGE_BYTES = 4  # that a tile receives in a cycle
 VECTOR_BYTES = 8  # that it loads, or stores, in a cycle
 LEAST_BYTES = 128  # of a tensor that PopLibs puts on a tile, before it takes another
 GROUP = 16  # channels that stay together
+MESSAGE_BYTES = 8  # of exchange code for each tile that a tile receives from: an instruction at either end
 DEFAULT_PROPORTION = 0.6
 
 
@@ -29,7 +30,6 @@ class Fitted:
     exchange_share: float = 0.8  # of the peak rate that an exchange reaches, while senders wait for receivers
     rearrange_cycles: float = 0.7  # for each element that changes its order on a tile
     step_code: float = 150  # bytes of control code and vertex state, on each tile of a step
-    message_code: float = 8  # bytes of exchange code, for each tile that a tile receives from
 
 
 FITTED = Fitted()
@@ -68,7 +68,7 @@ def exchange_cycles(received: Any) -> Any:
 
 def step(cycles: float = 0, *, received: float = 0, messages: float = 0, scratch: float = 0) -> Cost:
     """One exchange and one compute set, from the figures of the busiest tile. What it receives is temporary."""
-    code = FITTED.step_code + messages * FITTED.message_code
+    code = FITTED.step_code + messages * MESSAGE_BYTES
     cycles += FITTED.step_cycles + exchange_cycles(received)
     return Cost(cycles, int(received + scratch) * TILES, int(code * TILES))
 

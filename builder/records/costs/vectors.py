@@ -22,8 +22,8 @@ from ipu.sdk import TILES
 
 # The instructions of PopLibs' vertices.
 SUM_CYCLES = 12  # to start one result of a reduction, and to store it
-POOL_CYCLES = 3  # for one vector at one position of a pool's window
-LINE_CYCLES = 20  # to start on a line of its image
+POOL_CYCLES, UNPOOL_CYCLES = 3, 5  # for one vector at one position of a pool's window, and for a maximum's gradient
+LINE_CYCLES = 48  # for a worker to start on a line of the image
 SWAP_CYCLES = 14  # to compare two keys, and swap them and their indices
 CODELET_BYTES = 1024  # the machine code of a vertex compiled from C++
 
@@ -93,21 +93,22 @@ def pool(node: Node) -> Cost:
         return Cost()
     side = min(vectors, area) ** (1 / len(kernel))
     patch = vectors * VECTOR_BYTES * math.prod(((side - 1) * s + k) / side for s, k in zip(strides, kernel))
-    cycles = math.prod(kernel) * WORKERS * (ceil_div(vectors, WORKERS) * POOL_CYCLES + LINE_CYCLES)
-    forward = step(cycles, received=patch, messages=patch / GROUP / x.dtype.itemsize / side, scratch=on_fullest_tile(y))
+
+    def sweep(cycles: int, received: float, written: Info) -> Cost:
+        """The results are then copied to the tiles where they stay."""
+        work = math.prod(kernel) * WORKERS * (ceil_div(vectors, WORKERS) * cycles + LINE_CYCLES)
+        result = on_fullest_tile(written)
+        window = step(work + result / VECTOR_BYTES, received=received, messages=GROUP, scratch=result)
+        return in_turn(window, step(result / VECTOR_BYTES, received=result, messages=GROUP))
 
     def gradients() -> Cost:
         """A maximum is found again, by comparing the input with the result."""
-        read = patch + 2 * vectors * VECTOR_BYTES * math.prod(
-            (side + k / s - 1) / side for s, k in zip(strides, kernel)
-        )
-        if node.op != "MaxPool":
-            return forward
-        return step(
-            2 * cycles, received=read, messages=read / GROUP / x.dtype.itemsize / side, scratch=on_fullest_tile(x)
-        )
+        halo = vectors * VECTOR_BYTES * math.prod((side + k / s - 1) / side for s, k in zip(strides, kernel))
+        if node.op == "MaxPool":
+            return sweep(UNPOOL_CYCLES, on_fullest_tile(x) + 2 * halo, x)
+        return sweep(POOL_CYCLES, halo, x)
 
-    return forward._replace(gradients=gradients)
+    return sweep(POOL_CYCLES, patch, y)._replace(gradients=gradients)
 
 
 def sorting(node: Node) -> Cost:
