@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import poplar_layers
 
 HEADER = ["layers", "cycles: median", "90th", "bytes: median", "90th", "ours / Poplar's: cycles", "bytes"]
-START = {"step_cycles": 300, "exchange_share": 1, "rearrange_cycles": 1, "step_code": 100}  # no fit knows another's
+START = {"step_cycles": 300, "exchange_share": 1, "rearrange_cycles": 1}  # no fit knows another's
 
 
 def summary(found: np.ndarray) -> list[Any]:

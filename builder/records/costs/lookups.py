@@ -12,7 +12,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from ipu.builder.records.costs.tiles import FITTED, MESSAGE_BYTES, VECTOR_BYTES, allowance, exchange_cycles, in_turn
+from ipu.builder.records.costs.tiles import (
+    FITTED,
+    MESSAGE_BYTES,
+    STEP_BYTES,
+    VECTOR_BYTES,
+    allowance,
+    exchange_cycles,
+    in_turn,
+)
 from ipu.builder.records.costs.vectors import over
 from ipu.ir.graph import Node
 from ipu.ir.record import Cost
@@ -49,7 +57,7 @@ def _plan(tables: int, rows: int, row_bytes: int, lookups: int, writes: bool, li
     cycles = np.where(column_split * index_split <= tiles, cycles, np.inf)
     fitting = np.where(scratch <= limit, cycles, np.inf)
     best = (fitting if np.isfinite(fitting).any() else cycles).argmin()
-    code = steps * FITTED.step_code + (row_split + index_split) * MESSAGE_BYTES
+    code = steps * STEP_BYTES + (row_split + index_split) * MESSAGE_BYTES
     code = code * np.minimum(tables * row_split * column_split * index_split, TILES)
     cycles, scratch, code = (np.broadcast_to(figure, cycles.shape).flat[best] for figure in (cycles, scratch, code))
     return Cost(float(cycles), int(scratch) * TILES, int(code))

@@ -17,6 +17,7 @@ import numpy as np
 from ipu.builder.records.costs.tiles import (
     FITTED,
     MESSAGE_BYTES,
+    STEP_BYTES,
     VECTOR_BYTES,
     WORKERS,
     ceil_div,
@@ -246,5 +247,5 @@ def _plans(problem: Problem, form: Form, vertex: Vertex, serial: bool) -> np.nda
         cycles = cycles + FITTED.step_cycles + exchange_cycles(elements * size) + elements * FITTED.rearrange_cycles
         scratch = np.maximum(scratch, 2 * elements * size / passes)
     senders = tile.image_users + tile.weight_users + tile.depth
-    code = tile.tiles * (steps * FITTED.step_code + senders * MESSAGE_BYTES)
+    code = tile.tiles * (steps * STEP_BYTES + senders * MESSAGE_BYTES)
     return np.stack(np.broadcast_arrays(cycles, scratch, code)).reshape(3, -1)

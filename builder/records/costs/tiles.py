@@ -19,6 +19,7 @@ VECTOR_BYTES = 8  # that it loads, or stores, in a cycle
 LEAST_BYTES = 128  # of a tensor that PopLibs puts on a tile, before it takes another
 GROUP = 16  # channels that stay together
 MESSAGE_BYTES = 8  # of exchange code for each tile that a tile receives from: an instruction at either end
+STEP_BYTES = 100  # of control code and vertex state, on each tile of a step
 DEFAULT_PROPORTION = 0.6
 
 
@@ -26,10 +27,9 @@ DEFAULT_PROPORTION = 0.6
 class Fitted:
     """What PopLibs' source does not state, since Poplar decides it. `benchmarks/estimates.py --fit` finds them."""
 
-    step_cycles: float = 400  # to synchronise, start an exchange and launch a compute set
-    exchange_share: float = 0.8  # of the peak rate that an exchange reaches, while senders wait for receivers
-    rearrange_cycles: float = 0.7  # for each element that changes its order on a tile
-    step_code: float = 150  # bytes of control code and vertex state, on each tile of a step
+    step_cycles: float = 590  # to synchronise, start an exchange and launch a compute set
+    exchange_share: float = 0.9  # of the peak rate that an exchange reaches, while senders wait for receivers
+    rearrange_cycles: float = 0.5  # for each element that changes its order on a tile
 
 
 FITTED = Fitted()
@@ -68,7 +68,7 @@ def exchange_cycles(received: Any) -> Any:
 
 def step(cycles: float = 0, *, received: float = 0, messages: float = 0, scratch: float = 0) -> Cost:
     """One exchange and one compute set, from the figures of the busiest tile. What it receives is temporary."""
-    code = FITTED.step_code + messages * MESSAGE_BYTES
+    code = STEP_BYTES + messages * MESSAGE_BYTES
     cycles += FITTED.step_cycles + exchange_cycles(received)
     return Cost(cycles, int(received + scratch) * TILES, int(code * TILES))
 
