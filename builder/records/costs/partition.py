@@ -16,6 +16,7 @@ import numpy as np
 
 from ipu.builder.records.costs.tiles import (
     FITTED,
+    LEAST_BYTES,
     MESSAGE_BYTES,
     STEP_BYTES,
     VECTOR_BYTES,
@@ -119,15 +120,18 @@ def plan(problem: Problem, allowance: float) -> Cost:
         plans = good_plans(problem, True)
     allowance *= 2 ** max(math.ceil(math.log2(plans[1, 0] / allowance)), 0)
     plans = plans[:, plans[1] <= allowance]
-    cycles = plans[0].min()
-    likelihood = np.maximum(NEARLY - plans[0] / cycles, 0)
-    _, scratch, code = plans @ likelihood / likelihood.sum()
-    return Cost(float(cycles), int(scratch) * TILES, int(code))
+    fastest = plans[0].min()
+    likelihood = np.maximum(NEARLY - plans[0] / fastest, 0)
+    _, scratch, code, steps = plans @ likelihood / likelihood.sum()
+    return Cost(float(fastest + steps * FITTED.step_cycles), int(scratch) * TILES, int(code))
 
 
 @lru_cache(maxsize=4096)
 def good_plans(problem: Problem, serial: bool) -> np.ndarray:
-    """[cycles, temporary bytes of a tile, code] of the plans that no smaller one clearly beats, smallest first."""
+    """[cycles, temporary bytes of a tile, code, steps] of the plans that no smaller one clearly beats, smallest first.
+
+    The cycles leave out what each step takes to start, as PopLibs does when it chooses.
+    """
     found = [_plans(problem, form, vertex, serial) for form in _forms(problem) for vertex in _vertices(problem, form)]
     plans = np.concatenate([*found, good_plans(problem, False)] if serial else found, axis=1)
     order = np.argsort(plans[1])
@@ -229,7 +233,8 @@ def _plans(problem: Problem, form: Form, vertex: Vertex, serial: bool) -> np.nda
     received = image * (1 - 1 / tile.image_users) / (2 - tile.image_users % 2) + weights * (1 - 1 / tile.weight_users)
     received = received + partials * (1 - 1 / tile.depth)
     cycles = tile.cycles + exchange_cycles(received) + 2 * partials / VECTOR_BYTES  # zeroed, then added up or rounded
-    steps = 1 + np.maximum(np.searchsorted(_STAGE_DEPTHS, tile.depth, "right"), problem.partial_size > size)
+    stages = np.searchsorted(_STAGE_DEPTHS, tile.depth, "right")
+    steps = 1 + np.maximum(stages, problem.partial_size > size)
 
     copies = image + weights
     if not (form.windowed or form.rearranged or serial):  # what one tile alone uses is read where it lies
@@ -241,11 +246,13 @@ def _plans(problem: Problem, form: Form, vertex: Vertex, serial: bool) -> np.nda
         sliced = image / tile.image_users + weights / tile.weight_users + 2 * partials / tile.depth
         steps, cycles = steps + 2, cycles + sliced / VECTOR_BYTES
         scratch = scratch + (tile.in_passes > 1) * tile.out_passes * partials / tile.depth
-    cycles = (cycles + steps * FITTED.step_cycles) * passes
+    cycles, run = cycles * passes, steps * passes
     if form.rearranged:
-        elements, steps = form.rearranged / tile.tiles, steps + 1
-        cycles = cycles + FITTED.step_cycles + exchange_cycles(elements * size) + elements * FITTED.rearrange_cycles
+        elements, steps, run = form.rearranged / tile.tiles, steps + 1, run + 1
+        cycles = cycles + exchange_cycles(elements * size) + elements * FITTED.rearrange_cycles
         scratch = np.maximum(scratch, 2 * elements * size / passes)
-    senders = tile.image_users + tile.weight_users + tile.depth
+    # An operand comes from the tiles that use it, unless it is too small to be spread over them all.
+    senders = np.minimum(tile.image_users, image / LEAST_BYTES) + np.minimum(tile.weight_users, weights / LEAST_BYTES)
+    senders = senders + stages * tile.depth ** (1 / np.maximum(stages, 1))
     code = tile.tiles * (steps * STEP_BYTES + senders * MESSAGE_BYTES)
-    return np.stack(np.broadcast_arrays(cycles, scratch, code)).reshape(3, -1)
+    return np.stack(np.broadcast_arrays(cycles, scratch, code, run)).reshape(4, -1)
