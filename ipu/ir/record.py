@@ -36,7 +36,7 @@ class Cost(NamedTuple):
 
     cycles: float = 0
     scratch: int = 0  # bytes live only while the op runs: those of the fullest tile, times the tiles of an IPU
-    code: int = 0  # bytes of vertex state, control and exchange code on all tiles, shared by equal ops on one IPU
+    code: int = 0  # bytes of vertex state, control and exchange code, counted alike; equal ops on one IPU share it
     in_place: bool = False  # whether its result can take over the memory of an input
     gradients: Callable[[], Cost] | None = None  # of the ops that PopART adds for it; planned only when asked for
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from ipu.builder.records.costs.tiles import (
     FITTED,
+    LEAST_BYTES,
     MESSAGE_BYTES,
     STEP_BYTES,
     VECTOR_BYTES,
@@ -57,10 +58,9 @@ def _plan(tables: int, rows: int, row_bytes: int, lookups: int, writes: bool, li
     cycles = np.where(column_split * index_split <= tiles, cycles, np.inf)
     fitting = np.where(scratch <= limit, cycles, np.inf)
     best = (fitting if np.isfinite(fitting).any() else cycles).argmin()
-    code = steps * STEP_BYTES + (row_split + index_split) * MESSAGE_BYTES
-    code = code * np.minimum(tables * row_split * column_split * index_split, TILES)
+    code = steps * STEP_BYTES + np.minimum(row_split + index_split, received / LEAST_BYTES) * MESSAGE_BYTES
     cycles, scratch, code = (np.broadcast_to(figure, cycles.shape).flat[best] for figure in (cycles, scratch, code))
-    return Cost(float(cycles), int(scratch) * TILES, int(code))
+    return Cost(float(cycles), int(scratch) * TILES, int(code) * TILES)
 
 
 def gather(node: Node) -> Cost:

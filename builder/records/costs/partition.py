@@ -123,12 +123,12 @@ def plan(problem: Problem, allowance: float) -> Cost:
     fastest = plans[0].min()
     likelihood = np.maximum(NEARLY - plans[0] / fastest, 0)
     _, scratch, code, steps = plans @ likelihood / likelihood.sum()
-    return Cost(float(fastest + steps * FITTED.step_cycles), int(scratch) * TILES, int(code))
+    return Cost(float(fastest + steps * FITTED.step_cycles), int(scratch) * TILES, int(code) * TILES)
 
 
 @lru_cache(maxsize=4096)
 def good_plans(problem: Problem, serial: bool) -> np.ndarray:
-    """[cycles, temporary bytes of a tile, code, steps] of the plans that no smaller one clearly beats, smallest first.
+    """[cycles, temporary bytes, code, steps] on a tile, for the plans that no smaller one clearly beats, smallest first.
 
     The cycles leave out what each step takes to start, as PopLibs does when it chooses.
     """
@@ -254,5 +254,5 @@ def _plans(problem: Problem, form: Form, vertex: Vertex, serial: bool) -> np.nda
     # An operand comes from the tiles that use it, unless it is too small to be spread over them all.
     senders = np.minimum(tile.image_users, image / LEAST_BYTES) + np.minimum(tile.weight_users, weights / LEAST_BYTES)
     senders = senders + stages * tile.depth ** (1 / np.maximum(stages, 1))
-    code = tile.tiles * (steps * STEP_BYTES + senders * MESSAGE_BYTES)
+    code = steps * STEP_BYTES + senders * MESSAGE_BYTES
     return np.stack(np.broadcast_arrays(cycles, scratch, code, run)).reshape(4, -1)
