@@ -184,6 +184,17 @@ def test_the_most_compute_sets_that_any_input_takes():
     assert op.profile()["peak_tile_bytes"] <= 64 * 1024
 
 
+def test_the_size_of_the_code_does_not_depend_on_how_often_it_runs():
+    specs = [((1, 4000), np.float32), ((1, 4000, 4), np.float32)]
+    quick, slow = (
+        custom_ops.estimate("ai.graphcore", "Nms", {"threshold": threshold, "numDetections": 2000}, specs)
+        for threshold in (1.0, 0.01)
+    )
+    assert quick["compute_sets"] < slow["compute_sets"]
+    assert quick["program_steps"] == slow["program_steps"] > 12 * 13 / 2  # a bitonic sort of 4,096 is written out
+    assert quick["codelets"] == slow["codelets"] == 11  # the classes in frame_codelets.cpp and hard_codelets.cpp
+
+
 def test_an_estimate_needs_no_data():
     specs = [((1, 18000), np.float32), ((1, 18000, 4), np.float32)]
     estimate = custom_ops.estimate("ai.graphcore", "Nms", {"threshold": 0.7, "numDetections": 2000}, specs)

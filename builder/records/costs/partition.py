@@ -150,7 +150,7 @@ def _forms(problem: Problem) -> Iterator[Form]:
         more_rows = tall.outputs * wide.outputs // (kept[0].outputs * kept[1].outputs)
         more_inputs = tall.kernel * wide.kernel // (kept[0].kernel * kept[1].kernel)
         form = Form(groups, rows * more_rows, inputs * more_inputs, outputs, *kept, weights * problem.flipped)
-        if more_inputs > 1:
+        if more_inputs > 1 or any(axis.kernel > axis.outputs for axis in kept):  # as in the gradient of a weight
             image = groups * form.rows * form.inputs * math.prod(int(a.reads(a.outputs, a.kernel)) for a in kept)
             form = form._replace(rearranged=image + weights)
         yield form
@@ -236,7 +236,7 @@ def _plans(problem: Problem, form: Form, vertex: Vertex, serial: bool) -> np.nda
     stages = np.searchsorted(_STAGE_DEPTHS, tile.depth, "right")
     steps = 1 + np.maximum(stages, problem.partial_size > size)
 
-    copies = image + weights
+    copies = image * (1 + (vertex.taps > 1)) + weights  # the image is padded for such a kernel, in a second copy
     if not (form.windowed or form.rearranged or serial):  # what one tile alone uses is read where it lies
         copies = image * (tile.image_users > 1) + weights * (tile.weight_users > 1)
     buffers = 1 + (vertex.groups > 1)  # those kernels sum in a buffer of their own
