@@ -1,7 +1,7 @@
 """Our estimates for single layers, beside those of the SDK's compiler.
 
 The report is read as Graphcore's own tools read it: `tile.memory` as in graphcore/popliner, and the cycles of a program
-that has not run as in the pipeline profiler of Graphcore's Keras extensions.
+that has not run as in graphcore/ipu_tensorflow_addons (keras/experimental/auto_pipeline/utils/pva_utils.py).
 """
 
 from __future__ import annotations

@@ -30,6 +30,10 @@ def figures(found):
     return found.cycles, found.scratch, found.code, found.backward, found.backward_scratch, found.backward_code
 
 
+def running_sum(x):
+    return emit("CumSum", x, bF.constant(1))
+
+
 def lookup(count, axis=0):
     return lambda table: bF.gather(table, bF.placeholder("int32", [count]), axis)
 
@@ -96,8 +100,9 @@ def test_the_proportion_bounds_the_temporaries_of_all_three_passes(layer, shapes
     assert found[0].scratch > 2 * found[-1].scratch and found[-1].cycles > 1.1 * found[0].cycles
 
 
-def test_a_proportion_that_no_plan_meets_is_raised():
-    assert 1e-5 * TILE_BYTES < cost(bF.matmul, (512, 512), (512, 512), available_memory=1e-5).scratch / TILES < 4096
+@pytest.mark.parametrize("share", [1e-5, [1e-5], 0.0])
+def test_a_proportion_that_no_plan_meets_is_raised(share):
+    assert 1e-5 * TILE_BYTES < cost(bF.matmul, (512, 512), (512, 512), available_memory=share).scratch / TILES < 4096
 
 
 def test_a_gather_keeps_to_the_proportion():
@@ -171,9 +176,9 @@ def test_gradients_are_planned_when_asked_for_and_proportions_share_a_search():
         (bF.conv, [(0, 2, 5), (2, 2, 3)]),
         (lookup(0), [(3, 2)]),
         (lookup(5, -1), [(0, 2)]),
-        (lambda x: x.sum(), [(0, 3)]),
-        (lambda x: x.sum(0), [(3, 0)]),
-        (lambda x: bF.cumsum(x, 0), [(0, 3)]),
+        (lambda x: emit("ReduceSum", x), [(0, 3)]),
+        (lambda x: emit("ReduceSum", x, axes=[0]), [(3, 0)]),
+        (running_sum, [(3, 0)]),
         (bF.softmax, [(0, 3)]),
         (lambda x: bF.max_pool(x, 2), [(0, 1, 4, 4)]),
         (lambda x: bF.topk(x, 1)[0], [(1,)]),
@@ -185,7 +190,7 @@ def test_empty_and_huge_tensors_have_a_cost(layer, shapes):
 
 
 def test_a_running_sum_needs_its_triangle():
-    assert cost(lambda x: bF.cumsum(x, 1), (2, 8192)).scratch >= 2 * 8192**2
+    assert cost(running_sum, (2, 8192)).scratch >= 2 * 8192**2
 
 
 def test_keeping_fewer_of_a_sort_is_cheaper():

@@ -1,4 +1,4 @@
-"""`ipu doctor --calibrate`, on a PopART that is the simulator and a fake of the part of pva that Graphcore's tools use."""
+"""`ipu doctor --calibrate`, on the simulator's PopART and a fake of the part of pva that Graphcore's tools use."""
 
 import enum
 import json

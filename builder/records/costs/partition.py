@@ -128,7 +128,7 @@ def plan(problem: Problem, allowance: float) -> Cost:
 
 @lru_cache(maxsize=4096)
 def good_plans(problem: Problem, serial: bool) -> np.ndarray:
-    """[cycles, temporary bytes, code, steps] on a tile, for the plans that no smaller one clearly beats, smallest first.
+    """A tile's [cycles, temporary bytes, code, steps] in each plan that no smaller one clearly beats, by size.
 
     The cycles leave out what each step takes to start, as PopLibs does when it chooses.
     """

@@ -21,7 +21,7 @@ def _sizes(node: Node) -> tuple[int, int]:
     """Of an operand's element and of a partial sum. Only float16 can have sums of 16 bits."""
     if node.inputs[0].info.dtype.itemsize != 2:
         return 4, 4
-    return 2, 2 if str(node.attrs.get("__partials_type")).lower() == "half" else 4
+    return 2, 2 if "half" in str(node.attrs.get("__partials_type")).lower() else 4
 
 
 def _dimensions(node: Node) -> tuple[int, int, int, int]:

@@ -8,6 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Sequence
 
+import numpy as np
+
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Node, Value
 from ipu.ir.record import Cost
@@ -58,8 +60,8 @@ def held(values: Sequence[Value]) -> int:
 
 
 def allowance(node: Node) -> float:
-    """The temporary bytes that the op may have on a tile."""
-    return TILE_BYTES * node.attrs.get("__available_memory", DEFAULT_PROPORTION)
+    """The temporary bytes that the op may have on a tile. A file may hold a list of one proportion, or 0."""
+    return max(TILE_BYTES * float(np.min(node.attrs.get("__available_memory", DEFAULT_PROPORTION))), 1)
 
 
 def exchange_cycles(received: Any) -> Any:
