@@ -178,7 +178,7 @@ def _splits(blocks: int, few: bool) -> np.ndarray:
 
 def _grid(*choices: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
     """Every combination that one IPU has the tiles for, and their number."""
-    tiles = math.prod(np.ix_(*choices))
+    tiles: Any = math.prod(np.ix_(*choices))
     picks = np.nonzero(tiles <= TILES)
     return [choice[pick] for choice, pick in zip(choices, picks)], tiles[picks]
 
