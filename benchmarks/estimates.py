@@ -11,6 +11,7 @@ import json
 import sys
 from dataclasses import asdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, Iterable
 
@@ -22,13 +23,14 @@ from ipu.builder.records.common import by_onnx
 from ipu.builder.records.costs.partition import good_plans
 from ipu.builder.records.costs.tiles import FITTED
 from ipu.cli.output import print_table
+from ipu.compiler.planning.chips import CHIPS
 from ipu.ir.record import record_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import poplar_layers
+from support import poplar_layers, shipped
 
 HEADER = ["layers", "cycles: median", "90th", "bytes: median", "90th", "ours / Poplar's: cycles", "bytes"]
-START = {"step_cycles": 300, "exchange_share": 1, "rearrange_cycles": 1}  # no fit knows another's
+START = {"step_cycles": 300, "exchange_share": 1}  # no fit knows another's
 
 
 def summary(found: np.ndarray) -> list[Any]:
@@ -87,12 +89,27 @@ def speed(rows: list[dict[str, Any]]) -> None:
     print_table(["planning", "proportion", "ms a layer", "times ONNX's shape inference"], table)
 
 
+def resnet50() -> None:
+    """Graphcore's published inference rates, which name no chip. Ours leave out the host's streams."""
+    table = []
+    for (batch, published), partials in product(((1, 3119), (80, 15541)), ("HALF", "FLOAT")):
+        nodes = shipped.resnet50(batch)[0].module.graph.nodes
+        for node in nodes:
+            node.attrs["__partials_type"] = partials
+        cycles = sum(record_of(node).cost(node).cycles for node in nodes)
+        table.append(
+            [batch, published, partials, *(f"{batch * c.clock / cycles / published:.2f}" for c in CHIPS.values())]
+        )
+    print_table(["ResNet-50, batch", "published", "partials", *CHIPS], table)
+
+
 if __name__ == "__main__":
     layers = json.loads(Path(sys.argv[1]).read_text())
     planned = [row for row in layers if row["kind"] in poplar_layers.PLANNED]
     kinds = {kind: [row for row in layers if row["kind"] == kind] for kind in (row["kind"] for row in layers)}
     groups = {**kinds, "conv, matmul and gemm": planned}
     print_table(["kind", *HEADER], [[name, *summary(poplar_layers.ratios(rows))] for name, rows in groups.items()])
+    resnet50()
     speed(planned)
     if "--fit" in sys.argv:
         cross_validate(planned)

@@ -32,6 +32,7 @@ from ipu.sdk import TILES
 LOAD_CYCLES = 45  # for the supervisor to load one block of weights and start the workers
 WORKER_CYCLES = 8  # for a worker to find its work
 RUN_CYCLES = 16  # for it to start on a run of rows
+REARRANGE_CYCLES = 0.5  # for each element that changes its order on a tile
 NEARLY = 1.2  # times the cycles of our best plan, within which PopLibs' best may lie
 _STAGE_DEPTHS = (2, 16, 125)  # from so many partial sums, their reduction takes one more stage
 _SPLITS = np.unique(np.geomspace(1, TILES, 24).round())
@@ -249,7 +250,7 @@ def _plans(problem: Problem, form: Form, vertex: Vertex, serial: bool) -> np.nda
     cycles, run = cycles * passes, steps * passes
     if form.rearranged:
         elements, steps, run = form.rearranged / tile.tiles, steps + 1, run + 1
-        cycles = cycles + exchange_cycles(elements * size) + elements * FITTED.rearrange_cycles
+        cycles = cycles + exchange_cycles(elements * size) + elements * REARRANGE_CYCLES
         scratch = np.maximum(scratch, 2 * elements * size / passes)
     # An operand comes from the tiles that use it, unless it is too small to be spread over them all.
     senders = np.minimum(tile.image_users, image / LEAST_BYTES) + np.minimum(tile.weight_users, weights / LEAST_BYTES)

@@ -29,9 +29,8 @@ DEFAULT_PROPORTION = 0.6
 class Fitted:
     """What PopLibs' source does not state, since Poplar decides it. `benchmarks/estimates.py --fit` finds them."""
 
-    step_cycles: float = 590  # to synchronise, start an exchange and launch a compute set
-    exchange_share: float = 0.9  # of the peak rate that an exchange reaches, while senders wait for receivers
-    rearrange_cycles: float = 0.5  # for each element that changes its order on a tile
+    step_cycles: float = 550  # to synchronise, start an exchange and launch a compute set
+    exchange_share: float = 0.85  # of the peak rate that an exchange reaches, while senders wait for receivers
 
 
 FITTED = Fitted()
