@@ -9,6 +9,7 @@ from typing import Any, ContextManager, Iterable, Iterator, Mapping, MutableMapp
 
 import numpy as np
 
+from ipu.builder.attributes import PARTIALS, PROPORTION, RECOMPUTE, SERIAL_MODES, checkpoint, serialized
 from ipu.builder.opsets import Opset
 from ipu.errors import ShapeError
 from ipu.files import PathLike, write_atomically
@@ -21,8 +22,6 @@ from ipu.ir.record import record_of
 from ipu.ir.serde import bind_by_name, to_onnx
 from ipu.ir.weights import Weight
 
-RECOMPUTE = "__recompute_output_in_backward_pass"
-_CHECKPOINT = 1  # popart.RecomputeType.Checkpoint
 _SHARED_CONSTANT_BYTES = 256
 MAX_DEPTH = 30  # of nested graphs. Protobuf parses 100 levels of messages, and a graph takes three.
 
@@ -318,19 +317,25 @@ class Builder:
         self.addNodeAttribute(RECOMPUTE, value, nodeOutputName)
 
     def checkpointOutput(self, nodeOutputNames: Sequence[str]) -> list[str]:
-        with self.settings({RECOMPUTE: _CHECKPOINT}):
+        with self.settings(checkpoint()):
             return [self.aiOnnx.identity([tensor], "Checkpoint") for tensor in nodeOutputNames]
 
     def setAvailableMemoryProportion(self, nodeOutputName: Any, availableMemoryProportion: float) -> None:
         if not 0 < availableMemoryProportion <= 1:
             raise ShapeError(f"the available memory proportion must be in (0, 1], not {availableMemoryProportion}")
-        self.addNodeAttribute("__available_memory", float(availableMemoryProportion), nodeOutputName)
+        self.addNodeAttribute(PROPORTION, float(availableMemoryProportion), nodeOutputName)
 
     def setPartialsType(self, nodeOutputName: str, partialsType: str) -> None:
         node = self.producer(nodeOutputName)
         if node is None or not record_of(node).has_partials:
             raise ShapeError(f"setPartialsType: {nodeOutputName!r} is not the output of a Conv or a MatMul")
-        self.addNodeAttribute("__partials_type", partialsType, nodeOutputName)
+        self.addNodeAttribute(PARTIALS, partialsType, nodeOutputName)
+
+    def setSerializeMatMul(self, nodeOutputName: Any, mode: str, factor: int = 0, keep_precision: bool = False) -> None:
+        if mode not in (*SERIAL_MODES, "none"):
+            raise ShapeError(f"Unsupported mat mul serialization mode {mode!r}. It is one of {SERIAL_MODES}, or 'none'")
+        for key, value in serialized(mode, factor, keep_precision).items() if mode != "none" else ():
+            self.addNodeAttribute(key, value, nodeOutputName)
 
     def getTensorShape(self, id: str) -> list[int]:
         return list(self.info(id).shape)

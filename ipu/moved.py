@@ -13,7 +13,7 @@ _GRADIENTS = {
     "spatial": "windows",
     **dict.fromkeys(["elementwise", "indexing", "nn"], "common"),
 }
-_PLANNING = "chips plan planner report search stages workload".split()
+_PLANNING = "chips plan planner report search stages".split()
 _POPART = (
     "builder checks collectives dataflow devices optimizers options pipelines session stepio training updates".split()
 )
@@ -31,6 +31,7 @@ MOVED: dict[str, list[str]] = {
     "ipu.builder.inference.onnx_rules": ["ipu.builder.records.common"],
     **{f"ipu.compiler.{name}": [f"ipu.compiler.bundle.{name}"] for name in ("manifest", "storage")},
     **{f"ipu.compiler.{name}": [f"ipu.compiler.planning.{name}"] for name in _PLANNING},
+    "ipu.compiler.workload": [f"ipu.compiler.planning.{name}" for name in ("workload", "memory", "table")],
     "ipu.compiler.costs": ["ipu.builder.records.costs", "ipu.ir.record"],
     "ipu.compiler.ranges": ["ipu.builder.records.ranges", "ipu.ir.record"],
     "ipu.compiler.placement": ["ipu.compiler.passes.distribute"],

@@ -74,6 +74,7 @@ define(
     folded=True,
     exact=True,
     saves=lambda node: node.inputs[1:],
+    sparse_gradient=True,
 )
 
 

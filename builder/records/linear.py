@@ -82,5 +82,14 @@ _PRODUCT: dict[str, Any] = {
     "range": lambda node, inputs: ranges.layer(node, inputs, _flops(node)),
     "rounds": True,
 }
-define("", "MatMul", shape=_matmul_shape, gradient=_matmul_gradient, simulate=_matmul, has_partials=True, **_PRODUCT)
+define(
+    "",
+    "MatMul",
+    shape=_matmul_shape,
+    gradient=_matmul_gradient,
+    simulate=_matmul,
+    has_partials=True,
+    serial=True,
+    **_PRODUCT,
+)
 define("", "Gemm", shape=by_onnx, gradient=_gemm_gradient, simulate=unchanged, floats_only=True, **_PRODUCT)

@@ -60,4 +60,5 @@ define(
     floats_only=True,
     random=True,
     in_training=_dropping,
+    saves=lambda node: [],  # the gradient draws the same mask again
 )

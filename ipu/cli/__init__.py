@@ -86,6 +86,7 @@ _COMMANDS = {
     "detect": "Detect objects in photographs, folders or TFRecords.",
     "check": "List everything that keeps a model off an IPU.",
     "plan": "Split a model over IPUs, and estimate memory and speed.",
+    "tune": "Find the fastest configuration of a model for a pod.",
     "compile": "Turn a model into a bundle that PopART loads.",
     "verify": "Compare a compiled model with the original.",
     "run": "Run a bundle on the arrays in an .npz file.",

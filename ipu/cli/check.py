@@ -10,6 +10,7 @@ import click
 from ipu import custom_ops
 from ipu.cli import model_options, options
 from ipu.cli.output import json_option, print_json, print_table
+from ipu.cli.plan_options import plan_options
 from ipu.compiler.check import Findings, check
 from ipu.compiler.planning import report
 
@@ -59,6 +60,8 @@ def _print(model: Path, found: Findings) -> None:
 @model_options.keep_option
 @model_options.calibrate_option
 @model_options.tolerance_option
+@model_options.layers_option
+@plan_options
 @model_options.ops_option
 @json_option
 def command(model: Path, ops: Sequence[Path], ipus: int | str | None, as_json: bool, **settings: Any) -> None:
@@ -69,7 +72,7 @@ def command(model: Path, ops: Sequence[Path], ipus: int | str | None, as_json: b
     """
     for folder in ops:
         custom_ops.load(folder)
-    found = check(model, ipus=ipus or "auto", **settings)
+    found = check(model, ipus=ipus or "auto", **{**settings, "replicas": settings["replicas"] or 1})
     if as_json:
         print_json(_to_json(found))
     else:

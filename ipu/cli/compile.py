@@ -9,7 +9,6 @@ import click
 
 from ipu import sdk
 from ipu.cli.model_options import input_files
-from ipu.cli.options import replicas_option
 from ipu.cli.output import json_option, note, print_json
 from ipu.cli.owning import own_folder
 from ipu.cli.plan import compile_model, compile_options, print_plan
@@ -23,17 +22,16 @@ from ipu.ledger import Ledger
 @compile_options
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The bundle's folder.")
 @click.option("--offline", is_flag=True, help="Also compile for hardware, without attaching to any. Needs the SDK.")
-@replicas_option
 @json_option
-def command(output: Path, offline: bool, replicas: int, as_json: bool, **settings: Any) -> None:
+def command(output: Path, offline: bool, as_json: bool, **settings: Any) -> None:
     """Turn MODEL into a bundle that PopART loads.
 
     MODEL is an ONNX file, a .pt2 file, FILE.py:FACTORY or a bundle. Without --ipus it gets the fewest that fit.
     """
     if offline:
         sdk.import_popart()  # fail now if there is none
-    elif replicas != 1:
-        raise click.UsageError("A bundle runs with any number of replicas, so --replicas is only for --offline.")
+    if offline and settings["training"]:
+        raise click.UsageError("A training engine depends on its optimizer, so --offline is only for inference.")
     refuse_overwrites([output, output / model_file(0), *files_of(output)], input_files(settings))
     own_folder(output)
     ledger = Ledger(output, _released_engines(output))  # the manifest lists all but the engines
@@ -55,7 +53,7 @@ def command(output: Path, offline: bool, replicas: int, as_json: bool, **setting
         for name, engine in engines.items():
             note(f"Compiling the subgraph {name!r} with Poplar, which takes minutes.")
             with ledger.writing(engine) as partial:
-                export_offline(bundle.subgraph(name), partial, replicas, version)
+                export_offline(bundle.subgraph(name), partial, settings["replicas"] or 1, version)
     if as_json:
         print_json({"bundle": str(output), "subgraphs": list(bundle.subgraphs), "plan": bundle.plan.to_json()})
     else:

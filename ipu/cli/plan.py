@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import click
 
@@ -12,7 +14,11 @@ from ipu import compiler, custom_ops
 from ipu.cli import model_options, options
 from ipu.cli.output import json_option, note, print_json, print_table
 from ipu.cli.owning import own_file
+from ipu.cli.plan_options import plan_options
+from ipu.compiler.importer.sources import lower_source
+from ipu.compiler.losses import with_loss
 from ipu.compiler.planning import report
+from ipu.compiler.planning.plan import OverflowEstimate
 
 
 def compile_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -27,6 +33,7 @@ def compile_options(function: Callable[..., None]) -> Callable[..., None]:
         model_options.keep_option,
         model_options.calibrate_option,
         model_options.tolerance_option,
+        plan_options,
         model_options.ops_option,
         model_options.trust_option,
     ]
@@ -35,21 +42,42 @@ def compile_options(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
-def compile_model(model: Path, ops: Sequence[Path], trust_ops: bool, **settings: Any) -> compiler.Bundle:
-    """Compile a model, or a bundle again. With no split given, the model gets the fewest IPUs that fit."""
-    for folder in ops:
-        custom_ops.load(folder)
-    source = compiler.load(model, trust_ops=trust_ops) if model.is_dir() else model
-    if settings["ipus"] is None and (settings["layers_per_ipu"] or not model.is_dir()):
-        settings["ipus"] = "auto"
+picture_option = click.option(
+    "--picture",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw memory and the pipeline's timeline to a .png, .svg or .pdf file.",
+)
+
+
+@contextmanager
+def noting_warnings() -> Iterator[None]:
+    """Each is printed once, without a line of source."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            bundle = compiler.compile(source, **settings)
+            yield
         finally:
-            for warning in caught:
-                for line in f"Warning: {warning.message}".split("\n"):
+            for message in dict.fromkeys(str(warning.message) for warning in caught):
+                for line in f"Warning: {message}".split("\n"):
                     note(line)
+
+
+def compile_model(
+    model: Path, ops: Sequence[Path], trust_ops: bool, *, hidden: Any = (), **settings: Any
+) -> compiler.Bundle:
+    """Compile a model, or a bundle again. With no split given, the model gets the fewest IPUs that fit.
+
+    `hidden` are kinds of warning that the caller has more to say about.
+    """
+    for folder in ops:
+        custom_ops.load(folder)
+    if settings["ipus"] is None and (settings["layers_per_ipu"] or not model.is_dir()):
+        settings["ipus"] = "auto"
+    with noting_warnings():
+        for category in hidden:
+            warnings.simplefilter("ignore", category)
+        source = _with_training(compiler.load(model, trust_ops=trust_ops) if model.is_dir() else model, settings)
+        bundle = compiler.compile(source, **{**settings, "replicas": settings["replicas"] or 1})
     used = len(bundle.plan.ipus)
     if isinstance(settings["ipus"], int) and used < settings["ipus"]:
         note(
@@ -58,12 +86,29 @@ def compile_model(model: Path, ops: Sequence[Path], trust_ops: bool, **settings:
     return bundle
 
 
+def _with_training(source: Any, settings: dict[str, Any]) -> Any:
+    """Settle the loss. A bundle keeps the training and the replicas that it was planned for."""
+    training = settings["training"]
+    if isinstance(source, compiler.Bundle):
+        own = source.subgraph(source.main).target
+        if training and not own.training:
+            raise click.UsageError("The bundle was not compiled for training. Give --train the model itself.")
+        if training and own.training:
+            training = replace(training, loss=own.training.loss, frozen=own.training.frozen)
+        settings.update(training=training or own.training, replicas=settings["replicas"] or own.replicas)
+    elif training:
+        given = (settings.pop(name) for name in ("shapes", "constants"))
+        source = lower_source(source, None, *given, check=settings["check"], trains=True).require()
+        settings["training"] = with_loss(source, training)
+    return source
+
+
 def print_plan(plan: compiler.Plan) -> None:
     if plan.stages:
         print_table(*report.stage_table(plan))
         click.echo()
         print_table(*report.memory_table(plan))
-        click.echo()
+        click.echo(f"\n{report.fullest_tile(plan)}\n")
     if plan.float32:
         click.echo(f"{report.float32_nodes(plan)}\n")
     click.echo(report.summary(plan))
@@ -72,16 +117,12 @@ def print_plan(plan: compiler.Plan) -> None:
 @click.command("plan")
 @compile_options
 @model_options.subgraph_option
-@click.option(
-    "--picture",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Draw memory and the pipeline's timeline to a .png, .svg or .pdf file.",
-)
+@picture_option
 @json_option
 def command(subgraph: str | None, picture: Path | None, as_json: bool, **settings: Any) -> None:
     """Split MODEL, a bundle or what `ipu check` takes, over IPUs, and estimate its memory and speed.
 
-    Without --ipus it gets the fewest that fit. If it does not fit, the nearest split is shown and the status is 1.
+    Without --ipus it gets the fewest that fit. If it overflows, the nearest split is shown and the status is 1.
     """
 
     def show(plan: compiler.Plan) -> None:
@@ -95,12 +136,14 @@ def command(subgraph: str | None, picture: Path | None, as_json: bool, **setting
     if picture:
         own_file(picture, model_options.input_files(settings))
     try:
-        bundle = compile_model(**settings)
+        bundle = compile_model(**settings, hidden=[OverflowEstimate])
     except compiler.PlanError as error:
         if error.plan:
             show(error.plan)
         raise
-    plan = bundle.subgraph(subgraph).plan if subgraph else bundle.plan
-    show(plan)
-    if not plan.fits:
-        raise compiler.PlanError("The bundle does not fit as it is split. Try --ipus auto.")
+    chosen = bundle.subgraph(subgraph or bundle.main)
+    show(chosen.plan)
+    if not chosen.plan.fits:
+        raise compiler.PlanError("The model is estimated to overflow.", advice=chosen.advice)
+    if chosen.plan.verdict == "tight":
+        note(chosen.advice())

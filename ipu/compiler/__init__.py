@@ -3,6 +3,8 @@
 from ipu.compiler.bundle import Bundle, load
 from ipu.compiler.compilation import compile
 from ipu.compiler.planning.plan import Plan, PlanError
+from ipu.compiler.planning.settings import Settings
 from ipu.compiler.planning.training import Training
+from ipu.compiler.tuning import tune
 
-__all__ = ["Bundle", "Plan", "PlanError", "Training", "compile", "load"]
+__all__ = ["Bundle", "Plan", "PlanError", "Settings", "Training", "compile", "load", "tune"]

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Iterator, Mapping
 
+from ipu.compiler.bundle.advice import shortfall
 from ipu.compiler.compilation import compile
 from ipu.compiler.importer.problems import Problem
 from ipu.compiler.importer.pytorch import is_shapes, is_torch
 from ipu.compiler.importer.sources import lower_source
-from ipu.compiler.planning.plan import Plan, PlanError
+from ipu.compiler.losses import with_loss
+from ipu.compiler.planning.plan import OverflowEstimate, Plan, PlanError
 from ipu.errors import CompileError
 from ipu.ir.dtypes import Info
 
@@ -57,14 +59,23 @@ def check(
     """
     examples, shapes = (shapes, None) if is_torch(source) and not is_shapes(shapes) else (None, shapes)
     with _noting_warnings() as doubts:
-        lowered = lower_source(source, examples, shapes, constants, check=check)
+        lowered = lower_source(source, examples, shapes, constants, check=check, trains=bool(options.get("training")))
     outputs, inputs = ({name: x.info for name, x in group.items()} for group in lowered.graph.subgraphs["default"])
     found = Findings(inputs, outputs, lowered.problems, [*map(str, lowered.notes), *doubts], lowered.unchecked)
     if found.problems:
         return found
     with _noting_warnings() as caught:
         try:
-            found.plan = compile(lowered.graph, ipus=ipus, **options).plan
+            warnings.simplefilter("ignore", OverflowEstimate)
+            training = options.get("training") and with_loss(lowered.graph, options["training"])
+            subgraph = compile(lowered.graph, ipus=ipus, **{**options, "training": training}).subgraph()
+            if not subgraph.plan.fits:
+                raise PlanError(
+                    f"it is estimated to overflow: {shortfall(subgraph.plan)}", subgraph.plan, subgraph.advice
+                )
+            found.plan = subgraph.plan
+            if found.plan.verdict == "tight":
+                found.warnings.append(f"It may not fit: {shortfall(found.plan)}\n{subgraph.advice()}")
         except CompileError as error:
             reason, advice = (error.reason, error.advice) if isinstance(error, PlanError) else (str(error), "")
             found.problems.append(Problem("Plan", reason.rstrip("."), advice or "`ipu plan` shows more.", ()))

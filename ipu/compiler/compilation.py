@@ -10,10 +10,12 @@ from ipu.builder.graph import Graph
 from ipu.collector import uncollected
 from ipu.compiler import entries, passes
 from ipu.compiler.bundle import Bundle, Subgraph
+from ipu.compiler.losses import with_loss
 from ipu.compiler.modes import in_training
 from ipu.compiler.passes.target import Target
 from ipu.compiler.planning.chips import DEFAULT_CHIP, Chip, find_chip
 from ipu.compiler.planning.plan import PlanError
+from ipu.compiler.planning.settings import Settings
 from ipu.compiler.planning.stages import find_layers
 from ipu.compiler.planning.training import Training
 from ipu.compiler.samples import read_samples
@@ -35,6 +37,8 @@ def compile(
     training: Training | None = None,
     constants: Mapping[str, Any] | None = None,
     check: bool = True,
+    settings: Settings | None = None,
+    replicas: int = 1,
 ) -> Bundle:
     """Make a model ready for PopART, split over IPUs. The source is not changed, and its weights are not copied.
 
@@ -43,8 +47,8 @@ def compile(
             ExportedProgram, a .pt2 file or "file.py:factory".
         fetches: for a Graph, the nested tensors of its "default" subgraph; for a torch module, example inputs.
         shapes: the shape of each input that an ONNX model leaves open, or of a torch module's float32 inputs.
-        ipus: how many IPUs to split over, or "auto" for the fewest that fit. A model that does not fit is refused.
-            With None nothing is refused, and the model keeps the stages that it has.
+        ipus: how many IPUs to split over, or "auto" for the fewest that fit. A model is refused if its tensors
+            alone exceed them. With None nothing is refused, and the model keeps the stages that it has.
         precision: "float16" converts the model, keeping its inputs and outputs as they are.
         keep_float32: nodes that the conversion leaves alone, each a name, a scope or a pattern with `*`.
         calibration: feeds, one micro-batch each, on which the conversion measures ranges and errors.
@@ -54,12 +58,15 @@ def compile(
         training: plan for the backward pass as well.
         constants: values for some of an imported model's inputs, which are then not fed.
         check: compare the import of a torch module with the module, and refuse a value that is shown to be wrong.
+        settings: how PopART is to use memory. A Bundle keeps its own unless these are given.
+        replicas: how many the plan is for. They share the host's links, and can shard an optimizer's state.
     """
     if not isinstance(source, (Bundle, Graph)):
         from ipu.compiler.importer.sources import lower_source
 
         source = lower_source(source, fetches, shapes, constants, check=check, trains=training is not None).require()
         fetches = shapes = None
+        training = with_loss(source, training) if training and not training.loss else training
     elif constants:
         raise CompileError(f"The inputs of a {type(source).__name__} are fixed; `constants` is for imported models.")
     bundle = prepare(
@@ -74,6 +81,8 @@ def compile(
         chip=chip,
         layers_per_ipu=layers_per_ipu,
         training=training,
+        settings=settings,
+        replicas=replicas,
     )
     for subgraph in bundle.subgraphs.values():
         subgraph.program  # noqa: B018  (so that it is refused now, if at all)
@@ -89,6 +98,7 @@ def prepare(
     chip: str | Chip | None = None,
     offered: Mapping[str, tuple[Any, Any]] | None = None,
     calibration: Any = None,
+    settings: Settings | None = None,
     **options: Any,
 ) -> Bundle:
     """`compile` without an import, leaving each program until it is asked for. `options` are fields of a Target.
@@ -102,6 +112,7 @@ def prepare(
         raise CompileError(f"The shapes of a {type(source).__name__} are fixed; `shapes` is for ONNX models.")
     was, chip = (source.precision, chip or source.chip) if isinstance(source, Bundle) else ("float32", chip)
     target = Target(find_chip(chip or DEFAULT_CHIP), float16=precision == "float16" != was, **options)
+    target = replace(target, settings=settings or _own_settings(source, target))
     _check_target(target)
     _check_calibration(target, calibration is not None)
     if isinstance(source, Bundle):
@@ -133,6 +144,14 @@ def prepare(
     )
 
 
+def _own_settings(source: Graph | Bundle, target: Target) -> Settings:
+    """A bundle's, but for those that belong to its stages or to training."""
+    own = source.subgraph(source.main).target.settings if isinstance(source, Bundle) else Settings()
+    if own.listed and (target.ipus is not None or target.layers_per_ipu is not None):
+        own = replace(own, memory_proportion=None)
+    return own if target.training else replace(own, offload=False, shard=False)
+
+
 def _keeping(subgraph: Subgraph, target: Target) -> Target:
     """The target that gives a subgraph the stages that it has. If they cut through a loop, only their number."""
     if subgraph.stages < 2:
@@ -153,6 +172,16 @@ def _check_target(target: Target) -> None:
         raise PlanError(f"layers_per_ipu must list a number of layers for each IPU, not {counts!r}")
     if max(int(ipus) if isinstance(ipus, Integral) else 0, len(counts or ())) > chip.max_ipus:
         raise PlanError(f"One replica spans at most {chip.max_ipus} {chip.name} IPUs.")
+    accumulation, settings = target.training and target.training.accumulation, target.settings
+    for name, count in (("replicas", target.replicas), ("accumulation", 1 if accumulation is None else accumulation)):
+        if not (isinstance(count, Integral) and count >= 1):
+            raise PlanError(f"{name} must be a positive number, not {count!r}")
+    if not isinstance(settings, Settings):
+        raise CompileError(f"settings must be an ipu.compiler.Settings, not a {type(settings).__name__}.")
+    if (settings.offload or settings.shard) and (not target.training or target.trains_in_graph):
+        raise CompileError("offload and shard move the state of PopART's own optimizers, so they need SGD or Adam.")
+    if settings.offload and not chip.streaming_rate:
+        raise CompileError(f"A {chip.name} has no memory off the chip, so it cannot offload. Try shard.")
     if target.keep_float32 and not target.float16:
         raise CompileError('keep_float32 applies while a float32 model is converted, with precision="float16".')
 

@@ -29,3 +29,9 @@ class ByName(NestedMap):
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)  # so that it can be loaded without this package
+
+
+def module_path(name: str) -> str:
+    """model/layer1/layer1.0/conv1/Conv as torch names the module: model.layer1.0.conv1.Conv."""
+    scopes = name.split("/")
+    return ".".join(scope for scope, after in zip(scopes, [*scopes[1:], ""]) if not after.startswith(f"{scope}."))

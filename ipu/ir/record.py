@@ -150,6 +150,7 @@ class Op:
     methods: Mapping[str, Method] = field(default_factory=dict)  # of `builder.aiGraphcore`
     has_partials: bool = False
     has_proportion: bool = False  # it honours `__available_memory`
+    serial: bool = False  # PopART can run it in parts, as `setSerializeMatMul` asks
     custom: bool = False  # it comes from a compiled library
 
     # What it does.
@@ -167,6 +168,7 @@ class Op:
 
     # Training.
     gradient_inputs: int | None = None  # later inputs get no gradient
+    sparse_gradient: bool = False  # PopART adds that of a weight to its accumulator row by row
     gradient_of_all: bool = False  # its rule takes a list of every dy and of every y
     saves: Callable[[Node], Sequence[Value]] = operands  # what the backward pass reads
     # (node, draw, *inputs) to its results in a training session, or None if they are the same.

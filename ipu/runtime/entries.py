@@ -8,7 +8,7 @@ from typing import Any, Collection, NamedTuple, Sequence
 from ipu import instances
 from ipu.builder.graph import Graph, HostSubgraph
 from ipu.builder.optimizers import Accumulator
-from ipu.compiler import Bundle
+from ipu.compiler import Bundle, Settings
 from ipu.compiler.bundle import Subgraph
 from ipu.compiler.compilation import prepare
 from ipu.compiler.training import compile_training
@@ -30,6 +30,7 @@ class Request(NamedTuple):
     replicas: int
     batches_per_step: int | None
     training: tuple[Any, Accumulator, bool] | None  # the loss, the optimizer, and whether to recompute
+    settings: Settings | None = None
 
 
 class Entry(NamedTuple):
@@ -48,7 +49,7 @@ class Entries:
         self._unused = source.model.inputs if isinstance(source, Graph) else ()
         self.started: dict[str, Entry] = {}
         self.hosts: dict[str, HostSubgraph] = {}
-        options: dict[str, Any] = {"ipus": request.ipus, "precision": request.precision}
+        options: dict[str, Any] = {"ipus": request.ipus, "precision": request.precision, "settings": request.settings}
         if request.training:
             replicas = request.replicas * instances.current().count
             subgraph = compile_training(source, fetches, names[0], *request.training, replicas=replicas, **options)
@@ -56,9 +57,10 @@ class Entries:
                 subgraph, device, request.replicas
             )
             trainer.start()
-            self.started[names[0]] = Entry(trainer, 0, self._feeder(subgraph, "default"), trainer.fetches)
+            self.started[names[0]] = Entry(trainer, 0, self._feeder(subgraph, *subgraph.signatures), trainer.fetches)
             return
-        ready = isinstance(source, Bundle) and fetches is None and options == {"ipus": None, "precision": "float32"}
+        ready = isinstance(source, Bundle) and fetches is None and list(options.values()) == [None, "float32", None]
+        options["replicas"] = request.replicas
         self._bundle = bundle = source if isinstance(source, Bundle) and ready else prepare(source, fetches, **options)
         self.hosts = {name: bundle.host_subgraphs[name] for name in names if name in bundle.host_subgraphs}
         on_device = [name for name in names if name not in self.hosts]

@@ -14,7 +14,7 @@ from ipu.builder.graph import Graph, HostOp
 from ipu.builder.ops.creation import Operation
 from ipu.builder.optimizers import Accumulator
 from ipu.builder.tensor import Tensor
-from ipu.compiler import Bundle, Plan
+from ipu.compiler import Bundle, Plan, Settings
 from ipu.errors import Error
 from ipu.infeed import prefetch
 from ipu.ir.names import ByName
@@ -38,11 +38,13 @@ class Session:
         ipus: split each replica over this many IPUs, or "auto" for the fewest that fit.
         replicas: copies of the model that take micro-batches in turn.
         subgraph: which of the source's named subgraphs to run. Several in a list share their variables.
-        loss, optimizer: train the graph's variables to lower this scalar, with one of `bF.optimizers`.
+        loss, optimizer: train the graph's variables to lower this scalar, with one of `bF.optimizers`. For a
+            Bundle that was compiled for training, `loss` is the name of that fetch.
         recompute: in training, compute activations again for the backward pass instead of keeping them.
         precision: "float16" converts the model as `ipu.compile` does. Weights that are trained stay float32.
         batches_per_step: micro-batches that a replica runs between two calls from the host. More keep a
             pipeline fuller, and make `run` slower, since it pads one step.
+        settings: how PopART is to use memory. A Bundle keeps its own unless these are given.
     """
 
     def __init__(
@@ -54,11 +56,12 @@ class Session:
         ipus: int | str | None = None,
         replicas: int = 1,
         subgraph: str | Sequence[str] = "default",
-        loss: Tensor | None = None,
+        loss: Tensor | str | None = None,
         optimizer: Any = None,
         recompute: bool = False,
         precision: str = "float32",
         batches_per_step: int | None = None,
+        settings: Settings | None = None,
     ) -> None:
         if not isinstance(source, (Graph, Bundle)):
             raise Error(f"A Session runs a Graph or a Bundle, not a {type(source).__name__}. See ipu.compile.")
@@ -80,7 +83,9 @@ class Session:
         self._process = os.getpid()
         self.device = self._device.kind
         self.replicas = self._infeeds[0].replicas if self._infeeds and replicas == 1 else replicas
-        self._request = Request(source, self._names, ipus, precision, self.replicas, batches_per_step, training)
+        self._request = Request(
+            source, self._names, ipus, precision, self.replicas, batches_per_step, training, settings
+        )
         self._entries: Entries | None = None
         # As in TensorFlow, a graph with an infeed may wait for the first `run` to name its fetches.
         if fetches is not None or not self._infeeds or source.subgraphs:

@@ -12,6 +12,8 @@ from ipu import instances
 from ipu.builder.optimizers import PopartOptimizer
 from ipu.compiler.bundle import Subgraph
 from ipu.compiler.passes.target import RATE
+from ipu.compiler.planning.backward import is_tied_table
+from ipu.compiler.planning.settings import LEAST_SHARDED
 from ipu.compiler.training import SCALAR_SLOTS
 from ipu.errors import CompileError, DataError, DeviceError
 from ipu.ir.dtypes import FLOAT32, Info
@@ -223,7 +225,16 @@ class PopartTrainer(Trainer):
         options.accumulationAndReplicationReductionType = popart.ReductionType.Mean
         if self.recompute:
             kinds = popart.RecomputationType
-            options.autoRecomputation = kinds.Pipeline if self.execution.pipelined else kinds.Standard
+            options.autoRecomputation = kinds.Pipeline if self.execution.pipelined else kinds.RecomputeAll
+        settings = self.subgraph.target.settings
+        options.decomposeGradSum = settings.decompose_sums
+        if settings.offload or settings.shard:
+            storage = popart.TensorStorage.OffChip if settings.offload else popart.TensorStorage.OnChip
+            sharding = popart.ReplicatedTensorSharding.On if settings.shard else popart.ReplicatedTensorSharding.Off
+            place = popart.TensorLocation(storage, sharding)
+            options.optimizerStateTensorLocationSettings = popart.TensorLocationSettings(
+                place, LEAST_SHARDED, LEAST_SHARDED
+            )
         if self.execution.pipelined:  # the default, Serial, refuses clipping (transforms/clipweightgradientsbynorm.cpp)
             schedule = popart.AccumulateOuterFragmentSchedule.OverlapMemoryOptimized
             options.accumulateOuterFragmentSettings.schedule = schedule
@@ -233,7 +244,10 @@ class PopartTrainer(Trainer):
         return self.optimizer.to_popart(self.popart, self._rate, self.step_size * self.job.count, self.variables)
 
     def create(self, device_info: Any) -> Any:
-        arguments = self._arguments(device_info)
+        arguments, training = self._arguments(device_info), self.subgraph.target.training
+        if training and any(training.changes(x) and is_tied_table(x, training) for x in self.subgraph.module.variables):
+            arguments["patterns"] = patterns = self.popart.Patterns(self.popart.PatternsLevel.Default)
+            patterns.enablePattern("TiedGather", True).enablePattern("TiedGatherAccumulate", True)
         return self.popart.TrainingSession(loss=self.loss, optimizer=self._popart_optimizer(), **arguments)
 
     def _run_step(self, step: Step) -> list[dict[str, np.ndarray]]:

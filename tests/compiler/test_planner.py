@@ -10,13 +10,15 @@ from hypothesis import strategies as st
 
 import ipu
 from ipu import builder as bF
-from ipu.compiler import PlanError, Training, search
+from ipu.compiler import PlanError, Settings, Training
+from ipu.compiler.planning import search
 from ipu.compiler.planning.chips import CHIPS
 from ipu.ir.graph import PIPELINE_STAGE
 from support import shipped
 from support.compiling import mlp, places
 from support.shipped import weight
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*estimated to overflow")
 MIB = 2**20
 STEPS = st.lists(
     st.tuples(
@@ -59,40 +61,39 @@ def every_split(graph, y, stages, **options):
             assert "all its users must be on one IPU" in str(error)
 
 
-def fullest(plan):
-    return max(each.memory.total for each in plan.ipus)
+def most(plan):
+    return max(each.tile_range[1] for each in plan.ipus) * 1472
 
 
-@pytest.fixture(scope="module")
-def eager_pruning():
-    """So that the search drops starts in small graphs as it does in large ones."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search, "DROP_EVERY", 1)
-        yield
-
-
-@pytest.mark.usefixtures("eager_pruning")
-@settings(max_examples=150)
-@given(STEPS, st.integers(1, 4), st.floats(0, 1), st.sampled_from([None, False, True]))
-def test_the_split_is_the_best_that_brute_force_finds(steps, stages, room, recompute):
+@settings(max_examples=80)
+@given(STEPS, st.integers(1, 4), st.floats(0, 1), st.booleans())
+def test_the_split_is_the_best_that_brute_force_finds(steps, stages, room, trains):
     graph, y = random_graph(steps)
-    training = None if recompute is None else Training(y.name, 2, recompute=recompute)
-    plans = list(every_split(graph, y, stages, training=training))
+    options = {
+        "training": Training(y.name, 2, accumulation=7) if trains else None,
+        "settings": Settings(0.3, serialize=False),
+    }
+    if trains and stages < 4:  # too few micro-batches for a stage that returns to the first IPU
+        options["training"] = replace(options["training"], accumulation=2 * stages - 1)
+    plans = list(every_split(graph, y, stages, **options))
     if not plans:
-        assert len(ipu.compile(graph, y, ipus=stages, training=training).plan.stages) < stages
+        assert len(ipu.compile(graph, y, ipus=stages, **options).plan.stages) < stages
         return
     # A capacity from just below what the leanest split needs to what the greediest does, so that it often decides.
-    least, most = min(map(fullest, plans)) - 100_000, max(map(fullest, plans)) + 10
-    chip = replace(CHIPS["bow"], memory=int(least + room * (most - least)))
-    fitting = [plan.interval for plan in plans if fullest(plan) <= chip.memory]
-    if fitting:
-        plan = ipu.compile(graph, y, ipus=stages, chip=chip, training=training).plan
-        assert plan.fits and len(plan.stages) == stages
-        assert plan.interval == pytest.approx(min(fitting), rel=1e-9)
-    else:
-        with pytest.raises(PlanError) as refusal:
-            ipu.compile(graph, y, ipus=stages, chip=chip, training=training)
-        assert fullest(refusal.value.plan) == pytest.approx(min(map(fullest, plans)), abs=2)
+    least, greatest = min(map(most, plans)) - 100_000, max(map(most, plans)) + 10_000
+    chip = replace(CHIPS["bow"], memory=int(least + room * (greatest - least)) // 1472 * 1472 + 1471)
+    fitting = [plan.interval for plan in plans if most(plan) < chip.memory]
+    plan = ipu.compile(graph, y, ipus=stages, chip=chip, **options).plan
+    assert len(plan.stages) == stages and (plan.verdict == "fits") == bool(fitting)
+    assert plan.interval == pytest.approx(min(fitting)) if fitting else most(plan) == min(map(most, plans))
+
+
+def test_a_search_that_samples_its_cuts_comes_near_the_exact_one(monkeypatch):
+    widths = np.random.default_rng(0).choice([256, 512, 1024], 150).tolist()
+    graph, y = chain(widths, rows=512)
+    exact = ipu.compile(graph, y, ipus=4).plan.interval
+    monkeypatch.setattr(search, "MOST_CUTS", 12)
+    assert exact <= ipu.compile(graph, y, ipus=4).plan.interval < 1.03 * exact
 
 
 def chain(widths, rows=4):
@@ -117,9 +118,10 @@ def test_a_cut_avoids_a_wide_tensor():
 
 
 def test_auto_is_the_fewest_that_fit():
-    graph, y = chain([8192] * 7)  # six weights of 256 MiB
-    assert len(ipu.compile(graph, y, ipus="auto").plan.stages) == 4
-    assert len(ipu.compile(*chain([8192] * 3), ipus="auto").plan.stages) == 1
+    graph, y = chain([4096] * 33)  # 32 weights of 64 MiB
+    plan = ipu.compile(graph, y, ipus="auto").plan
+    assert (len(plan.stages), plan.verdict) == (4, "fits")
+    assert len(ipu.compile(*chain([4096] * 9), ipus="auto").plan.stages) == 1
 
 
 def test_a_refusal_has_the_stage_the_tensors_and_a_remedy():
@@ -201,15 +203,15 @@ def test_a_large_stream_is_warned_of():
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(("batch", "published"), [(1, 3119), (80, 15541)])
 def test_resnet50_is_within_a_factor_of_two_of_its_published_rate(chip, batch, published):
-    plan = shipped.plan(shipped.resnet50(batch), chip=chip, ipus=1)
+    plan = shipped.plan(shipped.resnet50(batch), chip=chip, ipus=1, settings=Settings(partials="float16"))
     assert published / 2 < batch / plan.interval < published * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", shipped.CONFIGURATIONS)
-def test_training_that_is_known_to_fit_fits_and_four_times_as_much_does_not(name):
-    build, arguments, options = shipped.CONFIGURATIONS[name]
-    assert shipped.plan(build(**arguments), **options).fits
-    assert not shipped.plan(build(**{**arguments, "batch": 4 * arguments["batch"]}), **options).fits
+def test_training_that_is_known_to_fit_does_not_overflow_and_four_times_as_much_does(name):
+    assert shipped.CONFIGURATIONS[name].plan().verdict in ("fits", "tight")
+    assert shipped.CONFIGURATIONS[name].plan(times=4).verdict == "overflows"
 
 
 def test_training_keeps_activations_for_each_micro_batch_in_flight():

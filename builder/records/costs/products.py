@@ -6,6 +6,7 @@ import math
 from itertools import zip_longest
 from typing import Callable
 
+from ipu.builder.attributes import PARTIALS, SERIAL_FACTOR, SERIAL_MODE, SERIAL_MODES
 from ipu.builder.records.costs.partition import Axis, Problem, plan
 from ipu.builder.records.costs.tiles import allowance, ceil_div, in_turn, repeated
 from ipu.builder.records.costs.vectors import over, summing
@@ -13,7 +14,7 @@ from ipu.ir.dtypes import Info
 from ipu.ir.graph import Node
 from ipu.ir.record import Cost
 
-_SERIAL_DIMENSIONS = {"input_channels": 0, "reducing_dim": 1, "output_channels": 2}
+_SERIAL_DIMENSIONS = {mode: number for number, mode in enumerate(SERIAL_MODES)}
 _CELL_STEPS = 8  # compute sets for the activations and the state of one time step
 
 
@@ -21,7 +22,7 @@ def _sizes(node: Node) -> tuple[int, int]:
     """Of an operand's element and of a partial sum. Only float16 can have sums of 16 bits."""
     if node.inputs[0].info.dtype.itemsize != 2:
         return 4, 4
-    return 2, 2 if "half" in str(node.attrs.get("__partials_type")).lower() else 4
+    return 2, 2 if "half" in str(node.attrs.get(PARTIALS)).lower() else 4
 
 
 def _dimensions(node: Node) -> tuple[int, int, int, int]:
@@ -38,8 +39,8 @@ def _dimensions(node: Node) -> tuple[int, int, int, int]:
 def product(node: Node) -> Cost:
     groups, *dimensions = _dimensions(node)
     sizes, limit, dtype = _sizes(node), allowance(node), node.outputs[0].info.dtype
-    cut = _SERIAL_DIMENSIONS.get(node.attrs.get("__serialize_matmul_mode", ""))
-    factor = max(node.attrs.get("__serialize_matmul_factor", 1), 1) if cut is not None else 1
+    cut = _SERIAL_DIMENSIONS.get(node.attrs.get(SERIAL_MODE, ""))
+    factor = max(node.attrs.get(SERIAL_FACTOR, 1), 1) if cut is not None else 1
 
     def multiply(*order: int, flipped: bool = False) -> Cost:
         """Which of the three dimensions are the rows, the inner one and the columns."""

@@ -10,6 +10,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from ipu.builder.attributes import PROPORTION
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Node, Value
 from ipu.ir.record import Cost
@@ -60,7 +61,7 @@ def held(values: Sequence[Value]) -> int:
 
 def allowance(node: Node) -> float:
     """The temporary bytes that the op may have on a tile. A file may hold a list of one proportion, or 0."""
-    return max(TILE_BYTES * float(np.min(node.attrs.get("__available_memory", DEFAULT_PROPORTION))), 1)
+    return max(TILE_BYTES * float(np.min(node.attrs.get(PROPORTION, DEFAULT_PROPORTION))), 1)
 
 
 def exchange_cycles(received: Any) -> Any:

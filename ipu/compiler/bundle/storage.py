@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Iterator, Mapping, NamedTuple, Sequence
 
@@ -22,6 +22,9 @@ from ipu.compiler.passes.target import Target
 from ipu.compiler.planning.chips import CHIPS
 from ipu.compiler.planning.execution import Execution
 from ipu.compiler.planning.plan import Plan
+from ipu.compiler.planning.settings import Settings
+from ipu.compiler.planning.training import Training
+from ipu.errors import CompileError
 from ipu.files import PathLike, atomic_path, naming_failures
 from ipu.ir.graph import Module, Value
 from ipu.ir.record import record_of
@@ -89,7 +92,8 @@ def _save(bundle: Contents, folder: Path) -> None:
             records[index].update(zip(("fetches", "feeds"), signature), name=name, source=source)
         with naming_failures(folder / WEIGHTS_FILE), partial.open("wb") as file:
             files[WEIGHTS_FILE] = manifest.describe(_written(places, file))
-        ipus, counts = (getattr(bundle.programs[0].target, key) for key in ("ipus", "layers_per_ipu"))
+        target = bundle.programs[0].target
+        ipus, counts, training = target.ipus, target.layers_per_ipu, target.training
         fields = {
             "producer": f"ipu-deploy {ipu.__version__}",
             "precision": bundle.precision,
@@ -97,6 +101,9 @@ def _save(bundle: Contents, folder: Path) -> None:
             "layers": list(bundle.layers),
             "ipus": ipus if ipus in (None, "auto") else int(ipus),
             "layers_per_ipu": counts and list(map(int, counts)),
+            "settings": asdict(target.settings),
+            "replicas": target.replicas,
+            "training": training and {**asdict(training), "frozen": sorted(training.frozen)},
             "subgraphs": records[: len(sources)],
             "merged": records[len(sources) :],
             "custom_ops": _save_ops(bundle, write),
@@ -180,6 +187,11 @@ def load(folder: PathLike, trust_ops: bool) -> Contents:
         if not fields["subgraphs"] or fields["chip"] not in CHIPS:
             raise ValueError("it needs a subgraph and a known chip")
         target = Target(CHIPS[fields["chip"]], fields.get("ipus"), list(fields["layers"]), fields.get("layers_per_ipu"))
+        training = fields.get("training") and Training(
+            **{**fields["training"], "frozen": set(fields["training"]["frozen"])}
+        )
+        settings = Settings(**fields.get("settings", {}))
+        target = replace(target, training=training, settings=settings, replicas=int(fields.get("replicas", 1)))
         merged: list[Subgraph] = []
         if fields["version"] == 1:
             subgraphs = version1.read_subgraphs(fields, read, target)
@@ -189,7 +201,7 @@ def load(folder: PathLike, trust_ops: bool) -> Contents:
         foreign = _foreign_ops(folder, fields, read)
     except BundleError:
         raise
-    except (AttributeError, DecodeError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except (AttributeError, CompileError, DecodeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise manifest.damaged(folder, f"its contents are not as the format says ({error!r})") from None
     if foreign and not trust_ops:
         raise BundleError(

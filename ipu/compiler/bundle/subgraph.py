@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Mapping, NamedTuple
@@ -10,14 +11,15 @@ import onnx
 
 from ipu.collector import uncollected
 from ipu.compiler import passes
+from ipu.compiler.bundle.advice import advice, shortfall
 from ipu.compiler.passes.target import Target
-from ipu.compiler.planning.execution import Execution, execution_of
-from ipu.compiler.planning.plan import Plan, PlanError
+from ipu.compiler.planning.execution import Execution
+from ipu.compiler.planning.plan import OverflowEstimate, Plan, PlanError
 from ipu.compiler.planning.planner import estimate
 from ipu.compiler.planning.stages import marked_split, stage_of
 from ipu.ir import serde
 from ipu.ir.flat import Model
-from ipu.ir.graph import PIPELINE_STAGE, Module
+from ipu.ir.graph import Module
 from ipu.ir.weights import InFile, Weight, spill
 from ipu.nested import map_leaves
 
@@ -34,7 +36,17 @@ class Signature(NamedTuple):
 class Program(NamedTuple):
     module: Module
     execution: Execution
-    plan: Plan | None = None  # None until it is asked for
+    plan: Plan
+
+
+def compiled(module: Module, target: Target) -> Program:
+    """The program for a module's entry points. The module is changed."""
+    kept = {node: why for name in module.entries for node, why in target.float32.get(name, {}).items()}
+    with uncollected():
+        module = passes.run(passes.TO_PROGRAM, module, target)
+        conditions = target.conditions_of(module.graph)
+        plan = replace(estimate(module.graph, conditions), training=target.training is not None, float32=kept)
+    return Program(module, conditions.execution, plan)
 
 
 @dataclass(eq=False)
@@ -52,38 +64,45 @@ class Subgraph:
 
     @cached_property
     def program(self) -> Program:
-        with uncollected():
-            return self._compile(self.target)
+        """With `ipus`, it is refused if its tensors alone exceed an IPU. An estimate refuses nothing."""
+        program = self._best()
+        plan, count = program.plan, len(program.plan.ipus)
+        if self.target.ipus is not None and max((ipu.floor for ipu in plan.ipus), default=0) > plan.capacity:
+            opening = f"The model does not fit {count} IPU{'s' * (count > 1)}: " + "even in the best split, " * (
+                count > 1
+            )
+            if self.by_hand or self.target.layers_per_ipu is not None:
+                opening = "The stages set by hand do not fit: "
+            raise PlanError(opening + shortfall(plan), plan, lambda: self.advice(plan))
+        if not plan.fits:
+            message = f"The model is estimated to overflow: {shortfall(plan)}\n`ipu plan` says what would help."
+            warnings.warn(message, OverflowEstimate, stacklevel=2)
+        return program
 
-    def _compile(self, target: Target) -> Program:
-        module = passes.run(passes.TO_PROGRAM, self.source.copy(self.signatures), target)
-        pipelined = any(PIPELINE_STAGE in node.attrs for node in module.graph.nodes[:1])
-        training = target.optimizer is not None and not target.trains_in_graph
-        execution = execution_of(module.graph, pipelined=pipelined, training=training, writable=target.writable)
-        program = Program(module, execution)
-        if target.ipus is None:
-            return program
-        by_hand = self.by_hand or target.layers_per_ipu is not None
-        refusal = "The stages set by hand do not fit" if by_hand else "With what PopART copies, the model does not fit"
-        try:
-            return program._replace(plan=self._estimate(program, refusal))
-        except PlanError as error:  # the search does not see all that later passes add
-            more = 2 * len(error.plan.ipus) if error.plan else 0
-            if self.target.ipus != "auto" or by_hand or more > target.chip.max_ipus or more == target.ipus:
-                raise
-        return self._compile(replace(target, ipus=more))
+    def _best(self) -> Program:
+        program = compiled(self.source.copy(self.signatures), self.target)
+        # The search does not see what is added to run several entry points, or an optimizer that PopART lacks.
+        unseen = len(self.signatures) > 1 or self.target.trains_in_graph
+        is_free = self.target.ipus == "auto" and not self.by_hand and self.target.layers_per_ipu is None
+        count = 2 * len(program.plan.ipus)
+        while unseen and is_free and program.plan.verdict != "fits" and count <= self.target.chip.max_ipus:
+            other = compiled(self.source.copy(self.signatures), replace(self.target, ipus=count))
+            if other.plan.verdict == "fits" or not program.plan.fits:
+                program = other
+            count *= 2
+        return program
 
-    def _estimate(self, program: Program, refusal: str = "") -> Plan:
-        conditions = replace(self.target.conditions, execution=program.execution)
-        kept = {node: why for name in self.signatures for node, why in self.target.float32.get(name, {}).items()}
-        if not self.target.trains_in_graph:
-            return replace(estimate(program.module.graph, conditions, refusal=refusal), float32=kept)
-        plan = estimate(program.module.graph, replace(conditions, training=None), refusal=refusal)
-        return replace(plan, training=True, float32=kept)
+    def advice(self, plan: Plan | None = None) -> str:
+        """What would make it fit. That takes a plan for each remedy."""
+
+        def replan(module: Module, target: Target) -> Plan:
+            return compiled(module.copy(), target).plan
+
+        return advice(self.source.copy(self.signatures), self.target, plan or self.plan, replan, self.by_hand)
 
     @cached_property
     def plan(self) -> Plan:
-        return self.program.plan or self._estimate(self.program)
+        return self.program.plan
 
     @property
     def module(self) -> Module:

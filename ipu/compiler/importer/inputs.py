@@ -60,6 +60,21 @@ def _spell(shape: Sequence[int | str]) -> str:
     return ",".join(map(str, shape))
 
 
+def open_batches(inputs: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> dict[str, Sequence[int]]:
+    """The inputs whose first axis is open, as the first such input's is, each with the rest of its shape."""
+    known, found = InputShapes(inputs, shapes), {}
+    declared = {value.name: _declared(value) for value in inputs}
+    batch = next((sizes[0] for sizes in declared.values() if sizes and isinstance(sizes[0], str)), None)
+    for name, sizes in ((name, sizes) for name, sizes in declared.items() if sizes[:1] == [batch]):
+        rest = [*shapes[name][1:]] if name in shapes else [known.symbols.get(size, size) for size in sizes[1:]]
+        if any(isinstance(size, str) for size in rest):
+            raise ShapeError(
+                f"The shape of {name!r} is [{_spell(sizes)}]. Fix its other sizes: --shape {name}=1,{_spell(rest)}."
+            )
+        found[name] = rest
+    return found  # type: ignore[return-value]
+
+
 class InputShapes:
     """The user's shapes, checked against the model. A symbol that one of them fixes is fixed in every input."""
 

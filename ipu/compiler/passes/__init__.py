@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Callable, Sequence
 
 from ipu.compiler.passes.assign_stages import assign_stages
+from ipu.compiler.passes.checkpoints import add_checkpoints
 from ipu.compiler.passes.constants import encode_bools, localize_constants
 from ipu.compiler.passes.distribute import distribute
 from ipu.compiler.passes.egdd import add_egdd
@@ -18,6 +19,7 @@ from ipu.compiler.passes.slice_weights import slice_weights
 from ipu.compiler.passes.switch_entries import switch_entries
 from ipu.compiler.passes.target import Target
 from ipu.compiler.passes.unroll_loops import unroll_loops
+from ipu.compiler.passes.write_settings import write_settings
 from ipu.ir.graph import Module
 from ipu.ir.verifier import verify
 
@@ -32,6 +34,7 @@ PASSES: list[Pass] = [
     slice_weights,
     merge_entries,
     gate_updates,
+    add_checkpoints,
     assign_stages,
     distribute,
     freeze,
@@ -39,10 +42,12 @@ PASSES: list[Pass] = [
     switch_entries,
     localize_constants,
     encode_bools,
+    write_settings,
     make_names_unique,
     # The plan is estimated from the module as it is here, and PopART gets the same.
 ]
 TO_SOURCE, TO_PROGRAM = PASSES[:2], PASSES[2:]
+TO_STAGES = PASSES[2 : PASSES.index(assign_stages)]
 VERIFY = False  # tests turn it on
 
 

@@ -6,7 +6,7 @@ from numbers import Integral
 
 from ipu.compiler.passes.target import Target
 from ipu.compiler.planning import stages
-from ipu.compiler.planning.order import running_order, static_nodes
+from ipu.compiler.planning.order import running_order, static_nodes, tied_variables
 from ipu.compiler.planning.plan import PlanError
 from ipu.compiler.planning.planner import choose_split
 from ipu.errors import CompileError
@@ -42,7 +42,8 @@ def _split(graph: Graph, target: Target) -> stages.Split:
     if target.layers_per_ipu is not None and not target.places:
         if marked:
             raise PlanError("The model has stages from bF.stage, so it cannot take layers_per_ipu as well.")
-        return stages.split_by_layers(graph, target.layers, target.layers_per_ipu)
+        trained = tied_variables(graph, target.training) - tied_variables(graph, None)
+        return stages.split_by_layers(graph, target.layers, target.layers_per_ipu, trained)
     if marked:
         return stages.split_by_marks(graph)
     if target.ipus is None:

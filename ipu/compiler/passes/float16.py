@@ -11,7 +11,7 @@ from ipu.compiler.passes.names import make_names_unique
 from ipu.compiler.passes.target import Target
 from ipu.errors import CompileError
 from ipu.ir.graph import Module, Node
-from ipu.ir.names import PREFIX
+from ipu.ir.names import PREFIX, module_path
 
 
 def to_float16(module: Module, target: Target) -> Module:
@@ -42,15 +42,9 @@ def _matches(node: Node, pattern: str) -> bool:
     scope = pattern.strip("/")  # the importer drops the slash that exporters begin a name with
     if pattern in (node.name, *(value.name for value in node.outputs)):
         return True
-    path = _module_path(node.name)
+    path = module_path(node.name)
     return any(
         fnmatchcase(name, glob)
         for name in (node.name, path, path.partition(PREFIX)[2])
         for glob in (scope, f"{scope}[./]*")
     )
-
-
-def _module_path(name: str) -> str:
-    """model/layer1/layer1.0/conv1/Conv as torch names the module: model.layer1.0.conv1.Conv."""
-    scopes = name.split("/")
-    return ".".join(scope for scope, after in zip(scopes, [*scopes[1:], ""]) if not after.startswith(f"{scope}."))

@@ -13,6 +13,7 @@ from ipu.ir.graph import Graph, Module, Node, Value
 from ipu.ir.record import operands, record_of
 
 _VIEW = "it passes float32 on to a node that stays in float32"
+_TABLE = "it picks rows of a trained table, and casting those costs less than casting the table"
 _SCALARS = "PopART reads its constants only as float32"
 
 
@@ -29,7 +30,14 @@ def results_of(graph: Graph, training: Training | None) -> list[Value]:
 def halve(module: Module, keep: Iterable[Node], training: Training | None = None) -> dict[Node, str]:
     """Returns the other nodes that had to stay in float32, each with the reason."""
     entries, kept = list(module.entries.values()), set(keep)
-    others = {node: _VIEW for graph in entries for node in _views_between(graph, kept)}
+    tables = (x for graph in entries for x in tied_variables(graph, training) if training and training.changes(x))
+    others = {
+        node: _TABLE
+        for table in tables
+        for node in table.uses
+        if record_of(node).sparse_gradient and is_convertible(node)
+    }
+    others.update({node: _VIEW for graph in entries for node in _views_between(graph, kept)})
     kept.update(others)
     for graph in (each for entry in entries for each in entry.graphs()):
         nodes, graph.nodes = graph.nodes, []

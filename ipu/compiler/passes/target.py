@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Hashable, Mapping, Sequence
 
 from ipu.builder.optimizers import EGDD, Accumulator
 from ipu.compiler.planning.chips import Chip
+from ipu.compiler.planning.execution import execution_of
+from ipu.compiler.planning.settings import Conditions, Settings
 from ipu.compiler.planning.training import Training
-from ipu.compiler.planning.workload import Conditions
-from ipu.ir.record import Cost
+from ipu.ir.graph import PIPELINE_STAGE, Graph
 
 # Inputs that the runtime fills.
 NOT_PADDING = "not padding"  # true for a micro-batch that the user fed
@@ -27,7 +28,8 @@ class Target:
         calibration: for each entry point that has any, the samples from which float16's ranges are measured.
         float32: for each entry point, the nodes that the conversion kept and why, by label. The pass fills it.
         places: stages to keep from an earlier plan, as the marks of each node by its label.
-        optimizer, replicas: for a session that trains, with the replicas of all instances.
+        optimizer: of a session that trains.
+        replicas: those of all instances.
         writable: the host may write new weights, so PopART must not compile them in.
     """
 
@@ -45,11 +47,19 @@ class Target:
     optimizer: Accumulator | None = None
     replicas: int = 1
     writable: bool = False
-    costs: dict[Hashable, Cost] = field(default_factory=dict, repr=False, compare=False)
+    settings: Settings = field(default_factory=Settings)
+    prices: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def conditions(self) -> Conditions:
-        return Conditions(self.chip, self.training, costs=self.costs)
+        return Conditions(self.chip, self.training, settings=self.settings, replicas=self.replicas, prices=self.prices)
+
+    def conditions_of(self, program: Graph) -> Conditions:
+        """Once every pass has added its nodes. An optimizer that PopART lacks is then among them."""
+        pipelined = any(PIPELINE_STAGE in node.attrs for node in program.nodes[:1])
+        trains = self.optimizer is not None and not self.trains_in_graph
+        execution = execution_of(program, pipelined=pipelined, training=trains, writable=self.writable)
+        return replace(self.conditions, execution=execution, training=None if self.trains_in_graph else self.training)
 
     @property
     def trains_in_graph(self) -> bool:

@@ -9,10 +9,12 @@ from ipu.builder.autodiff.walk import untrainable_loops
 from ipu.builder.ops.control import MAX_NODES
 from ipu.builder.rewriting import rewrite
 from ipu.compiler.passes.target import Target
+from ipu.compiler.planning.cuts import free_cuts
+from ipu.compiler.planning.estimates import Layout
 from ipu.compiler.planning.execution import execution_of
 from ipu.compiler.planning.order import tied_variables
 from ipu.compiler.planning.stages import places_within
-from ipu.compiler.planning.workload import RUNTIME_BYTES, Workload
+from ipu.compiler.planning.workload import Workload
 from ipu.ir.graph import Graph, Module, Node
 from ipu.ir.record import record_of
 
@@ -60,14 +62,16 @@ def _too_large(graph: Graph, target: Target) -> Iterator[Node]:
     execution = execution_of(graph, pipelined=target.ipus != "auto", training=target.training is not None)
     work = Workload(graph, graph.nodes, replace(target.conditions, execution=execution))
     ipus = 1 if isinstance(target.ipus, str) else target.ipus or 1
+    proportion = target.settings.proportions(0)[-1]
+    seconds, cuts = work.prices(proportion).seconds, len(free_cuts(work)[0].positions)
     for index, node in enumerate(graph.nodes):
         if node.bodies and _control(node).expand:
-            memory = sum(resident.nbytes for resident in set(work.residents[index])) + work.live[index] + RUNTIME_BYTES
-            slow = (work.seconds[index + 1] - work.seconds[index]) * ipus > _UNEVEN * work.seconds[-1]
+            memory = Layout(work, [index, index + 1], [0]).load(0, proportion).memory.total
+            slow = (seconds[index + 1] - seconds[index]) * ipus > _UNEVEN * seconds[-1]
             if memory > target.chip.memory:
                 most = MAX_NODES
             else:
-                wanted = slow or work.cuts.sum() <= ipus
+                wanted = slow or cuts <= ipus
                 most = _NODES_FOR_SPEED if wanted and _control(node).counted(node, _NODES_FOR_SPEED) is not None else -1
             if most > 0 and _size(node) <= most:
                 yield node

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import AbstractSet
+from typing import AbstractSet, Any
+
+import numpy as np
 
 from ipu.compiler.planning.training import Training
 from ipu.ir.graph import Graph, Node, Value
-from ipu.ir.record import changing, record_of
+from ipu.ir.record import changing, operands, record_of
 
 
 def tied_variables(graph: Graph, training: Training | None) -> set[Value]:
@@ -40,3 +42,15 @@ def running_order(graph: Graph, static: AbstractSet[Node]) -> list[Node]:
         for value in node.reads:
             needed_at[value] = min(needed_at.get(value, position[node]), position[node])
     return sorted(graph.nodes, key=position.__getitem__)
+
+
+def running_total(values: Any) -> np.ndarray:
+    """For each position, from before the first node to after the last, the sum of the values before it."""
+    return np.concatenate([[0], np.cumsum(values)])
+
+
+def root_of(value: Value) -> Value:
+    """The value whose memory it shares, if it is a view."""
+    while (node := value.producer) and record_of(node).view and len(operands(node)) == 1:
+        value = node.inputs[0]
+    return value

@@ -6,10 +6,13 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ipu.compiler.planning.memory import Memory
 from ipu.compiler.planning.plan import Plan, size
-from ipu.compiler.planning.workload import Memory
 from ipu.errors import Error
 from ipu.files import PathLike, atomic_path
+from ipu.sdk import TILES
 
 PICTURE_FORMATS = ("png", "svg", "pdf")
 _NAME_WIDTH = 32
@@ -23,11 +26,25 @@ def duration(seconds: float) -> str:
 def summary(plan: Plan) -> str:
     if not plan.stages or not plan.interval:
         return "There is nothing to run."
-    count = plan.ipus[-1].index + 1
+    count, copies = plan.ipus[-1].index + 1, f"{plan.replicas} replicas of " * (plan.replicas > 1)
+    verdict = {"fits": "fits", "tight": "TIGHT, it may not fit", "overflows": "OVERFLOWS, it DOES NOT FIT"}[
+        plan.verdict
+    ]
+    steps = f" with {plan.accumulation} to a step" * plan.training
     return (
-        f"Estimate for {count} {plan.chip} IPU{'s' * (count > 1)}: {'fits' if plan.fits else 'DOES NOT FIT'}, "
-        f"{1 / plan.interval:,.1f} micro-batches a second, latency {duration(plan.latency)}"
+        f"Estimate for {copies}{count} {plan.chip} IPU{'s' * (count > 1)}: {verdict}, "
+        f"{plan.throughput:,.1f} micro-batches a second{steps}, latency {duration(plan.latency)}"
     )
+
+
+def fullest_tile(plan: Plan) -> str:
+    ipu = plan.fullest
+    lines = [
+        f"The fullest tile is on IPU {ipu.index}, with about {size(ipu.tile_bytes)} "
+        f"({' to '.join(map(size, ipu.tile_range))}) of {size(plan.capacity / TILES)}.",
+        f"The largest tensors at its peak{f', {ipu.peak}' * bool(ipu.peak)}:",
+    ]
+    return "\n".join([*lines, *(f"  {name}: {info}, {size(nbytes)}" for name, info, nbytes in ipu.largest)])
 
 
 def float32_nodes(plan: Plan) -> str:
@@ -67,17 +84,23 @@ def memory_table(plan: Plan) -> tuple[list[str], list[list[Any]]]:
     rows = []
     for ipu in plan.ipus:
         sizes = [size(getattr(ipu.memory, part)) for part in (*_parts(plan), "total")]
-        rows.append([ipu.index, *sizes, f"{ipu.memory.total / plan.capacity:.0%}"])
-    return ["IPU", *_parts(plan), "total", f"of {size(plan.capacity)}"], rows
+        low, high = (nbytes * TILES / plan.capacity for nbytes in ipu.tile_range)
+        rows.append([ipu.index, *sizes, ipu.memory_proportion, f"{low:.0%} to {high:.0%}", plan.verdict_on(ipu)])
+    return ["IPU", *_parts(plan), f"of {size(plan.capacity)}", "proportion", "fullest tile", "verdict"], rows
+
+
+def picture_format(path: PathLike) -> str:
+    kind = Path(path).suffix[1:].lower()
+    if kind not in PICTURE_FORMATS:
+        raise Error(f"{path}: a picture's name must end with one of .{', .'.join(PICTURE_FORMATS)}")
+    return kind
 
 
 def draw(plan: Plan, path: PathLike) -> None:
     """Write memory per IPU beside the pipeline's timeline, in the format that `path` ends with."""
     from matplotlib.figure import Figure
 
-    kind = Path(path).suffix[1:].lower()
-    if kind not in PICTURE_FORMATS:
-        raise Error(f"{path}: a picture's name must end with one of .{', .'.join(PICTURE_FORMATS)}")
+    kind = picture_format(path)
     figure = Figure(figsize=(13, 2.6 + 0.35 * len(plan.ipus)), constrained_layout=True)
     figure.suptitle(summary(plan))
     memory, timeline = figure.subplots(1, 2, sharey=True, gridspec_kw={"width_ratios": [2, 3]})
@@ -95,6 +118,9 @@ def _draw_memory(plan: Plan, axes: Any) -> None:
         widths = [getattr(ipu.memory, part) / 2**20 for ipu in plan.ipus]
         axes.barh([ipu.index for ipu in plan.ipus], widths, 0.7, left, label=part)
         left = [start + width for start, width in zip(left, widths)]
+    low, high = (np.array([ipu.tile_range[side] for ipu in plan.ipus]) * TILES / 2**20 for side in (0, 1))
+    places = [ipu.index for ipu in plan.ipus]
+    axes.errorbar((low + high) / 2, places, xerr=(high - low) / 2, fmt="none", color="black", capsize=3, label="range")
     axes.axvline(plan.capacity / 2**20, color="black", linestyle="--", label="capacity")
     axes.set_xlim(left=0)
     axes.set_xlabel("estimated memory (MiB)")

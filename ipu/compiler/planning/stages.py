@@ -106,8 +106,13 @@ def split_by_marks(graph: Graph) -> Split:
     return _gather(sorted(nodes, key=stages.__getitem__), stages, ipus)
 
 
-def split_by_layers(graph: Graph, layers: Sequence[str], counts: Sequence[int]) -> Split:
-    """What precedes the first layer goes on the first IPU, and what follows the last on the last."""
+def split_by_layers(
+    graph: Graph, layers: Sequence[str], counts: Sequence[int], trained: Container[Value] = ()
+) -> Split:
+    """What precedes the first layer goes on the first IPU, and what follows the last on the last.
+
+    If the two share a weight that is `trained`, the second is a further stage on the first IPU.
+    """
     if not layers:
         raise PlanError("layers_per_ipu: the model has no layers. Build each in a `with bF.layer(name):` block.")
     if sum(counts) != len(layers):
@@ -128,7 +133,26 @@ def split_by_layers(graph: Graph, layers: Sequence[str], counts: Sequence[int]) 
         stages[node] = stage = homes[layer] if layer else len(counts) - 1 if index > end else stage
     for node in reversed(nodes):  # a static node goes with the one after it
         stage = stages.setdefault(node, stage)
-    return _gather(nodes, stages, {stage: stage for stage in range(len(counts))})
+    tail = nodes[nodes.index(working[end]) + 1 :] if end < len(working) else []
+    first = {value for node in nodes if not stages[node] for value in node.reads if value in trained}
+    if any(value in first for node in tail for value in node.reads):
+        stages.update(dict.fromkeys(tail, len(counts)))
+    return _gather(nodes, stages, {**{stage: stage for stage in range(len(counts))}, len(counts): 0})
+
+
+def layer_ends(nodes: Sequence[Node], static: Container[Node], layers: Sequence[str]) -> dict[int, int]:
+    """The positions at which `split_by_layers` can cut, each with the number of layers before it."""
+    numbers, ends, reached, after, last = {name: n for n, name in enumerate(layers)}, {}, -1, 0, 0
+    for index, node in enumerate(nodes if layers else ()):
+        if node not in static:
+            if (layer := layer_of(node.name, numbers)) is not None:
+                if numbers[layer] < reached:
+                    return {}
+                ends.update({after: numbers[layer]} if numbers[layer] > reached else {})
+                reached, last = numbers[layer], index + 1
+            after = index + 1
+    ends.update({last: len(layers)} if reached == len(layers) - 1 else {})
+    return {place: number for place, number in ends.items() if place}
 
 
 def layer_of(name: str, layers: Container[str]) -> str | None:

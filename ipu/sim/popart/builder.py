@@ -84,7 +84,7 @@ class Builder(builder.Builder):
         return nullcontext()
 
     excludePatterns = outlineAttributes = outputTensorLocation = setEnableConvDithering = _hint
-    setInplacePreferences = setSerializeMatMul = _hint
+    setInplacePreferences = _hint
 
     def _attributes(self, outputs: str | Iterable[str]) -> dict[str, Any]:
         node = self.producer(outputs if isinstance(outputs, str) else min(outputs))

@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from typing import Sequence
 
-from ipu.builder.builder import RECOMPUTE
+from ipu.builder.attributes import RECOMPUTE
 from ipu.engine.errors import require
 from ipu.ir.graph import IPU_NUMBER, PIPELINE_STAGE, Graph, Node, Value
 from ipu.sim.popart.devices import DeviceInfo

@@ -20,7 +20,7 @@ from ipu.errors import CompileError
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Module, Node, Value
 from ipu.ir.record import assignments, record_of
-from ipu.sim.popart import checks, pipelines, updates
+from ipu.sim.popart import checks, pipelines, tuning, updates
 from ipu.sim.popart.collectives import sum_over_instances
 from ipu.sim.popart.dataflow import DataFlow, InputShapeInfo
 from ipu.sim.popart.devices import DeviceInfo
@@ -64,6 +64,8 @@ class TrainingSession(InferenceSession):
     def _construct(self, module: Module, patterns: Patterns) -> Module:
         graph, anchors = resolve(module).graph, self.dataFlow.anchors()
         checks.check_limits(graph, patterns)
+        tuning.check_attributes(graph, self._options)
+        tuning.check_recomputation(graph, self._options)
         saved = {value.name: value.weight for value in module.variables}
         named = {value.name: value for value in (*module.variables, *graph.values())}
         require(self._loss in named, f"The loss {self._loss!r} is not a tensor of the model")

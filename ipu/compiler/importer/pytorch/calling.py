@@ -73,6 +73,12 @@ class Call:
         for part, mode in modes.items():
             part.training = mode
 
+    def resized(self, shapes: Mapping[str, Sequence[int]]) -> Call:
+        """With other shapes for some inputs, which their examples' values fill."""
+        twin = copy.copy(self)
+        twin.inputs = {name: _like(x, shapes[name]) if name in shapes else x for name, x in self.inputs.items()}
+        return twin
+
     def examples(self) -> list[Any]:
         """Clones, so that one tensor given twice is two inputs and the module cannot change the caller's."""
         return [x.clone() for x in self.inputs.values()]

@@ -35,17 +35,17 @@ class Attempt(NamedTuple):
     assumes: bool = False
 
 
-def lower_call(call: Call, *, check: bool = True, trains: bool = False) -> Lowered:
-    """`trains` also prepares what a Session needs to train the graph."""
+def lower_call(call: Call, *, check: bool = True, trains: bool = False, only_training: bool = False) -> Lowered:
+    """`trains` also prepares what a Session needs to train the graph. `only_training` gives that graph instead."""
     copies, doubts = Copies(call), []  # type: ignore[var-annotated]
-    eager = Eager(call, training=False)
+    eager = Eager(call, training=only_training)
     with torch.inference_mode(False):
         run = _first_run(eager)
         if not (run.outputs or run.changed):
             raise CompileError(f"{call.name} returns no tensor. Return one, or a tuple, a dict or a dataclass of them.")
         with _quiet():
             lowered = _lower(eager, run, copies, check, doubts)
-            if trains and not lowered.problems:
+            if trains and not only_training and not lowered.problems:
                 in_training = _for_training(eager, run, lowered.graph, copies, check, doubts)
                 lowered.graph.imported = lowered.graph.imported._replace(in_training=in_training)
     if doubts and not lowered.problems:

@@ -1,0 +1,80 @@
+"""Options that say how a model is to run: its training, its replicas and its memory settings."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any, Callable
+
+import click
+
+from ipu.compiler import Settings, Training
+from ipu.compiler.planning.training import OPTIMIZERS
+
+
+def _proportions(ctx: click.Context, param: click.Parameter, value: str | None) -> list[float] | None:
+    try:
+        return None if value is None else [float(part) for part in re.split(r"[\s,]+", value.strip(" []()"))]
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is not of the form 0.3 or 0.15,0.25,0.25,0.25") from None
+
+
+train_option = click.option(
+    "--train",
+    type=click.Choice(list(OPTIMIZERS), case_sensitive=False),
+    is_flag=False,
+    flag_value="adam",
+    help="Plan for training with this optimizer. [default with no name: adam]",
+)
+loss_option = click.option(
+    "--loss", metavar="OUTPUT", help="The output to train on. [default: the one that is a scalar]"
+)
+partials_option = click.option(
+    "--partials",
+    type=click.Choice(["float32", "float16"]),
+    help="The type of float16 products' partial sums. float16 saves memory and time, and costs accuracy.",
+)
+_OPTIONS = [
+    click.option("--replicas", type=click.IntRange(min=1), help="Copies of the model to plan for. [default: 1]"),
+    click.option(
+        "--memory-proportion",
+        metavar="0.15,0.25,...",
+        callback=_proportions,
+        help="The share of a tile for a product's temporaries, or one for each IPU. [default: the highest that fits]",
+    ),
+    partials_option,
+    train_option,
+    loss_option,
+    click.option(
+        "--accumulation", type=click.IntRange(min=1), help="Micro-batches of each replica in a training step."
+    ),
+    click.option("--recompute", is_flag=True, help="Compute activations again for the backward pass."),
+    click.option("--offload", is_flag=True, help="Keep the optimizer's state off the chip."),
+    click.option("--shard", is_flag=True, help="Divide the optimizer's state among the replicas."),
+]
+
+
+def training_of(train: str | None, loss: str | None, **others: Any) -> Training | None:
+    """`others` are more options that only training has."""
+    for name in (name for name, value in {"loss": loss, **others}.items() if value and not train):
+        raise click.UsageError(f"--{name.replace('_', '-')} is for training, so give --train too.")
+    return Training(loss or "", OPTIMIZERS[train.lower()]) if train else None
+
+
+def plan_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets them as `training`, `settings` and `replicas`, each None if nothing was said of it."""
+
+    @functools.wraps(command)
+    def gathered(*, train: str | None, loss: str | None, memory_proportion: Any, partials: Any, **given: Any) -> None:
+        own = {name: given.pop(name) for name in ("accumulation", "recompute", "offload", "shard")}
+        training, steps = training_of(train, loss, **own), own["accumulation"]
+        if training:
+            training = Training(
+                training.loss, training.optimizer_states, steps != 1, own["recompute"], accumulation=steps
+            )
+        settings = Settings(memory_proportion, partials or "float32", offload=own["offload"], shard=own["shard"])
+        command(training=training, settings=settings if train or partials or memory_proportion else None, **given)
+
+    for option in reversed(_OPTIONS):
+        gathered = option(gathered)
+    return gathered

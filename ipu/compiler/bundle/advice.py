@@ -1,0 +1,95 @@
+"""Why a plan does not fit, and what would help. Each remedy is planned before it is suggested."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Callable, Iterator
+
+from ipu.compiler.passes.halving import halve
+from ipu.compiler.passes.target import Target
+from ipu.compiler.planning.memory import RUNTIME_BYTES, VERDICTS
+from ipu.compiler.planning.plan import Plan, size
+from ipu.errors import CompileError
+from ipu.ir.dtypes import FLOAT16, FLOAT32
+from ipu.ir.graph import Module
+from ipu.sdk import TILES
+
+_PARTS = {
+    "weights": "Weights take",
+    "optimizer": "Gradients and optimizer state take",
+    "code": "Code takes",
+    "activations": "Activations take",
+    "buffers": "Buffers for links and streams take",
+    "stash": "Activations kept for the backward pass take",
+}
+_WORTH = 0.95  # of its bytes, which a remedy must bring the fullest tile below
+
+
+def shortfall(plan: Plan) -> str:
+    ipu = plan.fullest
+    stages = [f"stage {k} ({s.first} to {s.last})" for k, s in enumerate(plan.stages) if s.ipu == ipu.index]
+    part, nbytes = max(ipu.memory._asdict().items(), key=lambda item: item[1])
+    tensors = "".join(f"\n  {name}: {info}, {size(nbytes)}" for name, info, nbytes in ipu.largest)
+    needed, room = sum(each.memory.total for each in plan.ipus), len(plan.ipus) * plan.capacity
+    excess = (
+        f" In all it needs {size(needed)} and {len(plan.ipus)} IPUs have {size(room)}, which it exceeds by "
+        f"{size(needed - room)} ({needed / room:.1f} times as much)."
+    )
+    return (
+        f"{' with '.join(stages)} needs an estimated {size(ipu.memory.total)}, and one {plan.chip} IPU has "
+        f"{size(plan.capacity)}. That is {' to '.join(map(size, ipu.tile_range))} on a tile of "
+        f"{size(plan.capacity / TILES)}. {_PARTS[part]} {size(nbytes)} of it."
+        f"{excess * (needed > room > plan.capacity)} The largest tensors at its peak, {ipu.peak}, are:{tensors}"
+    )
+
+
+def advice(source: Module, target: Target, plan: Plan, replan: Callable[[Module, Target], Plan], by_hand: bool) -> str:
+    """`source` is a copy, which may be changed."""
+    found = []
+    for name, module, other in _remedies(source, target, plan, by_hand):
+        try:
+            better = replan(module, other)
+        except CompileError:
+            continue
+        if better.verdict == "fits" or better.fullest.tile_bytes < _WORTH * plan.fullest.tile_bytes:
+            full = better.fullest.tile_bytes * TILES / plan.capacity
+            outcome = {"fits": "fits", "tight": "is tight"}.get(better.verdict, f"leaves it at {full:.0%}")
+            found.append((VERDICTS.index(better.verdict), f"{name.format(len(better.ipus))}, which {outcome}"))
+    remedies = [text for _, text in sorted(found, key=lambda each: each[0])]
+    memory, room = plan.fullest.memory, plan.capacity - RUNTIME_BYTES
+    remedies += [f"splitting {x.name!r} into parts" for x in source.weights() if x.info.nbytes > room][:1]
+    if memory.weights + memory.optimizer + memory.code < 0.8 * plan.capacity:
+        remedies.append("a smaller micro-batch or input")
+    if by_hand and min(ipu.tile_bytes for ipu in plan.ipus) < 0.8 * plan.fullest.tile_bytes:
+        remedies.append(f"moving ops out of IPU {plan.fullest.index}")
+    return f"Try {'; or '.join(remedies)}." if remedies else "No setting would help on these IPUs."
+
+
+def _remedies(source: Module, target: Target, plan: Plan, by_hand: bool) -> Iterator[tuple[str, Module, Target]]:
+    """What is not set yet, each with the name that it has in Python and on the command line."""
+    settings, training = target.settings, target.training
+    if not by_hand and target.ipus != "auto":
+        free = replace(settings, memory_proportion=None) if settings.listed else settings
+        automatic = replace(target, ipus="auto", layers_per_ipu=None, places={}, settings=free)
+        yield "ipus={0} (--ipus {0})" + " in place of layers_per_ipu" * bool(target.layers_per_ipu), source, automatic
+    target = replace(target, ipus=len(plan.ipus) if target.ipus == "auto" and not by_hand else target.ipus)
+    if training and not training.recompute:
+        yield "recompute=True (--recompute)", source, replace(target, training=replace(training, recompute=True))
+    dtypes, states = (
+        {value.info.dtype for graph in source.entries.values() for value in graph.values()},
+        training and training.optimizer_states,
+    )
+    changes = [
+        (settings.memory_proportion is not None, "memory_proportion", None, "leave out --memory-proportion"),
+        (not settings.serialize, "serialize", True, "in Python"),
+        (training and not settings.decompose_sums, "decompose_sums", True, "in Python"),
+        (states and target.replicas > 1 and not settings.shard, "shard", True, "--shard"),
+        (states and target.chip.streaming_rate and not settings.offload, "offload", True, "--offload"),
+        (FLOAT16 in dtypes and settings.partials != "float16", "partials", "float16", "--partials float16"),
+    ]
+    for _, key, value, flag in (change for change in changes if change[0]):
+        yield f"Settings({key}={value!r}) ({flag})", source, replace(target, settings=replace(settings, **{key: value}))  # type: ignore[arg-type]
+    if FLOAT32 in dtypes and not any(target.float32):
+        halved = source.copy()
+        halve(halved, (), training)
+        yield 'precision="float16" (--precision float16)', halved, target

@@ -1,0 +1,126 @@
+"""One model at many micro-batches. Importing takes seconds, so the shapes at two sizes give those at the others."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, Mapping, NamedTuple
+
+from ipu.builder.graph import Graph
+from ipu.compiler import passes
+from ipu.compiler.bundle import Bundle, Subgraph
+from ipu.compiler.compilation import prepare
+from ipu.compiler.importer.inputs import Shapes, fed_inputs, open_batches
+from ipu.compiler.importer.model import lower
+from ipu.compiler.importer.pytorch import call_of, is_torch, lower_torch
+from ipu.compiler.importer.reading import read_model
+from ipu.compiler.losses import with_loss
+from ipu.compiler.planning.training import Training
+from ipu.errors import Error, ShapeError
+from ipu.ir.graph import Module, Value
+
+_SMALL, _LARGE = 2, 3  # not 1, which broadcasts
+
+
+class Model(NamedTuple):
+    """`make` takes a micro-batch, and whether an import is to be checked. `fixed` if it comes in only one size."""
+
+    make: Callable[[int, bool], Graph | Bundle]
+    fixed: int | None = None
+    is_imported: bool = True
+
+
+def open_model(source: Any, example_inputs: Any, shapes: Shapes, constants: Mapping[str, Any], trains: bool) -> Model:
+    """An input's first axis is the batch if it is as long as the first input's, or if an ONNX file leaves it open."""
+    if isinstance(source, (Graph, Bundle)):
+        if shapes or constants:
+            raise ShapeError(f"The inputs of a {type(source).__name__} are fixed, so it takes no shapes or constants.")
+        return Model(lambda batch, check: source, _rows(prepare(source)), False)
+    if is_torch(source):
+        call = call_of(source, example_inputs, constants, shapes)
+        sizes = {name: tuple(x.shape) for name, x in call.inputs.items()}
+        rows = next((shape[0] for shape in sizes.values() if shape), None)
+
+        def imported(batch: int, check: bool) -> Graph:
+            resized = call.resized({name: (batch, *shape[1:]) for name, shape in sizes.items() if shape[:1] == (rows,)})
+            return lower_torch(resized, check=check, trains=trains, only_training=trains and not check).require()
+
+        return Model(imported, None if rows else 1)
+    if callable(source):
+        return Model(lambda batch, check: source(batch), None, False)
+    original = read_model(source)
+    inputs = [value for value in fed_inputs(original.proto.graph) if value.name not in constants]
+    others = open_batches(inputs, shapes)
+
+    def lowered(batch: int, check: bool) -> Graph:
+        return lower(
+            original, {**shapes, **{name: (batch, *rest) for name, rest in others.items()}}, constants
+        ).require()
+
+    return Model(lowered, None if others else _rows(prepare(lowered(1, False))))
+
+
+def _rows(bundle: Bundle) -> int:
+    inputs = bundle.subgraph(bundle.main).source.entries[bundle.main].inputs
+    return next((value.info.shape[0] for value in inputs if value.info.shape), 1) or 1
+
+
+class Batches:
+    """`options` are for `prepare`."""
+
+    def __init__(self, model: Model, training: Training | None, options: Mapping[str, Any]) -> None:
+        self.model, self.fixed, self._training, self._options = model, model.fixed, training, options
+        self._graph = functools.lru_cache(maxsize=2)(functools.partial(self.graph, check=False))
+        self._prepared = functools.lru_cache(maxsize=4)(self._prepare)
+
+    def graph(self, batch: int, *, check: bool) -> tuple[Graph | Bundle, Training | None]:
+        """With how it trains, now that its loss has a name."""
+        graph, training = self.model.make(batch, check), self._training
+        if training and isinstance(graph, Graph) and (self.model.is_imported or not training.loss):
+            training = with_loss(graph, training)
+        return graph, training
+
+    def _prepare(self, batch: int, precision: str) -> Subgraph:
+        graph, training = self._graph(batch)
+        options = {key: x for key, x in self._options.items() if precision == "float16" or key != "keep_float32"}
+        bundle = prepare(graph, precision=precision, training=training, **options)
+        return bundle.subgraph(bundle.main)
+
+    @functools.cached_property
+    def _slopes(self) -> dict[str, tuple[int, ...]] | None:
+        """By how much each tensor's shape grows with a sample more. None if the graph itself changes."""
+        try:
+            small, large = (self._prepared(batch, "float32").source.graph for batch in (_SMALL, _LARGE))
+        except Error:
+            return None
+        if [(x.op, bool(x.bodies)) for x in small.nodes] != [(x.op, False) for x in large.nodes]:
+            return None
+        pairs = [*zip(small.inputs, large.inputs)]
+        pairs += (
+            pair
+            for a, b in zip(small.nodes, large.nodes)
+            for pair in zip((*a.inputs, *a.outputs), (*b.inputs, *b.outputs))
+        )
+        if any(len(a.info.shape) != len(b.info.shape) for a, b in pairs):
+            return None
+        return {a.name: tuple(n - m for m, n in zip(a.info.shape, b.info.shape)) for a, b in pairs}
+
+    def at(self, batch: int, precision: str) -> tuple[Module, passes.Target]:
+        """A copy that is good for estimates. It may not run, since its constants are those of another size."""
+        slopes = None if self.fixed else self._slopes
+        subgraph = self._prepared(batch if slopes is None else _SMALL, precision)
+        module = subgraph.source.copy(subgraph.signatures)
+        if slopes is not None:
+            found: dict[Value, tuple[int, ...]] = {}
+            for value in module.graph.values():  # one that float16 added has the shape of what it is made from
+                like = (
+                    found.get(x)
+                    for x in (value.producer.inputs if value.producer else ())
+                    if x.info.shape == value.info.shape
+                )
+                named = (slopes.get(name) for name in (value.name, value.name.rpartition("/")[0]))
+                found[value] = next((x for x in (*named, *like) if x and len(x) == len(value.info.shape)), ())
+            for value, slope in ((value, slope) for value, slope in found.items() if any(slope)):
+                value.info = value.info._replace(
+                    shape=tuple(n + (batch - _SMALL) * d for n, d in zip(value.info.shape, slope))
+                )
+        return module, subgraph.target

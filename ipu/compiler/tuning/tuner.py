@@ -1,0 +1,238 @@
+"""`tune`: searching micro-batches, and compiling the best configuration to confirm it."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any, Iterator, Mapping, Sequence
+
+from ipu.compiler.bundle import Bundle
+from ipu.compiler.bundle.advice import shortfall
+from ipu.compiler.compilation import prepare
+from ipu.compiler.importer.inputs import Shapes
+from ipu.compiler.planning.chips import DEFAULT_CHIP, Chip, find_chip
+from ipu.compiler.planning.memory import VERDICTS
+from ipu.compiler.planning.plan import OverflowEstimate, Plan, PlanError, step_seconds
+from ipu.compiler.planning.report import duration
+from ipu.compiler.planning.training import Training
+from ipu.compiler.tuning.batches import Batches, open_model
+from ipu.compiler.tuning.candidates import Candidate, Goal, Variant
+from ipu.sdk import TILES
+
+MOST_IPUS, MOST_SAMPLES = 256, 1024  # in a pod, and in a micro-batch
+GLOBAL_BATCH = 4096
+_SHOWN, _CONFIRMED = 5, 3
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """The best few configurations, the winner first, and the winner compiled."""
+
+    candidates: Sequence[Candidate]
+    bundle: Bundle
+
+    @property
+    def best(self) -> Candidate:
+        return self.candidates[0]
+
+
+def tune(
+    source: Any,
+    example_inputs: Any = None,
+    *,
+    pod: int,
+    training: Training | None = None,
+    max_latency: float | None = None,
+    global_batch: int = GLOBAL_BATCH,
+    precision: str | None = None,
+    partials: str | None = None,
+    micro_batch: int | None = None,
+    chip: str | Chip | None = None,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    keep_float32: Sequence[str] = (),
+    check: bool = True,
+) -> Tuned:
+    """Find the configuration with the highest estimated throughput on `pod` IPUs, among those that fit.
+
+    Args:
+        source: what `compile` takes, or a function from a micro-batch to a Graph with a "default" subgraph.
+        training: its `loss`, `optimizer_states` and `frozen` count. The rest is searched.
+        max_latency: in seconds; of a micro-batch, or in training of a step.
+        global_batch: the most samples in a training step.
+        precision, partials, micro_batch: each is searched unless it is given.
+    """
+    chip = find_chip(chip or (source.chip if isinstance(source, Bundle) else DEFAULT_CHIP))
+    most = MOST_IPUS if chip.streaming_rate else chip.max_ipus
+    if not (isinstance(pod, Integral) and 1 <= pod <= most and pod & (pod - 1) == 0):
+        raise PlanError(f"A pod of {chip.name} IPUs has 1, 2, 4, 8... up to {most} of them, not {pod!r}.")
+    for name, value in (("max_latency", max_latency), ("global_batch", global_batch), ("micro_batch", micro_batch)):
+        if value is not None and not (isinstance(value, Real if name == "max_latency" else Integral) and value > 0):
+            raise PlanError(f"{name} must be a positive number, not {value!r}.")
+    model = open_model(source, example_inputs, shapes or {}, constants or {}, training is not None)
+    if model.fixed and micro_batch not in (None, model.fixed):
+        raise PlanError(f"The model's micro-batch is fixed at {model.fixed}. Export it with an open first axis.")
+    if model.fixed:
+        warnings.warn(f"The model's shapes are fixed, so only its micro-batch of {model.fixed} is tried.", stacklevel=2)
+    batches = Batches(
+        model._replace(fixed=model.fixed or micro_batch), training, {"chip": chip, "keep_float32": keep_float32}
+    )
+    precisions = (
+        [precision]
+        if precision
+        else ["float16"]
+        if getattr(source, "precision", "") == "float16"
+        else ["float32", "float16"]
+    )
+    tuner, goal = (
+        _Tuner(batches, chip, precisions, partials, training is not None),
+        Goal(int(pod), max_latency, global_batch),
+    )
+    found = tuner.search(goal)
+    if not found or found[0].verdict == "overflows":
+        raise tuner.refusal(goal, found)
+    return tuner.confirmed([each for each in found if each.verdict != "overflows"], keep_float32, check)
+
+
+class _Tuner:
+    def __init__(
+        self, batches: Batches, chip: Chip, precisions: Sequence[str], partials: str | None, trains: bool
+    ) -> None:
+        self._batches, self._chip, self._precisions, self._partials, self._trains = (
+            batches,
+            chip,
+            precisions,
+            partials,
+            trains,
+        )
+        self._prices: dict[Any, Any] = {}
+
+    def _at(self, goal: Goal, batch: int, precision: str, recompute: bool, counts: Sequence[int]) -> list[Candidate]:
+        module, target = self._batches.at(batch, precision)
+        has_halves = any(value.info.dtype == "float16" for node in module.graph.nodes for value in node.outputs)
+        partials = [self._partials] if self._partials else ["float32", "float16"][: 1 + has_halves]
+        variant = Variant(module, replace(target, prices=self._prices), batch, precision, recompute)
+        return list(variant.candidates(goal, counts, partials))
+
+    def _doubling(self, goal: Goal, precision: str, recompute: bool) -> Iterator[Candidate]:
+        """A number of IPUs drops out once a larger micro-batch overflows, or no longer makes it faster."""
+        counts = [2**power for power in range(min(goal.pod, self._chip.max_ipus).bit_length())]
+        fixed, speeds = self._batches.fixed, dict.fromkeys(counts, 0.0)
+        for batch in [fixed] if fixed else (2**power for power in range(MOST_SAMPLES.bit_length())):
+            found = self._at(goal, batch, precision, recompute, counts)
+            yield from found
+            counts = [x.ipus for x in found if x.verdict == "fits" and x.samples_per_second > 1.01 * speeds[x.ipus]]
+            speeds.update((each.ipus, each.samples_per_second) for each in found)
+            if not counts:
+                return
+
+    def search(self, goal: Goal) -> list[Candidate]:
+        """The best for each precision, recomputation and number of IPUs in a replica, the best of all first."""
+        best: dict[Any, Candidate] = {}
+
+        def consider(candidates: Any) -> None:
+            for each in candidates:
+                key = (each.precision, each.recompute, each.ipus)
+                best[key] = each if key not in best or each.beats(best[key]) else best[key]
+
+        for precision, recompute in itertools.product(self._precisions, (False, True)[: 1 + self._trains]):
+            consider(self._doubling(goal, precision, recompute))
+        for each in [] if self._batches.fixed else sorted(best.values(), key=lambda each: each.rank)[:2]:
+            batch = each.micro_batch
+            for other in (
+                {batch * 3 // 4, batch * 5 // 4, batch * 3 // 2} - {0, batch}
+                if each.verdict == "fits" and batch < MOST_SAMPLES
+                else ()
+            ):
+                consider(self._at(goal, other, each.precision, each.recompute, [each.ipus]))
+        plain_first = list(best.values())
+        winner = next((x for x in plain_first if not any(other.beats(x) for other in plain_first)), None)
+        return sorted(plain_first, key=lambda each: (each is not winner, each.rank))
+
+    def _compiled(self, candidate: Candidate, keep_float32: Sequence[str], check: bool) -> Bundle:
+        graph, training = self._batches.graph(candidate.micro_batch, check=check)
+        accumulation, settings = candidate.accumulation, candidate.settings
+        training = training and replace(
+            training, recompute=candidate.recompute, accumulate=accumulation > 1, accumulation=accumulation
+        )
+        if candidate.layers_per_ipu is None:  # every cut is tried now, and the proportions follow
+            settings = replace(settings, memory_proportion=None)
+        options = {"ipus": candidate.ipus, "layers_per_ipu": candidate.layers_per_ipu, "replicas": candidate.replicas}
+        options["keep_float32"] = keep_float32 if candidate.precision == "float16" else ()
+        return prepare(
+            graph, precision=candidate.precision, chip=self._chip, training=training, settings=settings, **options
+        )
+
+    def confirmed(self, candidates: list[Candidate], keep_float32: Sequence[str], check: bool) -> Tuned:
+        """The winner's figures are its bundle's. If that is fuller than the search saw, the next is tried."""
+        tried = []
+        for candidate in candidates[:_CONFIRMED]:
+            bundle = self._compiled(candidate, keep_float32, check)
+            tried.append((_as_planned(candidate, _quiet_plan(bundle)), bundle))
+            if VERDICTS.index(tried[-1][0].verdict) <= VERDICTS.index(candidate.verdict):
+                break
+        winner, bundle = min(tried, key=lambda each: each[0].rank)
+        others = [*(each for each, _ in tried if each is not winner), *candidates[len(tried) :]]
+        return Tuned([winner, *sorted(others, key=lambda each: each.rank)[: _SHOWN - 1]], bundle)
+
+    def refusal(self, goal: Goal, found: Sequence[Candidate]) -> PlanError:
+        """What prevents every configuration, and what would do."""
+        pod = f"{goal.pod} {self._chip.name} IPU{'s' * (goal.pod > 1)}"
+        free = goal._replace(max_latency=None, global_batch=2**40)
+        least = self._batches.fixed or 1
+
+        def leanest(goal: Goal) -> list[Candidate]:
+            counts = [2**power for power in range(min(goal.pod, self._chip.max_ipus).bit_length())]
+            ways = itertools.product(self._precisions[-1:], (False, True)[: 1 + self._trains])
+            return sorted((x for way in ways for x in self._at(goal, least, *way, counts)), key=lambda each: each.rank)
+
+        found = leanest(free)
+        if not found:
+            return PlanError("The model computes nothing, so there is nothing to tune.")
+        if found[0].verdict != "overflows":
+            if goal.max_latency and (
+                possible := [x for x in leanest(goal._replace(max_latency=None)) if x.verdict != "overflows"]
+            ):
+                quickest = duration(min(each.latency for each in possible))
+                reason = f"Nothing that fits {pod} has a latency within {duration(goal.max_latency)}."
+                return PlanError(reason, advice=f"With the least micro-batch it is {quickest}.")
+            reason = f"A global batch of {goal.global_batch:,} is too small to fill the pipelines that fit {pod}."
+            return PlanError(reason, advice="Raise --global-batch.")
+        try:
+            plan = _quiet_plan(self._compiled(found[0], (), False))
+        except PlanError as error:
+            if error.plan is None:
+                raise
+            plan = error.plan
+        larger = (goal.pod << shift for shift in range(1, (self._chip.max_ipus // goal.pod).bit_length()))
+        enough = next((size for size in larger if leanest(free._replace(pod=size))[0].verdict == "fits"), None)
+        advice = f"The smallest pod that would do has {enough} IPUs: --pod {enough}."
+        if not enough:
+            name = plan.fullest.largest[0][0]
+            advice = (
+                f"No pod would do, since a replica has at most {self._chip.max_ipus} IPUs, and a tensor lies on one. "
+                f"Split {name!r} into parts, or make the input smaller."
+            )
+        return PlanError(f"No configuration fits {pod}. In the nearest, {shortfall(plan)}", plan, advice)
+
+
+def _quiet_plan(bundle: Bundle) -> Plan:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", OverflowEstimate)
+        return bundle.plan
+
+
+def _as_planned(candidate: Candidate, plan: Plan) -> Candidate:
+    step = step_seconds(plan.interval, len(plan.stages), plan.accumulation, plan.update_seconds)
+    tiles = [(ipu.tile_range[0], ipu.tile_bytes, ipu.tile_range[1]) for ipu in plan.ipus]
+    low, likely, high = (max(column) * TILES / plan.capacity for column in zip(*tiles))
+    return replace(
+        candidate,
+        settings=replace(candidate.settings, memory_proportion=[ipu.memory_proportion for ipu in plan.ipus]),
+        verdict=plan.verdict,
+        samples_per_second=plan.throughput * candidate.micro_batch,
+        latency=step if plan.training else plan.latency,
+        fullest=(low, likely, high),
+    )
