@@ -30,12 +30,19 @@ class Ledger:
     Args:
         released: the files there that the first release wrote, which kept no ledger. It is read only if there is none.
         lookalikes: likewise, those that it seems to have written. They may be replaced, but are never removed.
+        part: a name for one command's lists, so that it never takes another's files in the folder for an earlier run's.
     """
 
     def __init__(
-        self, folder: Path, released: Iterable[Path] = (), lookalikes: Iterable[Path] = (), *, instance: int = 0
+        self,
+        folder: Path,
+        released: Iterable[Path] = (),
+        lookalikes: Iterable[Path] = (),
+        *,
+        part: str = "",
+        instance: int = 0,
     ) -> None:
-        self.folder, self._list = folder, folder / FOLDER / f"{instance}.jsonl"
+        self.folder, self._list = folder, folder / FOLDER / part / f"{instance}.jsonl"
         if not self._lists():
             for name, paths in ((_LOOKALIKES, lookalikes), (self._list.name, released)):
                 entries = [self._describe(path, path) for path in paths if not path.is_symlink()]
@@ -64,7 +71,7 @@ class Ledger:
             entry = self._describe(path, partial)
             self._known.setdefault(entry.name, []).append(entry)
             with naming_failures(path):
-                self._list.parent.mkdir(exist_ok=True)
+                self._list.parent.mkdir(parents=True, exist_ok=True)
                 with self._list.open("a", encoding="ascii") as file:
                     # The break comes first, so that an entry never joins a line that was cut short.
                     file.write(f"{'' if file.tell() else _HEADER}\n{json.dumps(entry)}")

@@ -115,6 +115,8 @@ def _ground_truth(annotations: Path | None, split: str | None, photos: Photos) -
         note(f"Using the split {dataset._split} of {annotations}. --split chooses another.")
     truth = GroundTruth(dataset)
     truth.pair(photos)  # so that a doubt shows before the model is compiled
+    if photos.total is not None and all(truth.image_id(photo) is None for photo in photos):
+        raise Error(f"No photograph could be used, as {annotations} lists none of them. Nothing was changed.")
     return truth
 
 

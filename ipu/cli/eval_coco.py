@@ -33,7 +33,7 @@ def command(
     """COCO box AP of DETECTIONS, a results file, against ANNOTATIONS, an instances file or any dataset."""
     results = read_results(detections)
     image_ids = {result["image_id"] for result in results} if detected_only else None
-    result = coco_ap(chosen_split(annotations, split), results, image_ids=image_ids)
+    result = coco_ap(chosen_split(annotations, split, plot), results, image_ids=image_ids)
     if result.stray_annotations:
         note(f"{result.stray_annotations} annotations are left out, as {annotations} lacks their picture or class.")
     if result.unknown_categories:

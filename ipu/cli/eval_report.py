@@ -11,8 +11,10 @@ import click
 
 from ipu.cli.output import note
 from ipu.cli.owning import own_file
-from ipu.data.datasets import open_dataset, splits_of
+from ipu.data.datasets import is_coco, open_dataset
+from ipu.data.folders import FolderDataset
 from ipu.data.samples import Dataset
+from ipu.files import refuse_overwrite
 from ipu.metrics.plot import plot_format
 
 input_path = click.Path(exists=True, path_type=Path)
@@ -37,12 +39,14 @@ def plot_option(command: Callable[..., None]) -> Callable[..., None]:
     )(owning)
 
 
-def chosen_split(annotations: Path, split: str | None) -> Path | Dataset:
+def chosen_split(annotations: Path, split: str | None, plot: Path | None) -> Path | Dataset:
     """What to score against. A dataset with several splits says which one it opened."""
-    if not split and not splits_of(annotations):
+    if not split and is_coco(annotations):  # a metric takes files that a Dataset refuses
         return annotations
     dataset = open_dataset(annotations, split=split)
-    if not split:
+    if plot and plot.exists() and isinstance(dataset, FolderDataset):
+        refuse_overwrite(plot, dataset._locator.known.values())
+    if dataset._split and not split:
         note(f"Using the split {dataset._split} of {annotations}. --split chooses another.")
     return dataset
 

@@ -27,7 +27,7 @@ def command(
     ANNOTATIONS is a list such as ImageSets/Main/test.txt, a folder of XML files, or any other dataset.
     DETECTIONS is a folder of the development kit's result files, one for each class, or COCO results.
     """
-    result = voc_ap(chosen_split(annotations, split), detections, iou_threshold=iou)
+    result = voc_ap(chosen_split(annotations, split, plot), detections, iou_threshold=iou)
     if result.left_out:
         note(f"Left out, as the annotations have no such class: {', '.join(result.left_out)}")
     curves = result.per_class.items()

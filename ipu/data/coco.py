@@ -18,6 +18,7 @@ from ipu.data.findings import Request
 from ipu.data.folders import FolderDataset, Locator
 from ipu.data.ids import Ids, normal_id
 from ipu.data.outlines import ROTATED, around_rotated, bounds, polygons
+from ipu.data.splits import split_in
 from ipu.data.table import FARTHEST, Picture, Table, checked_box, flag, labelled_size, make_table
 from ipu.errors import DataError
 
@@ -60,7 +61,7 @@ def load_json(source: Any, description: str) -> tuple[Any, str]:
 def bbox_of(item: Mapping[str, Any]) -> Sequence[float]:
     """An annotation's or a detection's left, top, width and height. Without a bbox, its shape gives them."""
     bbox = item.get("bbox")
-    if bbox is None or (isinstance(bbox, (list, tuple)) and not bbox):
+    if bbox is None or (isinstance(bbox, (list, tuple)) and list(bbox) in ([], [0, 0, 0, 0])):
         if box := bounds(item.get("segmentation") or []) or bounds(_visible(item.get("keypoints") or [])):
             return _sized(box)
         bbox = item["bbox"]
@@ -116,7 +117,7 @@ class _Reader:
         for column, key in enumerate(("iscrowd", "difficult", "area"), start=2):
             rows[:, column] = np.fromiter([item.get(key) or 0 for item in items], np.float64)
         rows[:, 5:] = np.fromiter(itertools.chain.from_iterable(boxes), np.float64).reshape(-1, 4)
-        if not (abs(rows) < FARTHEST).all():
+        if not (abs(rows) < FARTHEST).all() or not rows[:, 5:].any(axis=1).all():
             raise ValueError
         return rows
 
@@ -255,8 +256,14 @@ def _locator(path: Path, spellings: Sequence[Sequence[str]]) -> Locator:
     here, split = path.absolute().parent, path.stem.rpartition("_")[2]
     roots = [here, here.parent] if here.name.lower() == "annotations" else [here]
     folders = [root / name for root in roots for name in (split, f"images/{split}", "images", "data", "")]
-    for home in (root / name for root in roots for name in (split, f"images/{split}")):
-        # When val/0.jpg is missing, train/0.jpg must not stand in for it.
-        if home.is_dir() and any(os.path.isfile(f"{home}/{name}") for (name,) in spellings):
-            return Locator(spellings, folders, [home])
-    return Locator(spellings, folders)
+
+    def holds_any(home: Path) -> bool:
+        return home.is_dir() and any(os.path.isfile(f"{home}/{name}") for (name,) in spellings)
+
+    # When val/0.jpg is missing, train/0.jpg must not stand in for it.
+    for home in filter(holds_any, (root / name for root in roots for name in (split, f"images/{split}"))):
+        return Locator(spellings, folders, [home])
+    usual = split_in(path.stem)  # val_labels.json, for valid/
+    near = (home for root in roots for pattern in ("*", "images/*") for home in sorted(root.glob(pattern)))
+    homes = [home for home in near if split_in(home.name) == usual and holds_any(home)] if usual else []
+    return Locator(spellings, folders, homes or None)

@@ -58,9 +58,13 @@ def read_labels(source: Any, request: Request) -> Table:
     """The labels of a Dataset, of parsed COCO JSON, or of whatever `open_dataset` opens, for scoring."""
     if isinstance(source, Dataset):
         return source._tabulate(request.findings)
-    if isinstance(source, (str, os.PathLike)) and (request.split or _format_of_file(Path(source)) != "coco"):
+    if isinstance(source, (str, os.PathLike)) and (request.split or not is_coco(Path(source))):
         return read_dataset(source, request)._tabulate(request.findings)
     return read_coco(source, request, drop_strays=True)
+
+
+def is_coco(path: Path) -> bool:
+    return _format_of_file(path) == "coco"
 
 
 def splits_of(path: Path) -> list[str]:
@@ -76,7 +80,7 @@ def _open(path: Path, request: Request) -> Dataset:
     split = None if "" in found else choose_split(found, request.split or request.usual_split, path)
     place = found[split or ""]
     if format == "coco":
-        if request.split and not split:
+        if request.split and not split and not is_split(re.sub("^instances_", "", place.stem), request.split):
             raise DataError(f"{place} has no splits. Leave out the split, and name that split's own file.")
         return open_coco(place, request, split)
     if format == "records":
@@ -92,7 +96,11 @@ def _open_records(source: Sources, request: Request, split: str | None = None) -
             raise DataError(f"{source} has no splits. Leave out the split, and name that split's own files.")
         # One split's gap is no concern of another's.
         names = {shard_set(file).name for file in source.glob("[!.]*") if file.is_file() and is_tfrecord(file)}
-        chosen = [name for name in sorted(names) if is_split(re.split(r"\.|-\*", name)[0], request.split)]
+        chosen = [
+            name
+            for name in sorted(names)
+            if is_split(name, request.split) or is_split(re.split(r"\.|-\*", name)[0], request.split)
+        ]
         if not chosen:
             raise DataError(f"{source} has no split {request.split!r}. It holds {', '.join(sorted(names))}.")
         folder = Path(glob.escape(str(source)))
@@ -139,9 +147,8 @@ def _identify_folder(folder: Path) -> tuple[str, dict[str, Path]]:
     """What is at the top decides, before anything deeper down."""
     here = {"": folder}
     files = [file for file in sorted(folder.glob("[!.]*")) if file.is_file() and not is_photo(file)]
-    if any(file.suffix.lower() == ".xml" for file in files) or any(
-        map(voc.xml_home, children(folder, ["annotations"]))
-    ):
+    has_xml = any(file.suffix.lower() == ".xml" and voc.may_be_voc(file) for file in files)
+    if has_xml or any(map(voc.xml_home, children(folder, ["annotations"]))):
         return "voc", here
     if any(map(is_tfrecord, files)):
         return "records", here
@@ -159,12 +166,17 @@ def _identify_folder(folder: Path) -> tuple[str, dict[str, Path]]:
     if documents := _coco_files(folder):
         return "coco", documents
     parts = {child.name: child for child in sorted(folder.iterdir()) if child.is_dir() and split_in(child.name)}
+    labelled = {name: part for name, part in parts.items() if children(part, ["labels"])}
+    if {_format_of_text(part, deep=False) for part in labelled.values()} - {None} == {"kitti"}:  # NVIDIA's TAO
+        return "kitti", labelled
     if parts and all(any(map(is_tfrecord, filter(Path.is_file, part.iterdir()))) for part in parts.values()):
         return "records", parts
     if voc.xml_home(folder):
         return "voc", here
     if format := _format_of_text(folder, deep=True):
         return format, here
+    if documents := {name: file for name, part in parts.items() if (file := _coco_files(part).get(""))}:  # FiftyOne
+        return "coco", documents
     raise DataError(f"{folder}: no COCO, VOC, YOLO or KITTI labels or TFRecords are here. Name the labels' file.")
 
 
@@ -195,6 +207,7 @@ def _coco_files(folder: Path) -> dict[str, Path]:
     """By split. A folder's only file is its whole dataset."""
     homes = [*children(folder, ["annotations"]), folder]
     files = next(filter(None, (sorted(home.glob("[!.]*.[jJ][sS][oO][nN]")) for home in homes)), [])
+    files = [file for file in files if file.name != "detections.json"] or files  # `ipu detect` wrote here
     files = [file for file in files if file.name.startswith("instances_")] or files
     if nested := sorted(folder.glob("*/_annotations.coco.json")):  # Roboflow
         return {file.parent.name: file for file in nested}

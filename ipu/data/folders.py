@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Iterable, Sequence
@@ -17,6 +18,7 @@ from ipu.data.table import Table
 from ipu.errors import DataError
 
 _ADVICE = "Name its folder with --images (images= in Python)."
+_VOC_MASK = re.compile(r"/Segmentation(Class|Object)(Aug|PNG)?/")  # it has its picture's name and size
 
 
 class Locator:
@@ -61,7 +63,8 @@ class Locator:
             return [[path] for path in self.known.values()]
         visited: set[str] = set()
         files = (path for folder in self._searched if folder.is_dir() for path in walk_names(folder, visited))
-        matches = pair(self.spellings, list(filter(is_photo, dict.fromkeys(files))), self.known)
+        photos = [file for file in dict.fromkeys(files) if is_photo(file) and not _VOC_MASK.search(file)]
+        matches = pair(self.spellings, photos, self.known)
         taken = {paths[0] for paths in matches if len(paths) == 1}
         for index, spellings in enumerate(self.spellings):
             if len(matches[index]) != 1:  # another spelling may lead out of the folders, or settle the doubt

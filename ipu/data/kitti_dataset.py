@@ -16,7 +16,8 @@ FORMAT = "KITTI"
 
 def open_kitti(path: Path, request: Request, split: str | None) -> FolderDataset:
     """`split` is the one that `path` holds, if the dataset has a folder for each."""
-    lists = {file.stem: file for sets in children(path, ["imagesets"]) for file in sorted(sets.glob("*.txt"))}
+    homes = children(path, ["imagesets"]) or children(path.absolute().parent, ["imagesets"] * (path.name == "training"))
+    lists = {file.stem: file for sets in homes for file in sorted(sets.glob("*.txt"))}
     chosen = [lists[choose_split(lists, request.split, path)]] if request.split and not split else []
     files = kitti.label_files(path, kitti.read_frame_list(chosen[0]) if chosen else None)
     pictures = []

@@ -74,13 +74,17 @@ def find_photos(paths: PathLike | Iterable[PathLike], *, exclude: Iterable[PathL
     """
     sources = [Path(source) for source in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
     given = [match for source in sources for match in _matches(source)]
+    exclude = list(exclude)
     skipped = {os.path.realpath(folder) for folder in exclude}
     found: dict[str, Path] = {}
     for path in given:
         for file in filter(_is_input, walk(path, skipped)) if path.is_dir() else [path]:
             found.setdefault(os.path.realpath(file), file)
     if not found:
-        raise DataError(f"No photographs or TFRecords in {', '.join(map(str, given))}.")
+        aside = "".join(
+            f" {folder} is not searched, as results go there." for folder in exclude if os.path.isdir(folder)
+        )
+        raise DataError(f"No photographs or TFRecords in {', '.join(map(str, given))}.{aside}")
     check_shards(list(filter(_holds_records, found.values())), sources)
     root = os.path.commonpath([os.path.abspath(path if path.is_dir() else path.parent) for path in given])
     return Photos({os.path.relpath(file, root): file for file in found.values()})

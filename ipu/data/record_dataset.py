@@ -25,7 +25,7 @@ from ipu.data.ids import distinct_ids
 from ipu.data.kitti_text import text_lines
 from ipu.data.pixels import decode_image, open_image
 from ipu.data.samples import Annotation, Dataset, Sample, annotation_in
-from ipu.data.shards import shard_set
+from ipu.data.shards import shard_number, shard_set
 from ipu.data.splits import HOW_TO_CHOOSE, split_in
 from ipu.data.table import Object, Picture, checked_box, tabulate
 from ipu.data.tfrecord import Place
@@ -53,7 +53,7 @@ class RecordDataset(Dataset):
         self._ours: set[Path] = set()
         self._has_masks = False
         classes = _Classes(strict=request.categories is None)
-        if not self._read_headers(classes):
+        if not self._read_headers(classes, set(named), request.findings):
             self._read_through(classes, set(named), request.findings)
         if len({split_in(file.name) for file in files if file not in named} - {None}) > 1:
             request.findings.warn("splits that are read as one dataset", f"{files[0].parent}. {HOW_TO_CHOOSE}")
@@ -156,14 +156,15 @@ class RecordDataset(Dataset):
         if len(self._offsets) == self._firsts[-1]:
             findings.warn("files without records", file)
 
-    def _read_headers(self, classes: _Classes) -> bool:
+    def _read_headers(self, classes: _Classes, named: set[Path], findings: Findings) -> bool:
         """Read what our own files say in their first record. Return whether they are one whole set."""
         seen: dict[Path, tuple[Path, str]] = {}
-        counts = set()
+        counts, totals, empty = set(), {}, []
         for file, first, end in zip(self.files, self._firsts, [*self._firsts[1:], len(self)]):
             digest, count = "", -1
             with _passing_over_damage():
                 if first == end:
+                    empty.append(file)
                     continue
                 with self._features(first) as features:
                     digest, count = features.text("ipu/set"), features.optional("ipu/records", "int64", -1)
@@ -172,11 +173,15 @@ class RecordDataset(Dataset):
                         self._has_masks |= MASK in features.stored
                         classes.add(table)
             counts.add(count)
+            totals[shard_set(file)] = count
             earlier, its_digest = seen.setdefault(shard_set(file), (file, digest))
             if digest != its_digest and file in self._ours and earlier in self._ours:
                 raise DataError(
                     f"{earlier} and {file} are from different sets of shards. Copy or write them all again."
                 )
+        for file in empty:  # records are dealt out in turn, so only the shards past their number have none
+            if file not in named and shard_number(file) < totals.get(shard_set(file), 0) and not file.stat().st_size:
+                findings.error("damaged files", f"{file} is empty, but was written with records. Copy it again.")
         return len(seen) == 1 and counts == {len(self)}
 
     def _read_through(self, classes: _Classes, named: set[Path], findings: Findings) -> None:
@@ -260,7 +265,7 @@ def _category_table(features: Features) -> list[tuple[int | None, str]]:
 
 def _label_map(files: Sequence[Path]) -> dict[int | None, str]:
     """The names in the object detection API's label map, if just one lies beside the records."""
-    maps = [path for folder in {file.parent for file in files} for path in folder.glob("*label_map*.pbtxt")]
+    maps = [path for folder in {file.parent for file in files} for path in folder.glob("*label*map*.pbtxt")]
     if len(maps) != 1:
         return {}
     names: dict[int | None, str] = {}

@@ -11,6 +11,7 @@ from typing import Sequence
 from ipu.errors import DataError
 
 _SHARD = re.compile(r"(.*?[-_.])([0-9]{1,6})([-_]of[-_])([0-9]{1,6})((?:\..*)?)")
+_COPY = re.compile(r" ?\([0-9]+\)|( -)? copy( [0-9]+)?", re.IGNORECASE)
 _SUFFIXES = re.compile(r"(\.(tfrecords?|tfrec|records?|gz))+$", re.IGNORECASE)
 
 
@@ -20,10 +21,16 @@ def shard_set(file: Path) -> Path:
     return file.with_name(f"{shard[1]}*{shard[3]}{shard[4]}{shard[5]}") if shard else file
 
 
+def shard_number(file: Path) -> int:
+    shard = _SHARD.fullmatch(file.name)
+    return int(shard[2]) if shard else 0
+
+
 def check_shards(files: Sequence[Path], sources: Sequence[Path]) -> None:
     """`files` are what `sources` gave. Those are files, folders and patterns."""
     named = set(sources)
     _refuse_leftovers([file for file in files if file not in named or shard_set(file) != file])
+    _refuse_copies([file for file in files if file not in named])
     places = [source for source in sources if not source.is_file()]
     sets: dict[str, dict[Path, list[Path]]] = {}
     for file in files:
@@ -49,6 +56,15 @@ def _refuse_leftovers(files: Sequence[Path]) -> None:
                 f"{first} and {file} are from different sets of shards, so records would count twice. "
                 "Remove the older set, or give a pattern that matches only one."
             )
+
+
+def _refuse_copies(files: Sequence[Path]) -> None:
+    """A browser or a file manager names a second copy "train (1)" or "train copy"."""
+    held = set(files)
+    for file in files:
+        first = file.with_name(_COPY.sub("", file.name) or file.name)
+        if first != file and first in held and first.stat().st_size == file.stat().st_size:
+            raise DataError(f"{file} looks like a copy of {first}, so records would count twice. Remove it.")
 
 
 def _refuse_gaps(files: Sequence[Path], places: Sequence[Path]) -> None:

@@ -53,7 +53,8 @@ def open_voc(path: Path, request: Request) -> FolderDataset:
             else:
                 request.findings.error("XML files that cannot be read", error)
     table = tabulate(pictures, None, request.findings).relabelled(request.categories, path, by_id=False)
-    folders = [request.images] if request.images else [home.absolute(), *_beside(home, _PICTURE_FOLDERS)]
+    usual = _PICTURE_FOLDERS + ("data",) * (home.name == "labels")  # FiftyOne
+    folders = [request.images] if request.images else [home.absolute(), *_beside(home, usual)]
     locator = Locator(_spellings(pictures, hints, request.findings), folders)
     return FolderDataset(
         "Pascal VOC", table, [path, *(file for file in files.values() if not is_photo(file))], locator, request.split
@@ -122,9 +123,9 @@ def _split_path(path: Path, split: str) -> Path:
     """A list in ImageSets/Main, or else a subfolder, as Roboflow makes."""
     if not path.is_dir():
         raise DataError(f"{path} has no splits. Leave out the split, or give the dataset's folder.")
-    lists = [
-        file for sets in children(path, ["imagesets"]) for main in children(sets, ["main"]) for file in main.iterdir()
-    ]
+    inner = list(path.glob("*/ImageSets"))  # VOCdevkit, with one year in it
+    homes = children(path, ["imagesets"]) or inner * (len(inner) == 1 and not split_in(inner[0].parent.name))
+    lists = [file for sets in homes for main in children(sets, ["main"]) for file in main.iterdir()]
     # cat_val.txt is one class's view of val.txt.
     stems = {file.stem for file in lists}
     found = {file.stem: file for file in lists if file.stem == split or file.stem.partition("_")[2] not in stems}
@@ -169,6 +170,15 @@ def _parse(file: Path) -> Any:
         advice = _OTHER_ROOTS.get(root.tag, "")
         raise _OtherXml(f"{file}: not Pascal VOC, whose root is <annotation>; this one's is <{root.tag}>.{advice}")
     return root
+
+
+def may_be_voc(file: Path) -> bool:
+    """A damaged file may be, and a tool's settings are not."""
+    try:
+        _parse(file)
+    except DataError as error:
+        return not isinstance(error, _OtherXml)
+    return True
 
 
 def _is_voc(file: Path) -> bool:
@@ -284,5 +294,6 @@ def _beside(home: Path, names: Sequence[str]) -> list[Path]:
     """The folders that mirror `home`: JPEGImages/clip for Annotations/clip."""
     home = Path(os.path.abspath(home))
     top = next((folder for folder in (home, *home.parents) if folder.name.lower() == "annotations"), home)
+    top = home.parent if top == home and home.parent.name.lower() == "labels" else top
     mirrors = [folder / home.relative_to(top) for folder in children(top.parent, names)]
     return mirrors + children(home.parent, names)

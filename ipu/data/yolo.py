@@ -12,8 +12,9 @@ from ipu.data.findings import Findings, Request
 from ipu.data.folders import FolderDataset, Locator, children
 from ipu.data.kitti_text import finite_numbers, word_lines
 from ipu.data.paths import folded, without_suffix
+from ipu.data.photos import walk_names
 from ipu.data.pixels import upright_size
-from ipu.data.splits import choose_split
+from ipu.data.splits import choose_split, split_in
 from ipu.data.table import Object, Picture, tabulate
 from ipu.data.yolo_layout import MAX_CLASSES, NAME_FILES, Layout, pictures_of, read_layout
 from ipu.errors import DataError
@@ -31,7 +32,7 @@ def open_yolo(path: Path, request: Request) -> FolderDataset:
     )
     paths, lists = _pictures(layout, split, request)
     labels = _LabelFiles(paths, [] if request.images is None else _label_folders(layout, split))
-    labels.report(layout, lists, findings)
+    labels.report(layout, split, lists, findings)
     start = len(os.path.join(os.path.commonpath([os.path.dirname(path) for path in paths]), "")) if paths else 0
     stems = Counter(map(without_suffix, paths))
     pictures = []
@@ -113,12 +114,23 @@ class _LabelFiles:
     def _stems(self) -> set[str]:
         return {without_suffix(os.path.basename(picture)) for picture in self._pictures}
 
-    def report(self, layout: Layout, lists: Sequence[Path], findings: Findings) -> None:
+    def _misplaced(self, homes: Sequence[Path], split: str) -> str | None:
+        """A label file with a picture's name that is not another split's. A test split may rightly have none."""
+        for home in homes:
+            for file in walk_names(home, set()):
+                is_own = split_in(os.path.relpath(os.path.dirname(file), home)) in (None, split_in(split))
+                if is_own and file.lower().endswith(".txt") and os.path.basename(file)[:-4] in self._stems:
+                    return file
+        return None
+
+    def report(self, layout: Layout, split: str, lists: Sequence[Path], findings: Findings) -> None:
         listed = {file for listing in self._listings.values() for file in listing.values()}
         spare = sorted(listed - set(self.files) - {os.path.abspath(file) for file in (*lists, *layout.files)})
         spare = [file for file in spare if not os.path.basename(file).lower().startswith("readme")]
-        if not any(self.files) and (spare or not any(children(root, ["labels"]) for root in layout.roots)):
+        homes = [home for root in layout.roots for home in children(root, ["labels"])]
+        if not any(self.files) and ((misplaced := self._misplaced(homes, split)) or spare or not homes):
             stray = f" {spare[0]} has no picture's name." if spare else ""
+            stray = f" {misplaced} is not in its picture's folder of labels." if misplaced else stray
             raise DataError(
                 f"{layout.source}: no picture has a label file.{stray} Expected a.txt beside a.jpg, or "
                 "labels/train/a.txt for images/train/a.jpg."

@@ -53,7 +53,7 @@ class DetectionJob:
         if job.index == 0:
             self._prepare_folder(journal, done, resume, report)
         job.barrier()
-        ledger = Ledger(self.out, instance=job.index)
+        ledger = self._ledger(instance=job.index)
         outcome = Outcome()
 
         def pending() -> Iterator[tuple[Any, np.ndarray]]:
@@ -93,13 +93,16 @@ class DetectionJob:
         shares = job.gather(vars(outcome))
         return None if shares is None else _merge(shares)
 
+    def _ledger(self, *older: Iterable[Path], instance: int = 0) -> Ledger:
+        return Ledger(self.out, *older, part="detect", instance=instance)
+
     def _prepare_folder(
         self, journal: Journal, done: Mapping[str, Any], resume: bool, report: Callable[[str], None]
     ) -> None:
         """Before anything is changed, refuse a run that would come to a file of the user's."""
         results, pictures = self.out / RESULTS, self.out / PICTURES
         older = (results, pictures, bool(journal.files()))
-        ledger = Ledger(self.out, older_outputs.of_detection(*older), older_outputs.like_pictures(*older))
+        ledger = self._ledger(older_outputs.of_detection(*older), older_outputs.like_pictures(*older))
         ledger.check(results)
         check_writable(results)
         if others := [path for path in pictures.rglob("*") if not (path.is_dir() or ledger.is_ours(path))]:
@@ -164,7 +167,7 @@ class DetectionJob:
             for (x1, y1, x2, y2), score, category in result["found"]
             if category in ids
         ]
-        ledger = Ledger(self.out)
+        ledger = self._ledger()
         ledger.write(self.out / RESULTS, json.dumps(detections).encode())
         ledger.remove_earlier()
         return detections

@@ -18,6 +18,7 @@ from PIL import Image
 import ipu
 from ipu import data, outputs
 from ipu.cli import main
+from ipu.jobs.training.shapes import write_shapes
 from ipu.locks import locked
 from support.detr import write_photo, write_tiny_detr
 
@@ -213,7 +214,8 @@ def test_control_characters_are_spelt_out(code):
     for command, status in commands.items():
         result = CliRunner().invoke(main, command.split(" "), color=True, catch_exceptions=False)
         said = (result.stdout_bytes + (result.stderr_bytes or b"")).decode()
-        assert result.exit_code == status and code not in said and ascii(name)[1:-1] in said, command
+        shown = " ".join(name.split()) if command.startswith("eval") else name  # a class's white space is a space
+        assert result.exit_code == status and code not in said and ascii(shown)[1:-1] in said, command
 
 
 def test_detect_spells_out_the_names_that_it_finds():
@@ -222,3 +224,34 @@ def test_detect_spells_out_the_names_that_it_finds():
     said = run(f"{DETECT} odd --out found", 1)
     assert "\x1b" not in said and r"cat\x1b[2J\n.png" in said and r"bad\x1b[2J\n.png" in said
     assert json.loads(Path("found/detections.json").read_text())[0]["file_name"] == "cat\x1b[2J\n.png"
+
+
+def test_commands_that_share_a_folder_keep_each_others_files():
+    write_shapes(Path("wanted/shapes.json"), 2, 0)
+    for command in (FOLDERS["detect"], FOLDERS["compile"]):
+        before = contents("wanted")
+        run(command)
+        assert before.items() <= contents("wanted").items()
+
+
+def test_a_plot_never_replaces_one_of_the_datasets_pictures():
+    write_photo(Path("yolo/a.png"))
+    Path("yolo/a.txt").write_text("0 0.5 0.5 0.5 0.5")
+    Path("none.json").write_text("[]")
+    before = contents("yolo")
+    for metric in ("coco", "voc"):
+        assert "is also an input" in run(f"eval {metric} yolo none.json --plot yolo/a.png", 1)
+    assert contents("yolo") == before
+
+
+def test_annotations_of_other_photographs_leave_a_run_to_resume():
+    run(FOLDERS["detect"])
+    write_photo(Path("others/a.jpg"))
+    before = contents("wanted")
+    assert "lists none of them" in run(f"{DETECT} others --annotations coco.json --out wanted", 1)
+    assert contents("wanted") == before
+
+
+def test_an_album_with_only_pictures_is_told_why_it_seems_empty():
+    write_photo(Path("album/pictures/a.jpg"))
+    assert "album/pictures is not searched" in run(f"{DETECT} album --out album", 1)

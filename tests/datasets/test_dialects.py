@@ -29,6 +29,7 @@ def with_object(**fields):
     [
         (dict(segmentation=[[2, 3, 5, 3, 5, 5], [8, 6, 12, 6, 12, 8]]), [2, 3, 12, 8]),
         (dict(bbox=None, segmentation=[2, 3, 12, 3, 5, 8]), [2, 3, 12, 8]),
+        (dict(bbox=[0, 0, 0, 0], segmentation=[[2, 3, 12, 3, 5, 8]]), [2, 3, 12, 8]),
         (dict(segmentation=[[[2, 3], [12, 3], [5, 8]]]), [2, 3, 12, 8]),
         (dict(segmentation={"size": [20, 30], "counts": [43, 5, 15, 5, 532]}), [2, 3, 4, 8]),
         (dict(keypoints=[2, 3, 2, 0, 0, 0, 12, 8, 1]), [2, 3, 12, 8]),

@@ -170,3 +170,27 @@ def test_masks_from_voc_and_yolo(tmp_path):
     for source in (voc, tmp_path / "yolo"):
         convert(source, tmp_path / "t")
         assert np.array_equal(masks_in(tmp_path / "t")["0"], expected)
+
+
+def test_a_shard_that_was_emptied_is_noticed_and_one_written_empty_is_not(tmp_path):
+    convert(write_coco(tmp_path), tmp_path / "records/x", "--shards", 3)
+    assert len(open_dataset(tmp_path / "records")) == 2
+    (tmp_path / "records/x-00001-of-00003").write_bytes(b"")
+    with pytest.raises(DataError, match="x-00001-of-00003 is empty"):
+        open_dataset(tmp_path / "records")
+
+
+@pytest.mark.parametrize("count", COUNTERS)
+@pytest.mark.parametrize("mark", [" (1)", " copy", " - Copy"])
+def test_a_second_download_does_not_count_twice(tmp_path, count, mark):
+    files = [write_records(tmp_path / f"x{end}.tfrecord", record(label=1)) for end in ("", mark)]
+    with pytest.raises(DataError, match="looks like a copy"):
+        count(tmp_path)
+    assert count(files) == 2
+
+
+def test_a_split_after_a_dot_and_a_labelmap(tmp_path):
+    write_shards(tmp_path, "pets.train.tfrecord", "pets.val.tfrecord")
+    put(tmp_path / "labelmap.pbtxt", "item {\n  id: 1\n  name: 'cat'\n}")
+    dataset = open_dataset(tmp_path, split="val")
+    assert (dataset.files, dataset.categories) == ([tmp_path / "pets.val.tfrecord"], {1: "cat"})

@@ -191,6 +191,9 @@ def test_refusals(tmp_path, settings, line, message):
     "files, pictures, labels, message",
     [
         ({"data.yaml": "train: images/train\n" + NAMES}, "images/train", "lables/train", "no picture has a label file"),
+        ({"data.yaml": "train: images/train\n" + NAMES}, "images/train", "labels", "a.txt is not in its picture's"),
+        ({"data.yaml": "train: images/train\n" + NAMES}, "images/train", "labels/training", "a.txt is not in its"),
+        ({"data.yaml": "train: images/train\n" + NAMES}, "images/train/clip", "labels/train", "a.txt is not in its"),
         ({"data.yaml": "train: /old/train/images\n" + NAMES}, "images", "labels", "which is not under"),
         (
             {"data.yaml": "train: t.txt\n" + NAMES, "t.txt": "images/c.png"},
@@ -205,3 +208,9 @@ def test_refusals(tmp_path, settings, line, message):
 def test_a_layout_is_not_guessed_at(tmp_path, files, pictures, labels, message):
     with pytest.raises(DataError, match=message):
         open_dataset(write(tmp_path / "export", files, pictures, labels))
+
+
+def test_a_test_split_may_have_no_labels_and_the_training_splits_names(tmp_path):
+    path = write(tmp_path, {"data.yaml": "train: images/train\ntest: images/test\n" + NAMES})
+    put(tmp_path / "images/test/a.png", encoded(pixels()))
+    assert [len(sample.boxes) for sample in open_dataset(path, split="test")] == [0]

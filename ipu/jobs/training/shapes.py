@@ -50,7 +50,7 @@ def _draw(rng: np.random.RandomState) -> tuple[Image.Image, list[tuple[int, np.n
 def write_shapes(annotations: Path, count: int, seed: int) -> None:
     """Write COCO annotations, after their pictures, which go in a folder of the same name."""
     folder = annotations.with_suffix("")
-    ledger = Ledger(folder.parent, older_outputs.of_shapes(folder.parent))
+    ledger = Ledger(folder.parent, older_outputs.of_shapes(folder.parent), part="shapes")
     ledger.check(annotations)
     rng = np.random.RandomState(seed)
     images: list[dict[str, object]] = []
