@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import atexit
 import functools
-import importlib
+import importlib.util
 import json
 import math
 import os
@@ -125,8 +125,11 @@ class Instances:
             self._to_undo.setdefault(key, undo)
 
     def engine_run(self) -> None:
-        """For the simulator: wait as popdist::run does (popart: willow/src/popx/devicex.cpp), but never forever."""
-        if self.count > 1 and os.getpid() == self._process:
+        """For the simulator: wait as popdist::run does (popart: willow/src/popx/devicex.cpp), but never forever.
+
+        The launcher installs mpi4py for every job. Without it, these are separate programs that mpirun only started.
+        """
+        if self.count > 1 and os.getpid() == self._process and importlib.util.find_spec("mpi4py"):
             self._meet("an engine run")
 
     def start(self) -> None:

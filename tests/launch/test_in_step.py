@@ -73,3 +73,9 @@ with ipu.runtime.Device("ipu") as device:
     compiled = (tmp_path / "compiled").read_text().split()
     assert len(compiled) == len(set(compiled)) == 2
     assert len(list(tmp_path.glob("finalised *"))) == 2, done.stderr
+
+
+def test_programs_that_mpirun_only_starts_need_no_mpi4py(tmp_path):
+    program = "list(ipu.Session(graph, y, device='sim').stream([{'x': 1}] * (2 - job.index)))"
+    done = on_two_ranks(tmp_path, "import sys; sys.modules['mpi4py'] = None" + MODEL + program)
+    assert done.returncode == 0, done.stderr
