@@ -69,8 +69,8 @@ class Tensor:
 
     @property
     def value(self) -> np.ndarray | None:
-        """The array of a constant; None for any other tensor."""
-        return self.ir.weight.read() if self.ir.is_constant else None
+        """The array of a constant; None for any other tensor, and for one that has only a shape."""
+        return self.ir.weight.read() if self.ir.is_constant and self.ir.weight.present else None
 
     @property
     def T(self) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -60,11 +60,11 @@ def _cells(candidate: Candidate, trains: bool) -> dict[str, Any]:
 
 
 def _print(tuned: Tuned, command: str) -> None:
-    best, plan = tuned.best, tuned.bundle.plan
+    best, plan = tuned.best, tuned.plan
     rows = [_cells(each, plan.training) for each in tuned.candidates]
     print_table(list(rows[0]), [list(row.values()) for row in rows], "The best configurations, by estimate:")
     click.echo("\nThe first of them:")
-    print_plan(plan)
+    print_plan(replace(plan, float32={}))
     if best.precision == "float16":
         click.echo(
             "`ipu verify --precision float16` checks its accuracy"
@@ -140,20 +140,21 @@ def command(
     source = compiler.load(model, trust_ops=trust_ops) if model.is_dir() else model
     with noting_warnings():
         tuned = compiler.tune(source, training=training, global_batch=global_batch or GLOBAL_BATCH, **options)
+        bundle = tuned.bundle if output else None
     words = [
         *recipes.flags(tuned, with_shapes=not model.is_dir()),
         *_own_flags(loss, options, ops, tuned.best.precision == "float16"),
     ]
     if picture:
-        report.draw(tuned.bundle.plan, picture)
-    if output:
-        tuned.bundle.save(output)
+        report.draw(tuned.plan, picture)
+    if output and bundle:
+        bundle.save(output)
         ledger = Ledger(output)
         ledger.start_again()
         ledger.remove_earlier()  # engines of another model
     if as_json:
         recipe = {"flags": words, "poptorch": recipes.poptorch(tuned), "optimum": recipes.optimum(tuned)}
-        found = {"candidates": list(map(asdict, tuned.candidates)), "plan": tuned.bundle.plan.to_json()}
+        found = {"candidates": list(map(asdict, tuned.candidates)), "plan": tuned.plan.to_json()}
         print_json({**found, **recipe, "bundle": output and str(output)})
     else:
         _print(tuned, shlex.join(["ipu", "compile", str(model), *words, "-o", "bundle"]))

@@ -172,9 +172,9 @@ def _check_target(target: Target) -> None:
         raise PlanError(f"layers_per_ipu must list a number of layers for each IPU, not {counts!r}")
     if max(int(ipus) if isinstance(ipus, Integral) else 0, len(counts or ())) > chip.max_ipus:
         raise PlanError(f"One replica spans at most {chip.max_ipus} {chip.name} IPUs.")
-    accumulation, settings = target.training and target.training.accumulation, target.settings
+    accumulation, settings = target.training.accumulation if target.training else None, target.settings
     for name, count in (("replicas", target.replicas), ("accumulation", 1 if accumulation is None else accumulation)):
-        if not (isinstance(count, Integral) and count >= 1):
+        if not (isinstance(count, Integral) and int(count) >= 1):
             raise PlanError(f"{name} must be a positive number, not {count!r}")
     if not isinstance(settings, Settings):
         raise CompileError(f"settings must be an ipu.compiler.Settings, not a {type(settings).__name__}.")

@@ -132,7 +132,7 @@ def test_the_plan_charges_the_copies_of_a_weight(use, least, most):
     assert least <= round((nested - plain) / (64 * MIB)) <= most
 
 
-def test_a_branch_that_would_copy_more_than_an_ipu_holds_is_refused():
+def test_a_branch_that_would_copy_more_than_an_ipu_holds_overflows():
     assert ipu.compile(*hollow(bF.matmul, width=12_000), ipus=1).plan.fits
-    with pytest.raises(PlanError):
-        ipu.compile(*hollow(in_a_branch, width=12_000), ipus=1)
+    with pytest.warns(UserWarning, match="estimated to overflow"):
+        assert not ipu.compile(*hollow(in_a_branch, width=12_000), ipus=1).plan.fits

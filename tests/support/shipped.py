@@ -138,7 +138,7 @@ def plan(built, states=None, recompute=False, accumulation=None, **options):
 
 
 class Shipped(NamedTuple):
-    """A training configuration that is known to fit, in float16 with half partials and recomputation."""
+    """A training configuration that is known to fit, in float16 with recomputation."""
 
     build: object
     batch: int
@@ -148,17 +148,18 @@ class Shipped(NamedTuple):
     replicas: int = 1
     accumulation: int = 512
     offload: bool = False
+    partials: str = "float16"
 
     def plan(self, times=1):
         """With `times` its micro-batch."""
         shard = self.replicas > 1 and self.states == 2
-        settings = Settings(self.proportions, "float16", offload=self.offload, shard=shard)
+        settings = Settings(self.proportions, self.partials, offload=self.offload, shard=shard)
         options = {"layers_per_ipu": self.layers_per_ipu, "replicas": self.replicas, "settings": settings}
         return plan(self.build(batch=self.batch * times), self.states, True, self.accumulation, **options)
 
     def halved(self):
         """The best split over half its IPUs, with the optimizer's state whole and on the chip. None for one IPU."""
-        options = {"ipus": len(self.layers_per_ipu or [0]) // 2, "settings": Settings(partials="float16")}
+        options = {"ipus": len(self.layers_per_ipu or [0]) // 2, "settings": Settings(partials=self.partials)}
         try:
             return plan(self.build(batch=self.batch), self.states, True, **options) if options["ipus"] else None
         except PlanError as error:
@@ -169,8 +170,8 @@ _RESNET, _BASE, _LARGE = partial(resnet50, train=True), partial(bert, 12, 768), 
 _LONG, _OFF = {"length": 512, "masked": 76}, {"offload": True, "replicas": 4}
 CONFIGURATIONS = {
     "ResNet-50, 1 IPU": Shipped(_RESNET, 18, None, 0.16, 1, 16, 57),
-    "ResNet-50, 4 IPUs": Shipped(_RESNET, 16, [2, 4, 5, 5], 0.15, 1, 4, 16),
-    "Faster R-CNN": Shipped(faster_rcnn_c4, 256, [13, 1, 1, 2], 0.2, 1, 1, 16),
+    "ResNet-50, 4 IPUs": Shipped(_RESNET, 16, [2, 4, 5, 5], 0.6, 1, 4, 256),
+    "Faster R-CNN": Shipped(faster_rcnn_c4, 256, [13, 1, 1, 2], 0.2, 1, 1, 16, partials="float32"),
     "ViT-B/16": Shipped(vit, 17, [3, 3, 3, 3], 0.3, 1, 4, 30),
     "BERT-Base, 128 tokens": Shipped(_BASE, 32, [0, 4, 4, 4], 0.25, **_OFF),
     "BERT-Base, 512 tokens": Shipped(partial(_BASE, **_LONG), 8, [0, 4, 4, 4], 0.25, **_OFF),

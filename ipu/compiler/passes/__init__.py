@@ -54,6 +54,6 @@ VERIFY = False  # tests turn it on
 def run(passes: Sequence[Pass], module: Module, target: Target) -> Module:
     for each in passes:
         module = each(module, target)
-        if VERIFY:
+        if VERIFY and not target.sketch:
             verify(module, named=each is make_names_unique)
     return module

@@ -30,6 +30,7 @@ class Target:
         places: stages to keep from an earlier plan, as the marks of each node by its label.
         optimizer: of a session that trains.
         replicas: those of all instances.
+        sketch: the module's shapes were scaled and its constants were not, so it is only for estimates.
         writable: the host may write new weights, so PopART must not compile them in.
     """
 
@@ -47,6 +48,7 @@ class Target:
     optimizer: Accumulator | None = None
     replicas: int = 1
     writable: bool = False
+    sketch: bool = False
     settings: Settings = field(default_factory=Settings)
     prices: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
 

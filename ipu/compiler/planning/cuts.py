@@ -41,9 +41,9 @@ def tied_spans(work: Workload) -> list[tuple[Value, int, int]]:
 
 def _far_apart(work: Workload) -> dict[Value, tuple[int, int]]:
     """The trained weights with most of the model between two of their users, and those two."""
-    users = defaultdict(list)
-    for index, values in enumerate(work.operands if work.backward else ()):
-        for value in filter(work.backward.trained.__contains__, values):  # type: ignore[union-attr]
+    users, trained = defaultdict(list), work.backward.trained if work.backward else set()
+    for index, values in enumerate(work.operands if trained else ()):
+        for value in filter(trained.__contains__, values):
             users[value].append(index)
     gaps = ((value, pair) for value, places in users.items() for pair in zip(places, places[1:]))
     return {value: (a, b) for value, (a, b) in gaps if b - a > len(work.nodes) / 2}
@@ -101,7 +101,7 @@ def thinned(work: Workload, positions: np.ndarray, most: int) -> np.ndarray:
         ]
     )
     measures = (seconds[positions], weights[positions - positions[0]], np.arange(len(positions)))
-    progress = sum((x - x[0]) / (x[-1] - x[0] or 1) for x in measures)
-    shares = (progress * (most / progress[-1])).astype(int)  # type: ignore[index,attr-defined]
+    progress = np.sum([(x - x[0]) / (x[-1] - x[0] or 1) for x in measures], axis=0)
+    shares = (progress * (most / progress[-1])).astype(int)
     order = np.lexsort((work.crossing[positions], shares))
     return np.union1d(positions[order[np.unique(shares[order], return_index=True)[1]]], positions[[0, -1]])

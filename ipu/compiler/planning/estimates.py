@@ -116,7 +116,7 @@ class Layout:
         peak, tensors = self._peak(
             max(stages, key=lambda x: self._moving(x, proportion).memory.activations), proportion
         )
-        weights = (key[0] for key, used in zip(self.work.weights.keys, self._held(stages)) if used)  # type: ignore[index]
+        weights = (key[0] for key, used in zip(self.work.weights.keys, self._held(stages)) if used)
         tensors += (
             (x.name, str(x.info), x.info.nbytes) for x in heapq.nlargest(_LARGEST, weights, lambda x: x.info.nbytes)
         )
@@ -135,7 +135,7 @@ class Layout:
             self._moving(stage, proportion).memory.activations
             > (priced.stashing if after else priced.last)[stage, stage + 1]
         ):
-            return f"the update of the weight of {work.nodes[start + work.updated[start:stop].argmax()].label}", []
+            return f"the update of the weight of {work.nodes[start + int(work.updated[start:stop].argmax())].label}", []
         copies = {x: 1 for x, (a, b) in work.spans.items() if a <= index <= b and x.name and work.is_live(x)}
         if work.training and work.backward and not work.training.recompute:
             kept = work.backward.kept[start : stop if after else index + 1]

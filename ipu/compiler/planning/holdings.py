@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Hashable, Iterable, Sequence
+from typing import Any, Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class Holdings:
                 number = numbers.setdefault(thing, len(numbers))
                 uses.append((number, index, latest.get(number, -1)))
                 latest[number] = index
-        self.keys = list(numbers)
+        self.keys: list[Any] = list(numbers)
         self._things, self._at, self._before = np.array(uses, int).reshape(-1, 3).T
 
     def between(self, cuts: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from ipu.ir.graph import Node
 from ipu.ir.record import record_of
 
 _MOST_PARTS = 64
+_TUNING = (PROPORTION, PARTIALS, SERIAL_MODE, SERIAL_FACTOR)
 
 
 class Price(NamedTuple):
@@ -31,15 +32,9 @@ def signature(node: Node) -> Hashable:
     """Equal for ops that cost the same, and that PopART's outlining compiles once."""
     if node.bodies:
         return node
-    attrs = node.attrs and repr(
-        [node.own_attrs, *map(node.attrs.get, (PROPORTION, PARTIALS, SERIAL_MODE, SERIAL_FACTOR))]
-    )
-    return (
-        node.domain,
-        node.op,
-        attrs or "[{}, None, None, None, None]",
-        *[x.info for x in (*node.inputs, *node.outputs) if x.name],
-    )
+    tuned = [(key, node.attrs[key]) for key in _TUNING if key in node.attrs]
+    attrs = repr([node.own_attrs, tuned]) if node.attrs else "[{}, []]"
+    return (node.domain, node.op, attrs, *[value.info for value in (*node.inputs, *node.outputs) if value.name])
 
 
 def price(node: Node, key: Hashable, trained: bool, proportion: float, conditions: Conditions) -> Price:

@@ -48,7 +48,7 @@ class Table:
         self._priced: dict[float, _Priced] = {}
         self.residents = Resident(
             *(work.weights.between(self.cuts, row) if row.any() else self._spread(0) for row in work.residents)
-        )  # type: ignore[arg-type]
+        )
         crossing, passes = work.crossing[self.cuts], 2 if work.training else 1
         links = (self.cuts > 0)[:, None] * 1 + (self.cuts < len(work.nodes))
         self.streamed, crossed = self._sums(work.streamed), (crossing[:, None] + crossing) * passes
@@ -59,7 +59,7 @@ class Table:
         self._live, self._uneven = self._peaks(work.live), self._peaks(work.uneven)
         if work.training:
             self._updated = self._peaks(work.updated)
-            self._kept = work.kept.between(self.cuts, np.array([x.info.nbytes for x in work.kept.keys], float))  # type: ignore[attr-defined]
+            self._kept = work.kept.between(self.cuts, np.array([x.info.nbytes for x in work.kept.keys], float))
 
     def _spread(self, values: Any) -> np.ndarray:
         return np.broadcast_to(values, (len(self.cuts),) * 2)
@@ -132,7 +132,7 @@ class Table:
         return self.priced(proportion).compute[at] + self.link_seconds[at] + self.streamed[at] / host_rate
 
     def held(self, at: Any) -> Resident:
-        return Resident(*(part[at] for part in self.residents))  # type: ignore[index]
+        return Resident(*(part[at] for part in self.residents))
 
     def load(self, at: Any, after: int, proportion: float, conditions: Conditions) -> Load:
         """Of an IPU with this stage alone, which `after` more stages follow."""

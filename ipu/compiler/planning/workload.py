@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
-from typing import Hashable, NamedTuple, Sequence
+from typing import Any, Hashable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -29,12 +29,12 @@ _CARRIED_COPIES = 3  # of a variable that a loop carries: the body's, the loop's
 class Resident(NamedTuple):
     """The bytes that a weight brings to its IPU. As a sum over many, each field may be an array."""
 
-    weights: float = 0
-    trained: float = 0  # of the weight itself, and so of its gradient
-    optimizer: float = 0  # its accumulator, and state that is too small to move
-    state: float = 0  # which may be sharded, or off the chip
-    waiting: float = 0  # partial gradients
-    uneven: float = 0
+    weights: Any = 0
+    trained: Any = 0  # of the weight itself, and so of its gradient
+    optimizer: Any = 0  # its accumulator, and state that is too small to move
+    state: Any = 0  # which may be sharded, or off the chip
+    waiting: Any = 0  # partial gradients
+    uneven: Any = 0
 
 
 class Prices(NamedTuple):
@@ -45,7 +45,7 @@ class Prices(NamedTuple):
     scratch: np.ndarray
     backward_scratch: np.ndarray  # with the gradients of weights
     code: np.ndarray
-    ops: dict[Hashable, Price]
+    ops: dict[tuple[Hashable, bool], Price]
 
 
 def uneven(info: Info) -> int:
@@ -66,7 +66,9 @@ class Workload:
         self.operands = [[value for value in operands(node) if value not in self.outer] for node in nodes]
         self.loss = self.training and graph.find(self.training.loss)
         self.tied = set() if nested else tied_variables(graph, self.training)
-        self.backward = self.training and Backward(graph, nodes, self.training, conditions.settings.decompose_sums)
+        self.backward = (
+            Backward(graph, nodes, self.training, conditions.settings.decompose_sums) if self.training else None
+        )
         self.spans = self._spans(nested)
         self._priced: dict[float, Prices] = {}
         self._add_ops()
@@ -99,10 +101,12 @@ class Workload:
             for index, node in enumerate(self.nodes)
             if node.bodies
         }
-        kinds: dict[Hashable, int] = {}
+        kinds: dict[tuple[Hashable, bool], int] = {}
         self._kinds = np.array([kinds.setdefault((signature(x), x in path), len(kinds)) for x in self.nodes], int)
         self._keys = list(kinds)
-        self._examples = dict(zip(self._keys, map(self.nodes.__getitem__, np.unique(self._kinds, True)[1])))
+        self._examples: dict[tuple[Hashable, bool], Node] = dict(
+            zip(self._keys, map(self.nodes.__getitem__, np.unique(self._kinds, True)[1]))
+        )
         numbers, used = dict(kinds), [[kind] for kind in self._kinds.tolist()]
         for index, body in ((index, body) for index, bodies in self._bodies.items() for body in bodies):
             for (key, _), node in body._examples.items():
@@ -116,7 +120,7 @@ class Workload:
         return self._priced[proportion]
 
     def _prices(self, proportion: float) -> Prices:
-        found = [price(node, *kind, proportion, self.conditions) for kind, node in self._examples.items()]  # type: ignore[call-arg]
+        found = [price(node, *kind, proportion, self.conditions) for kind, node in self._examples.items()]
         columns = np.array([each[:6] for each in found], float).reshape(-1, 6).T
         forward, backward, scratch, backward_scratch, _, parts = columns[:, self._kinds]
         for index, bodies in self._bodies.items():
@@ -126,15 +130,12 @@ class Workload:
             if self.backward and self.nodes[index] in self.backward.path:
                 backward[index] += 2 * cycles
                 backward_scratch[index] += held
-        if self.backward and self.backward_accumulates:
+        if self.backward and self.training and self.training.accumulate:
             backward_scratch += self.backward.weight_gradients / parts
         forward *= self._taken(forward)
-        seconds = (running_total(cycles) / self.chip.clock for cycles in (forward, forward + backward))
-        return Prices(*seconds, scratch, backward_scratch, columns[4][self.code.keys], dict(zip(self._examples, found)))  # type: ignore[call-arg]
-
-    @property
-    def backward_accumulates(self) -> bool:
-        return bool(self.training and self.training.accumulate)
+        first, both = (running_total(cycles) / self.chip.clock for cycles in (forward, forward + backward))
+        code, ops = columns[4][self.code.keys], dict(zip(self._examples, found))
+        return Prices(first, both, scratch, backward_scratch, code, ops)
 
     def _run(self, node: Node, body: Workload, proportion: float) -> tuple[float, float]:
         """The cycles of a body, and the bytes that it takes while it runs."""
@@ -164,11 +165,11 @@ class Workload:
             for values in self.operands
         ]
         for index, bodies in self._bodies.items():
-            used[index] += (key for body in bodies for key in body.weights.keys)  # type: ignore[misc]
-        self.weights = Holdings(used)
+            used[index] += (key for body in bodies for key in body.weights.keys)
+        self.weights: Holdings = Holdings(used)
         self.residents = (
             np.array([self._resident(x) for x, _ in self.weights.keys], float).reshape(-1, len(Resident._fields)).T
-        )  # type: ignore[misc,has-type]
+        )
         trained = self.backward.trained if self.backward else ()
         self.updated = np.array(
             [max([x.info.size for x, _ in keys if x in trained], default=0) for keys in used], float

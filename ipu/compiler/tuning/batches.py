@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any, Callable, Mapping, NamedTuple
 
 from ipu.builder.graph import Graph
-from ipu.compiler import passes
 from ipu.compiler.bundle import Bundle, Subgraph
 from ipu.compiler.compilation import prepare
 from ipu.compiler.importer.inputs import Shapes, fed_inputs, open_batches
@@ -16,7 +16,7 @@ from ipu.compiler.importer.reading import read_model
 from ipu.compiler.losses import with_loss
 from ipu.compiler.planning.training import Training
 from ipu.errors import Error, ShapeError
-from ipu.ir.graph import Module, Value
+from ipu.ir.graph import Value
 
 _SMALL, _LARGE = 2, 3  # not 1, which broadcasts
 
@@ -104,7 +104,7 @@ class Batches:
             return None
         return {a.name: tuple(n - m for m, n in zip(a.info.shape, b.info.shape)) for a, b in pairs}
 
-    def at(self, batch: int, precision: str) -> tuple[Module, passes.Target]:
+    def at(self, batch: int, precision: str) -> Subgraph:
         """A copy that is good for estimates. It may not run, since its constants are those of another size."""
         slopes = None if self.fixed else self._slopes
         subgraph = self._prepared(batch if slopes is None else _SMALL, precision)
@@ -123,4 +123,4 @@ class Batches:
                 value.info = value.info._replace(
                     shape=tuple(n + (batch - _SMALL) * d for n, d in zip(value.info.shape, slope))
                 )
-        return module, subgraph.target
+        return Subgraph(module, subgraph.signatures, replace(subgraph.target, sketch=slopes is not None))

@@ -22,10 +22,10 @@ def _listed(numbers: Sequence[Any]) -> str:
 
 def flags(tuned: Tuned, *, with_shapes: bool = True) -> list[str]:
     """The words that make `ipu plan`, `ipu check` or `ipu compile` give the same plan."""
-    best, subgraph = tuned.best, tuned.bundle.subgraph(tuned.bundle.main)
-    inputs = [x for x in subgraph.source.entries[tuned.bundle.main].inputs if with_shapes]
+    best, subgraph = tuned.best, tuned.program
+    inputs = [x for x in subgraph.source.graph.inputs if with_shapes]
     words = [word for x in inputs for word in ("--shape", f"{x.name}={_listed(x.info.shape)}")]
-    words += ["--chip", tuned.bundle.chip, "--precision", best.precision, "--ipus", str(best.ipus)]
+    words += ["--chip", tuned.plan.chip.lower(), "--precision", best.precision, "--ipus", str(best.ipus)]
     words += ["--layers-per-ipu", _listed(best.layers_per_ipu)] if best.layers_per_ipu else []
     words += ["--replicas", str(best.replicas), "--memory-proportion", _listed(_proportions(tuned))]
     words += ["--partials", best.settings.partials]
@@ -38,7 +38,7 @@ def flags(tuned: Tuned, *, with_shapes: bool = True) -> list[str]:
 
 
 def _proportions(tuned: Tuned) -> list[float]:
-    return [ipu.memory_proportion for ipu in tuned.bundle.plan.ipus]
+    return [ipu.memory_proportion for ipu in tuned.plan.ipus]
 
 
 def _submodule(scope: str) -> str:
@@ -49,9 +49,8 @@ def _submodule(scope: str) -> str:
 
 def _stage_starts(tuned: Tuned) -> list[tuple[str, int]]:
     """For each stage but the first, the first module in it that no earlier stage has entered, and its IPU."""
-    bundle, starts = tuned.bundle, []
-    nodes, position, entered = bundle.subgraph(bundle.main).module.graph.nodes, 0, {""}
-    for stage in bundle.plan.stages:
+    nodes, position, entered, starts = tuned.program.module.graph.nodes, 0, {""}, []
+    for stage in tuned.plan.stages:
         paths = (
             re.sub(r"\.[A-Z][^.]*(\.[A-Z].*)?$", "", f".{_submodule(node.name)}")[1:]
             for node in nodes[position : position + stage.nodes]
@@ -73,7 +72,7 @@ def _stage_starts(tuned: Tuned) -> list[tuple[str, int]]:
 
 def _checkpointed(tuned: Tuned) -> tuple[list[str], bool]:
     """The layers that hold a checkpoint, and whether there is just one at the end of each."""
-    nodes, layers = tuned.bundle.subgraph(tuned.bundle.main).module.graph.nodes, tuned.bundle.layers
+    nodes, layers = tuned.program.module.graph.nodes, tuned.program.target.layers
     owners = [layer_of(node.name, layers) for node in nodes]
     marked = [index for index, node in enumerate(nodes) if is_checkpoint(node)]
     last = {owner: index for index, (owner, node) in enumerate(zip(owners, nodes)) if not is_checkpoint(node)}
@@ -83,7 +82,7 @@ def _checkpointed(tuned: Tuned) -> tuple[list[str], bool]:
 
 def _notes(tuned: Tuned) -> list[str]:
     """What the estimate relies on that these settings cannot say."""
-    nodes, notes = tuned.bundle.subgraph(tuned.bundle.main).module.graph.nodes, []
+    nodes, notes = tuned.program.module.graph.nodes, []
     for node in (node for node in nodes if node.attrs.get(SERIAL_FACTOR, 1) > 1):
         notes.append(
             f"The estimate has {node.label!r} serialised over its output channels, by {node.attrs[SERIAL_FACTOR]}."
@@ -95,7 +94,7 @@ def _notes(tuned: Tuned) -> list[str]:
 
 def poptorch(tuned: Tuned) -> str:
     """Python that sets up `options` and a torch module named `model`."""
-    best, plan = tuned.best, tuned.bundle.plan
+    best, plan = tuned.best, tuned.plan
     shares = {f"IPU{ipu}": share for ipu, share in enumerate(_proportions(tuned))}
     lines = [
         f"micro_batch = {best.micro_batch}  # the batch_size of poptorch.DataLoader",
@@ -144,7 +143,7 @@ def poptorch(tuned: Tuned) -> str:
 
 def optimum(tuned: Tuned) -> dict[str, Any] | None:
     """The arguments of optimum-graphcore's IPUConfig. None if the split is not between layers."""
-    best, plan = tuned.best, tuned.bundle.plan
+    best, plan = tuned.best, tuned.plan
     if best.ipus > 1 and not best.layers_per_ipu:
         return None
     prefix = "" if plan.training else "inference_"

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
-from ipu.compiler.bundle import Bundle
+from ipu.compiler.bundle import Bundle, Subgraph
 from ipu.compiler.bundle.advice import shortfall
-from ipu.compiler.compilation import prepare
+from ipu.compiler.compilation import compile
 from ipu.compiler.importer.inputs import Shapes
 from ipu.compiler.planning.chips import DEFAULT_CHIP, Chip, find_chip
 from ipu.compiler.planning.memory import VERDICTS
@@ -26,16 +27,21 @@ GLOBAL_BATCH = 4096
 _SHOWN, _CONFIRMED = 5, 3
 
 
-@dataclass(frozen=True)
 class Tuned:
-    """The best few configurations, the winner first, and the winner compiled."""
+    """The best few configurations, the winner first.
 
-    candidates: Sequence[Candidate]
-    bundle: Bundle
+    Attributes:
+        program: the winner's, as far as an estimate needs it. It may not run.
+    """
 
-    @property
-    def best(self) -> Candidate:
-        return self.candidates[0]
+    def __init__(self, candidates: Sequence[Candidate], program: Subgraph, compiler: Callable[[], Bundle]) -> None:
+        self.candidates, self.best, self.program, self._compiler = candidates, candidates[0], program, compiler
+        self.plan = program.plan
+
+    @functools.cached_property
+    def bundle(self) -> Bundle:
+        """The winner. The model is imported at its micro-batch when this is first asked for."""
+        return self._compiler()
 
 
 def tune(
@@ -110,7 +116,8 @@ class _Tuner:
         self._prices: dict[Any, Any] = {}
 
     def _at(self, goal: Goal, batch: int, precision: str, recompute: bool, counts: Sequence[int]) -> list[Candidate]:
-        module, target = self._batches.at(batch, precision)
+        subgraph = self._batches.at(batch, precision)
+        module, target = subgraph.source, subgraph.target
         has_halves = any(value.info.dtype == "float16" for node in module.graph.nodes for value in node.outputs)
         partials = [self._partials] if self._partials else ["float32", "float16"][: 1 + has_halves]
         variant = Variant(module, replace(target, prices=self._prices), batch, precision, recompute)
@@ -151,31 +158,34 @@ class _Tuner:
         winner = next((x for x in plain_first if not any(other.beats(x) for other in plain_first)), None)
         return sorted(plain_first, key=lambda each: (each is not winner, each.rank))
 
-    def _compiled(self, candidate: Candidate, keep_float32: Sequence[str], check: bool) -> Bundle:
-        graph, training = self._batches.graph(candidate.micro_batch, check=check)
-        accumulation, settings = candidate.accumulation, candidate.settings
-        training = training and replace(
-            training, recompute=candidate.recompute, accumulate=accumulation > 1, accumulation=accumulation
-        )
-        if candidate.layers_per_ipu is None:  # every cut is tried now, and the proportions follow
-            settings = replace(settings, memory_proportion=None)
-        options = {"ipus": candidate.ipus, "layers_per_ipu": candidate.layers_per_ipu, "replicas": candidate.replicas}
-        options["keep_float32"] = keep_float32 if candidate.precision == "float16" else ()
-        return prepare(
-            graph, precision=candidate.precision, chip=self._chip, training=training, settings=settings, **options
-        )
+    def _program(self, candidate: Candidate) -> Subgraph:
+        subgraph = self._batches.at(candidate.micro_batch, candidate.precision)
+        options = _options(candidate, subgraph.target.training)
+        program = replace(subgraph, target=replace(subgraph.target, prices=self._prices, **options))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", OverflowEstimate)
+            program.plan  # noqa: B018
+        return program
 
     def confirmed(self, candidates: list[Candidate], keep_float32: Sequence[str], check: bool) -> Tuned:
-        """The winner's figures are its bundle's. If that is fuller than the search saw, the next is tried."""
+        """The winner goes through every pass. If it is then fuller than the search saw, the next is tried."""
         tried = []
         for candidate in candidates[:_CONFIRMED]:
-            bundle = self._compiled(candidate, keep_float32, check)
-            tried.append((_as_planned(candidate, _quiet_plan(bundle)), bundle))
-            if VERDICTS.index(tried[-1][0].verdict) <= VERDICTS.index(candidate.verdict):
+            program = self._program(candidate)
+            tried.append((_as_planned(candidate, program.plan), program))
+            if VERDICTS.index(program.plan.verdict) <= VERDICTS.index(candidate.verdict):
                 break
-        winner, bundle = min(tried, key=lambda each: each[0].rank)
-        others = [*(each for each, _ in tried if each is not winner), *candidates[len(tried) :]]
-        return Tuned([winner, *sorted(others, key=lambda each: each.rank)[: _SHOWN - 1]], bundle)
+        best, program = min(tried, key=lambda each: each[0].rank)
+        others = [*(each for each, _ in tried if each is not best), *candidates[len(tried) :]]
+
+        def compiler() -> Bundle:
+            graph, training = self._batches.graph(best.micro_batch, check=check)
+            kept = keep_float32 if best.precision == "float16" else ()
+            return compile(
+                graph, precision=best.precision, keep_float32=kept, chip=self._chip, **_options(best, training)
+            )
+
+        return Tuned([best, *sorted(others, key=lambda each: each.rank)[: _SHOWN - 1]], program, compiler)
 
     def refusal(self, goal: Goal, found: Sequence[Candidate]) -> PlanError:
         """What prevents every configuration, and what would do."""
@@ -201,7 +211,7 @@ class _Tuner:
             reason = f"A global batch of {goal.global_batch:,} is too small to fill the pipelines that fit {pod}."
             return PlanError(reason, advice="Raise --global-batch.")
         try:
-            plan = _quiet_plan(self._compiled(found[0], (), False))
+            plan = self._program(found[0]).plan
         except PlanError as error:
             if error.plan is None:
                 raise
@@ -218,10 +228,17 @@ class _Tuner:
         return PlanError(f"No configuration fits {pod}. In the nearest, {shortfall(plan)}", plan, advice)
 
 
-def _quiet_plan(bundle: Bundle) -> Plan:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", OverflowEstimate)
-        return bundle.plan
+def _options(candidate: Candidate, training: Training | None) -> dict[str, Any]:
+    """The arguments of `compile` that are also fields of a Target. Without layers, every cut is tried now."""
+    steps, settings, counts = candidate.accumulation, candidate.settings, candidate.layers_per_ipu
+    return {
+        "ipus": candidate.ipus,
+        "layers_per_ipu": counts,
+        "replicas": candidate.replicas,
+        "settings": settings if counts else replace(settings, memory_proportion=None),
+        "training": training
+        and replace(training, recompute=candidate.recompute, accumulate=steps > 1, accumulation=steps),
+    }
 
 
 def _as_planned(candidate: Candidate, plan: Plan) -> Candidate:

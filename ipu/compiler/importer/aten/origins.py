@@ -18,14 +18,14 @@ _ONNX_NAMES = {"convolution": "Conv", "matmul": "MatMul", "mm": "MatMul", "bmm":
 _ONNX_NAMES.update(
     layer_norm="LayerNormalization", embedding="Gather", mean="ReduceMean", sum="ReduceSum", cat="Concat"
 )
-_TORCH, _OURS = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, ipu))
+_TORCH, *_OURS = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, ipu, bF))
 _LAYERS = os.path.join(_TORCH, "nn", "modules")
 _CALLERS = os.path.join(_LAYERS, "module.py")
 
 
 def users_line(frames: Iterable[tuple[str, Any]]) -> str:
     """Of some (file, line), outermost first: the last in the user's code, or else the last in a layer of torch's."""
-    frames = [(file, line) for file, line in frames if not file.startswith(("<eval_with_key>", "<frozen", _OURS))]
+    frames = [(file, line) for file, line in frames if not file.startswith(("<eval_with_key>", "<frozen", *_OURS))]
     layers = [frame for frame in frames if frame[0].startswith(_LAYERS) and frame[0] != _CALLERS]
     found = [
         frame for frame in frames if not frame[0].startswith((_TORCH, os.path.dirname(os.__file__) + "/contextlib"))

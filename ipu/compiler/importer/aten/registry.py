@@ -70,7 +70,7 @@ def wide(x: Tensor) -> Tensor:
 def array_of(x: Tensor) -> np.ndarray | None:
     """The values of a constant, which may have been broadcast."""
     node = x.ir.producer
-    if node and node.op == "Expand" and node.inputs[0].is_constant:
+    if node and node.op == "Expand" and node.inputs[0].is_constant and node.inputs[0].weight.present:
         return np.broadcast_to(node.inputs[0].weight.read(), x.shape)
     return x.value
 

@@ -1,0 +1,174 @@
+"""`ipu tune`: its winner against brute force, and what it writes against what it says."""
+
+import functools
+import itertools
+import json
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+
+import ipu
+from ipu import builder as bF
+from ipu.builder.optimizers import Accumulator, Adam
+from ipu.cli import main
+from ipu.compiler import PlanError, Settings, Training, tune
+from ipu.compiler.planning.chips import CHIPS
+from ipu.compiler.tuning import recipes
+from support.graphs import normal
+from support.onnx_models import parse
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(estimated to overflow|stands in)")
+
+
+def network(batch, width=4096, layers=6):
+    with bF.Graph() as graph:
+        x = bF.placeholder("float32", [batch, 64, width], "x")
+        for index in range(layers):
+            with bF.layer(f"block.{index}"):
+                x = bF.relu(x @ bF.variable(np.broadcast_to(np.float32(width**-0.5), (width, width)), "w"))
+        graph.add_subgraph("default", {"loss": x.mean()})
+    return graph
+
+
+@pytest.mark.parametrize("training", [None, Training("", 2)], ids=["inference", "training"])
+def test_no_configuration_that_compile_can_plan_is_faster(training):
+    tuned, best = tune(network, pod=4, training=training, precision="float32", global_batch=256), 0
+    for batch, ipus, recompute, offload in itertools.product(
+        [1, 2, 4, 16, 64], [1, 2, 4], *[[False, True][: 1 + bool(training)]] * 2
+    ):
+        graph, steps = network(batch), 256 * ipus // (4 * batch)
+        loss = graph.subgraphs["default"][0]["loss"].name
+        chosen = training and Training(loss, 2, recompute=recompute, accumulation=steps)
+        settings = Settings(offload=offload, shard=bool(training))
+        try:
+            plan = ipu.compile(graph, ipus=ipus, replicas=4 // ipus, training=chosen, settings=settings).plan
+        except PlanError:
+            continue
+        if plan.verdict == "fits" and (not training or steps >= 2 * ipus - 1):
+            best = max(best, plan.throughput * batch)
+    assert tuned.best.verdict == "fits" and tuned.best.samples_per_second > 0.97 * best > 0
+    assert tuned.best.ipus * tuned.best.replicas == 4 and tuned.bundle.plan == tuned.plan
+    assert min(stage.seconds for stage in tuned.plan.stages) > 0.3 * tuned.plan.interval
+
+
+def test_a_limit_on_latency_costs_throughput():
+    free = tune(network, pod=4).best
+    limited = tune(network, pod=4, max_latency=free.latency / 2)
+    assert all(each.latency <= free.latency / 2 for each in limited.candidates)
+    assert limited.best.samples_per_second < free.samples_per_second
+    with pytest.raises(PlanError, match="(?s)latency within 1.0 us.*least micro-batch it is"):
+        tune(network, pod=4, max_latency=1e-6)
+
+
+def test_a_model_that_fits_no_configuration_gets_the_smallest_pod_or_its_tensor():
+    large = functools.partial(network, width=8192, layers=12)
+    with pytest.raises(PlanError, match=r"(?s)No configuration fits 1 Bow IPU\..*\[8192, 8192\].*--pod 4"):
+        tune(large, pod=1)
+    assert tune(large, pod=4, micro_batch=1).best.verdict == "fits"
+    with pytest.raises(PlanError, match=r"(?s)float16\[32768, 32768\].*No pod would do.*Split 'block"):
+        tune(functools.partial(network, width=32768, layers=2), pod=2, precision="float16")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = """g (float[batch,n,32] x, float[batch,1] target) => (float loss, float[batch,1] y) {
+        a = MatMul(x, u) b = Relu(a) c = Flatten(b) y = MatMul(c, v) d = Sub(y, target) e = Mul(d, d)
+        loss = ReduceMean<keepdims = 0>(e) }"""
+    onnx.save(parse(text, u=normal(32, 512) / 8, v=normal(4096, 1) / 64), "net.onnx")
+    return lambda *words: CliRunner().invoke(main, [part for word in words for part in word.split()])
+
+
+@pytest.mark.parametrize("options", ["--max-latency 0.2ms", "--train --global-batch 64"])
+def test_the_flags_and_the_bundle_give_the_plan_that_was_shown(cli, options, tmp_path):
+    done = cli("tune net.onnx --pod 2 --shape x=1,8,32 -o best --picture best.png --json", options)
+    assert done.exit_code == 0, done.output
+    found = json.loads(done.stdout)
+    for command in (["plan net.onnx", *found["flags"]], ["plan best"]):
+        plan = json.loads(cli(*command, "--json").stdout)
+        assert [plan[key] for key in ("ipus", "stages", "throughput")] == [
+            found["plan"][key] for key in ("ipus", "stages", "throughput")
+        ]
+    assert (tmp_path / "best.png").stat().st_size and len(found["candidates"]) > 1
+    assert cli("check net.onnx", *found["flags"]).exit_code == 0
+
+
+def test_a_tuned_bundle_trains(cli):
+    done = cli("tune net.onnx --pod 2 --shape x=1,8,32 --train adam --global-batch 32 --precision float32 -o best")
+    assert all(part in done.stdout for part in ("ipu compile net.onnx --shape", "gradientAccumulation", "IPUConfig("))
+    bundle = ipu.load("best")
+    rows, plan = bundle.subgraph().model.info["x"].shape[0], bundle.plan
+    feeds, optimizer = (
+        {"x": normal(rows, 8, 32), "target": np.ones((rows, 1))},
+        Accumulator(Adam(1e-4), plan.accumulation),
+    )
+    with ipu.Session(bundle, loss="loss", optimizer=optimizer, replicas=plan.replicas, device="sim") as session:
+        losses = [each.loss for each in session.stream([feeds] * 20 * session.micro_batches_per_step)]
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--pod 3 --shape x=1,8,32", "1, 2, 4, 8"),
+        ("--pod 16 --chip c600", "up to 8"),
+        ("--pod 2", "--shape x=1,n,32"),
+        ("--pod 2 --max-latency soon", "not a time"),
+        ("--pod 2 --loss loss", "give --train too"),
+        ("--pod 2 --shape x=1,8,32 --train --loss y", "one float, and 'y' is not one"),
+        ("--pod 2 --shape x=1,8,32 --train --global-batch 1 --micro-batch 4", "Raise --global-batch"),
+        ("--pod 2 --shape x=1,8,32 -o net.onnx", "input"),
+    ],
+)
+def test_bad_options(cli, options, message):
+    done = cli("tune net.onnx", options)
+    assert done.exit_code and message in done.output
+
+
+def test_a_model_of_one_size_is_tuned_at_that_size():
+    model = parse("g (float[3,4] x) => (float[3,4] y) { y = Relu(x) }")
+    with pytest.warns(UserWarning, match="only its micro-batch of 3"):
+        assert tune(model, pod=2).best.micro_batch == 3
+
+
+@pytest.mark.slow
+def test_the_poptorch_settings_run_as_they_are_printed():
+    torch = pytest.importorskip("torch")
+    from ipu.sim import poptorch
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = torch.nn.ModuleList(torch.nn.Linear(1024, 1024) for _ in range(4))
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = block(x).relu()
+            return x.mean()
+
+    model, chip = Net(), replace(CHIPS["bow"], memory=150 * 2**20)
+    tuned = tune(
+        model, torch.ones(1, 1024), pod=2, training=Training("", 2), chip=chip, precision="float32", global_batch=16
+    )
+    names = {"torch": torch, "poptorch": poptorch, "model": model}
+    exec(recipes.poptorch(tuned), names)
+    assert tuned.best.layers_per_ipu == recipes.optimum(tuned)["layers_per_ipu"] == [2, 2]
+    assert 'get_submodule("blocks.2"), ipu_id=1' in recipes.poptorch(tuned)
+    trainer = poptorch.trainingModel(
+        torch.nn.Sequential(model, poptorch_loss(torch, poptorch)),
+        names["options"],
+        poptorch.optim.AdamW(model.parameters()),
+    )
+    x = torch.ones(tuned.best.micro_batch * tuned.best.accumulation, 1024)
+    assert trainer(x) > trainer(x)
+
+
+def poptorch_loss(torch, poptorch):
+    class Loss(torch.nn.Module):
+        def forward(self, x):
+            return poptorch.identity_loss(x, "mean")
+
+    return Loss()
