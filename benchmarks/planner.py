@@ -14,12 +14,21 @@ from timing import in_turns, ratio, spread
 
 from ipu import builder as bF
 from ipu.cli.output import print_table
-from ipu.compiler import PlanError
-from ipu.compiler.planning.chips import CHIPS
+from ipu.compiler import Plan, PlanError
 from ipu.ir.serde import to_onnx
+from ipu.sdk import TILE_BYTES
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import shipped
+
+# Samples a second on a Bow Pod16.
+PUBLISHED = {
+    "ResNet-50, 1 IPU": 42029,
+    "BERT-Base, 128 tokens": 16391,
+    "BERT-Base, 512 tokens": 3656,
+    "BERT-Large, 128 tokens": 5179,
+    "BERT-Large, SQuAD": 1183,
+}
 
 
 def residual_network(nodes: int, width: int, rows: int = 64) -> tuple[bF.Graph, bF.Tensor]:
@@ -66,27 +75,24 @@ def planning_time() -> None:
     print(f"Planning {weights / 2**20:,.0f} MiB of weights took {peak / 2**20:.0f} MiB at its peak.\n")
 
 
-def estimates() -> None:
-    rows = []
-    for batch, published in ((1, 3119), (80, 15541)):
-        for chip in CHIPS:
-            rate = batch / shipped.plan(shipped.resnet50(batch), chip=chip).interval
-            rows.append(
-                [f"ResNet-50 inference, batch {batch}, {chip}", published, f"{rate:.0f}", f"{rate / published:.2f}"]
-            )
-    memory = []
-    # Samples a second on a Bow Pod16, which the constants were not fitted to.
-    on_16_ipus = {"ResNet-50 training, 1 IPU": 42029, "BERT-Base": 16391, "BERT-Large": 5179}
-    for name, (build, arguments, options) in shipped.CONFIGURATIONS.items():
-        plan = shipped.plan(build(**arguments), **options)
-        memory.append([name, " ".join(f"{each.memory.total / plan.capacity:.0%}" for each in plan.ipus)])
-        for published in (rate for start, rate in on_16_ipus.items() if name.startswith(start)):
-            rate = arguments["batch"] / plan.interval * 16 / len(plan.ipus)
-            rows.append([f"{name}, on 16 IPUs", published, f"{rate:.0f}", f"{rate / published:.2f}"])
-    print_table(["samples a second", "published", "estimate", "ratio"], rows)
-    print_table(["known to fit", "estimated memory of each IPU"], memory)
+def verdicts() -> None:
+    def cell(plan: Plan | None) -> str:
+        return f"{plan.verdict}, {plan.fullest.tile_bytes / TILE_BYTES:.0%}" if plan else ""
+
+    rows, rates = [], []
+    for name, each in shipped.CONFIGURATIONS.items():
+        plan = each.plan()
+        layout = f"{len(plan.ipus)}, {each.batch}"
+        rows.append([name, layout, cell(plan), cell(each.plan(times=4)), cell(each.halved())])
+        if name in PUBLISHED:
+            rate = each.batch * plan.throughput
+            rates.append([name, f"{PUBLISHED[name]:,}", f"{rate:,.0f}", f"{rate / PUBLISHED[name]:.2f}"])
+    print_table(
+        ["Configuration", "IPUs, micro-batch", "Fullest tile", "4 times the micro-batch", "Half the IPUs"], rows
+    )
+    print_table(["Training", "Published samples a second", "Estimate", "Ratio"], rates)
 
 
 if __name__ == "__main__":
     planning_time()
-    estimates()
+    verdicts()

@@ -7,7 +7,7 @@ from typing import Any, Iterable
 
 from ipu.builder.autodiff.walk import backward_path
 from ipu.builder.graph import Graph
-from ipu.builder.optimizers import Accumulator
+from ipu.builder.optimizers import EGDD, Accumulator
 from ipu.builder.tensor import Tensor
 from ipu.compiler.bundle import Bundle, Subgraph
 from ipu.compiler.compilation import prepare
@@ -83,4 +83,5 @@ def _training(module: Module, loss: Value, frozen: Iterable[str], optimizer: Acc
     trained = backward_path(module.graph, [loss], free).values.intersection(free)
     states = sum(slot not in SCALAR_SLOTS for slot in optimizer.optimizer.slots)
     untrained = {name for name, value in variables.items() if value not in trained}
-    return Training(loss.name, states, optimizer.accum_steps > 1, recompute, untrained, optimizer.accum_steps)
+    steps = None if isinstance(optimizer.optimizer, EGDD) else optimizer.accum_steps  # EGDD's stages are no pipeline
+    return Training(loss.name, states, optimizer.accum_steps > 1, recompute, untrained, steps)

@@ -55,7 +55,10 @@ def choose_split(graph: Graph, ipus: int | str, conditions: Conditions) -> Split
     # IPUs are acquired in powers of two, so a count in between would only leave some of them idle.
     counts = [*(2**power for power in range((most - 1).bit_length()) if ipus == "auto"), most]
     least = work.residents[0].sum() / capacity
-    found = next(attempts([count for count in counts if count >= least]), None) or search(most, likely_most)
+    counts = [count for count in counts if count >= least]
+    steps = conditions.training.accumulation if conditions.training else None
+    filled = [count for count in counts if 2 * count - 1 <= (steps or 2 * count)]  # PopART refuses the others
+    found = next(attempts(filled), None) or next(attempts(counts), None) or search(most, likely_most)
     return Split([nodes[start:stop] for start, stop in zip(found.bounds, found.bounds[1:])], found.ipus)
 
 

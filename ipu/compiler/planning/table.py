@@ -6,16 +6,18 @@ Each array is indexed by [start, stop], as numbers of cuts. `at` picks from it, 
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Container, NamedTuple, Sequence
 
 import numpy as np
 
 from ipu.builder.records.costs import copy_cycles
 from ipu.compiler.planning.backward import is_checkpoint
+from ipu.compiler.planning.holdings import Holdings
 from ipu.compiler.planning.memory import RUNTIME_BYTES, Memory
 from ipu.compiler.planning.order import running_total
 from ipu.compiler.planning.settings import Conditions
 from ipu.compiler.planning.workload import Resident, Workload
+from ipu.ir.graph import Value
 
 LINK_LATENCY = 2e-6  # seconds to synchronise two IPUs
 
@@ -55,11 +57,10 @@ class Table:
         # An IPU does not compute while it receives or sends. Gradients cross as their tensors did.
         self.link_seconds = LINK_LATENCY * links * passes + crossed / work.chip.link_rate
         self._buffers = crossed + self.streamed
-        self._received = crossing[:, None] + self._sums(work.streamed_in)
         self._live, self._uneven = self._peaks(work.live), self._peaks(work.uneven)
         if work.training:
             self._updated = self._peaks(work.updated)
-            self._kept = work.kept.between(self.cuts, np.array([x.info.nbytes for x in work.kept.keys], float))
+            self._kept = self._bytes(work.kept)
 
     def _spread(self, values: Any) -> np.ndarray:
         return np.broadcast_to(values, (len(self.cuts),) * 2)
@@ -80,14 +81,21 @@ class Table:
         return np.maximum.accumulate(after)[:-1]
 
     @cached_property
+    def _received(self) -> np.ndarray:
+        """What a stage reads and does not make. A tensor that only passes through is not kept for the backward pass."""
+        touched, made = self.work.touched
+        return self._bytes(touched) - self._bytes(made)
+
+    @cached_property
     def _checkpoints(self) -> np.ndarray:
-        """One that only the next stage reads is not kept here."""
-        nodes, sizes = self.work.nodes, np.zeros(len(self.work.nodes) + 2)
-        place = {node: index for index, node in enumerate(nodes)}
-        for value in (value for node in filter(is_checkpoint, nodes) for value in node.outputs):
-            sizes[min((place[node] for node in value.uses if node in place), default=-1)] += value.info.nbytes
-        totals = running_total(sizes)
-        return np.maximum(totals[self.cuts] - totals[self.cuts + 1, None], 0)
+        """Those that a stage both makes and reads."""
+        marked = {value for node in filter(is_checkpoint, self.work.nodes) for value in node.outputs}
+        touched, made = (self._bytes(each, marked) for each in self.work.touched)
+        return made + self._bytes(self.work.read, marked) - touched
+
+    def _bytes(self, holdings: Holdings, only: Container[Value] | None = None) -> np.ndarray:
+        sizes = [value.info.nbytes if only is None or value in only else 0 for value in holdings.keys]
+        return holdings.between(self.cuts, np.array(sizes, float))
 
     def moments(self, proportion: float, *, stashes: bool) -> Moments:
         """Without a stash or recomputation, these include all that was kept since the first node."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Hashable, NamedTuple, Sequence
 
 import numpy as np
@@ -215,8 +216,19 @@ class Workload:
         self.live = during(first, sizes * is_live)[:-1] - self.reused
         self.uneven = during(first, np.array([excess[x.info] for x in values], float) * is_live)[:-1]
         self.crossing = during(first + 1, sizes)  # bytes that a cut at each position sends to the next IPU
-        self.streamed_in = self._streamed(self.graph.inputs)
-        self.streamed = self.streamed_in + self._streamed(self.graph.outputs)
+        self.streamed = self._streamed([*self.graph.inputs, *self.graph.outputs])
+
+    @cached_property
+    def read(self) -> Holdings:
+        """The activations that each node reads."""
+        return Holdings([x for x in values if x.weight is None] for values in self.operands)
+
+    @cached_property
+    def touched(self) -> tuple[Holdings, Holdings]:
+        """Those that it reads or makes, and those that it makes."""
+        made = [list(filter(None, node.outputs)) for node in self.nodes]
+        both = ([*(x for x in values if x.weight is None), *own] for values, own in zip(self.operands, made))
+        return Holdings(both), Holdings(made)
 
     def _streamed(self, values: Sequence[Value]) -> np.ndarray:
         values = [value for value in values if value in self.spans]
