@@ -48,7 +48,7 @@ class Classifier(torch.nn.Module):
         return {"loss": torch.nn.functional.cross_entropy(self.network(pictures), labels)}
 
 
-def resnet18(rate=2e-4):
+def resnet18(rate=5e-4):
     """Which of four photographs a crop is from. At higher rates, torch's own float32 and float64 runs drift apart."""
     module = Classifier(timm.create_model("resnet18.a1_in1k", True, num_classes=4)).train()
     photos = [getattr(skimage.data, name)() for name in ("astronaut", "chelsea", "coffee", "rocket")]
@@ -63,7 +63,7 @@ def resnet18(rate=2e-4):
 
 
 def resnet18_frozen_norms():
-    module, *rest = resnet18(5e-3)
+    module, *rest = resnet18(2e-3)
     return module.eval(), *rest
 
 
