@@ -10,6 +10,7 @@ import numpy as np
 _USUAL = ("model", "state_dict", "model_state_dict")  # the first that is there is taken
 _BOOKKEEPING = re.compile("optim|schedul|scaler|rng|random|callbacks|loops|hyper_param|hparams|metric|loss", re.I)
 _AVERAGED = re.compile("(^|[^a-z])(ema|swa)([^a-z]|$)", re.I)
+_SETTINGS = ("argparse.", "pathlib.", "datetime.", "numpy.", "types.SimpleNamespace")
 _DEPTH = 4
 
 
@@ -67,15 +68,34 @@ def _tables(saved: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str,
     yield from nested
 
 
+def _indexed(saved: Any) -> Any:
+    """A list or a tuple as a table, with its places for keys."""
+    return {str(place): item for place, item in enumerate(saved)} if isinstance(saved, (list, tuple)) else saved
+
+
+def _is_flat_model(saved: Any) -> bool:
+    """Whether it has tensors such as `w` beside entries such as `epoch`, and no object that could be the model."""
+    if not isinstance(saved, dict) or "param_groups" in saved:
+        return False
+    if any(isinstance(x, Inert) and not (x.is_tensor or x.origin.startswith(_SETTINGS)) for x in dict.values(saved)):
+        return False
+    return any(isinstance(x, np.ndarray) and x.ndim and not _BOOKKEEPING.search(str(k)) for k, x in dict.items(saved))
+
+
 def state_dict(saved: Any, key: str | None) -> dict[str, np.ndarray]:
     """The model's tensors, or those under `key`, whose parts are joined by "/"."""
     start = tuple(filter(None, (key or "").split("/")))
     for part in start:
+        saved = _indexed(saved)
         if not isinstance(saved, dict) or part not in saved:
             known = f", only {', '.join(map(repr, list(saved)[:12]))}" if isinstance(saved, dict) else ""
             raise ValueError(f"it has no entry {part!r}{known}")
         saved = saved[part]
-    tables = {"/".join(path): table for path, table in _tables(saved, start)}
+    tables = {
+        "/".join(path): table for path, table in _tables(_indexed(saved), start) if path != start or table is saved
+    }
+    if not tables and _is_flat_model(saved):
+        tables = {"/".join(start): saved}
     tables = {name: table for name, table in tables.items() if not _AVERAGED.search(name)} or tables
     if key and "/".join(start) in tables:
         tables = {key: saved}

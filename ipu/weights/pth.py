@@ -60,6 +60,7 @@ class _Unpickler(pickle.Unpickler):
         # Each stand-in is made afresh, since a pickle can set attributes on what it is given.
         stand_ins = {
             "collections.OrderedDict": type("StateDict", (dict,), {}),
+            "collections.defaultdict": lambda *factory: {},
             "torch._utils._rebuild_tensor_v2": lambda *args: _view(*args[:4]),
             "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
             "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,

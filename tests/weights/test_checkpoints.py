@@ -94,6 +94,10 @@ def saved(request, tmp_path):
         lambda: {"model": {"state_dict": STATE}},
         lambda: {"ema": {"module": STATE, "updates": 3}},
         lambda: {**STATE, "epoch": 3, "args": argparse.Namespace(), "body._extra_state": {"scale": torch.ones(1)}},
+        lambda: [STATE, {"epoch": 3, "best": torch.tensor(0.5)}],
+        lambda: (optimizer_state(), {"model": STATE}, 3),
+        lambda: {"model": collections.defaultdict(list, STATE)},
+        lambda: {"net": STATE, "statistics": {"mean": torch.ones(3), "count": 3}},
         lightning,
     ],
 )
@@ -120,6 +124,17 @@ def test_a_tensor_with_attributes(saved):
     assert_holds(load_weights(saved(state)), state)
 
 
+def test_names_without_dots_beside_other_entries(saved):
+    state = {"w": torch.ones(2, 3), "b": torch.zeros(())}
+    assert_holds(load_weights(saved({**state, "epoch": 3, "args": argparse.Namespace()})), state)
+
+
+def test_a_key_chooses_from_a_list(saved):
+    with pytest.raises(ipu.Error, match="several state dicts: '0', '1'"):
+        load_weights(saved([STATE, OTHER]))
+    assert_holds(load_weights(saved([STATE, OTHER]), key="1"), OTHER)
+
+
 def test_a_key_chooses(saved):
     path = saved({"nets": {"actor": STATE, "critic": OTHER}, "ema": OTHER})
     with pytest.raises(ipu.Error, match="last.ckpt.*several state dicts: 'nets/actor', 'nets/critic'.*key="):
@@ -134,6 +149,8 @@ def test_a_key_chooses(saved):
     "make, message",
     [
         (lambda: {"model": torch.nn.Linear(2, 2), "loss": torch.ones(())}, "'model' refers to torch.nn.modules.linear"),
+        (lambda: {"net": torch.nn.Linear(2, 2), "mean": torch.ones(3)}, "other than a state dict"),
+        (lambda: [torch.ones(2), torch.ones(3)], "other than a state dict"),
         (lambda: {"optimizer": optimizer_state(), "loss": torch.ones(())}, "other than a state dict"),
         (
             lambda: {**STATE, "fc.weight": torch.eye(2).to_sparse()},
