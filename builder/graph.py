@@ -28,10 +28,12 @@ class Imported(NamedTuple):
     Attributes:
         outputs: the name of each one's tensor. Whatever computes one also has the effects of the graph's module.
         in_training: the same model as it runs in training if that differs, or why it cannot be trained.
+        warning: on the graph of training mode, what a Session says when it trains it.
     """
 
     outputs: Mapping[str, str] = {}
     in_training: Graph | Error | None = None
+    warning: str = ""
 
 
 class Graph:

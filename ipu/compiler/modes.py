@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 from ipu.builder.graph import Graph, Imported
 from ipu.errors import CompileError, Error
 from ipu.ir import graph as ir
@@ -14,6 +16,8 @@ def in_training(graph: Graph) -> Graph:
         raise other
     if other is None:
         return graph
+    if other.imported.warning:
+        warnings.warn(other.imported.warning, stacklevel=4)
     twin = graph.copy()
     module, whole, twins = twin.module, twin.module.graph, ir.Twins()
     known = {value.name: value for value in (*whole.inputs, *module.variables)}

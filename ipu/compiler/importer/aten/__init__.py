@@ -7,6 +7,7 @@ from ipu.compiler.importer.aten import (  # noqa: F401
     layers,
     losses,
     ordering,
+    quantizing,
     randomness,
     recurrent,
     reductions,

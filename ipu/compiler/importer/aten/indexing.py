@@ -14,7 +14,7 @@ from ipu.builder.ops.indexing import wrap_indices
 from ipu.compiler.importer.aten.registry import array_of, as_type, aten, ranked
 from ipu.compiler.importer.rules import indexing as onnx
 from ipu.compiler.importer.rules.elementwise import where
-from ipu.compiler.importer.rules.shapes import on_axis
+from ipu.compiler.importer.rules.shapes import along, on_axis
 from ipu.ir.dtypes import BOOL, Info
 
 Indices = Sequence[Optional[Tensor]]
@@ -134,10 +134,16 @@ def put(x: Tensor, indices: Tensor, values: Tensor, accumulate: bool) -> Tensor:
 
 
 @aten("scatter.src scatter.value scatter.reduce scatter.value_reduce")
-def scatter(x: Tensor, axis: int, indices: Tensor, values: Any, *, reduce: str | None = None) -> Tensor:
+def scatter(
+    x: Tensor, axis: int, indices: Tensor, values: Any, *, reduce: str | None = None, valid: Tensor | None = None
+) -> Tensor:
     x, indices = ranked(x), ranked(indices)
     if not indices.size:
         return x
+    if valid is not None:  # the padding goes to a spare row
+        longer = bF.concat([x, x[along(axis % x.ndim, slice(1))]], axis)
+        longer = scatter(longer, axis, bF.where(valid, indices, x.shape[axis]), values, reduce=reduce)
+        return longer[along(axis % x.ndim, slice(-1))]
     values = as_type(values, x.info.dtype)
     values = values[tuple(map(slice, indices.shape))] if values.ndim else bF.broadcast_to(values, indices.shape)
     return onnx.scatter_elements(x, indices, values, axis=axis, reduction=_REDUCTIONS[reduce] if reduce else "none")
@@ -145,9 +151,7 @@ def scatter(x: Tensor, axis: int, indices: Tensor, values: Any, *, reduce: str |
 
 @aten("scatter_add")
 def scatter_add(x: Tensor, axis: int, indices: Tensor, values: Tensor, *, valid: Tensor | None = None) -> Tensor:
-    if valid is not None:
-        indices, values = bF.where(valid, indices, 0), bF.where(valid, values[tuple(map(slice, indices.shape))], 0)
-    return scatter(x, axis, indices, values, reduce="add")
+    return scatter(x, axis, indices, values, reduce="add", valid=valid)
 
 
 @aten("scatter_reduce")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from ipu import builder as bF
 from ipu.builder import Tensor
 from ipu.builder.ops.elementwise import widen
@@ -16,11 +18,13 @@ from ipu.ir.dtypes import Info
 
 @aten("topk")
 def topk(x: Tensor, k: int, axis: int, largest: bool, ordered: bool = True) -> tuple[Tensor, Tensor]:
-    """NaN counts as the largest value."""
+    """NaN counts as above inf. To make room, inf and the largest number each step down to the float below."""
     x = ranked(x)
     if x.dtype.kind != "f":
         return bF.topk(widen(x), k, axis, largest=largest)
-    indices = bF.topk(bF.where(bF.isnan(x), math.inf, x), k, axis, largest=largest)[1]
+    top = np.finfo(x.dtype).max
+    keys = bF.where(x >= top, bF.where(x > top, top, np.nextafter(top, np.zeros_like(top))), x)
+    indices = bF.topk(bF.where(bF.isnan(x), math.inf, keys) if largest else keys, k, axis, largest=largest)[1]
     return bF.take_along_axis(x, indices, axis), indices
 
 

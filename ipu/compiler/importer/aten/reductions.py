@@ -20,16 +20,31 @@ def _axes(x: Tensor, axes: Any) -> Any:
     return None if axes in (None, []) or not x.ndim else axes
 
 
-def _reduction(names: str, function: Callable[..., Tensor]) -> None:
+def _reduction(names: str, function: Callable[..., Tensor], neutral: float) -> None:
+    """`neutral` stands in for the padding of a selection."""
+
     @aten(names)
-    def reduce(x: Tensor, axes: Any = None, keep: bool = False, *, out: Info) -> Tensor:
-        return function(as_type(x, out.dtype), _axes(x, axes), keep)
+    def reduce(x: Tensor, axes: Any = None, keep: bool = False, *, out: Info, valid: Tensor | None = None) -> Tensor:
+        x = as_type(x, out.dtype)
+        if valid is not None:
+            x = widen(x)
+            limits = (-math.inf, math.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+            x = bF.where(valid, x, min(max(neutral, limits[0]), limits[1]))
+        return function(x, _axes(x, axes), keep)
 
 
-_reduction("prod prims::prod", bF.prod)
-_reduction("mean", bF.mean)
-_reduction("amax max.default prims::amax", bF.max)
-_reduction("amin min.default prims::amin", bF.min)
+@aten("mean")
+def mean(x: Tensor, axes: Any = None, keep: bool = False, *, out: Info, valid: Tensor | None = None) -> Tensor:
+    x, axes = as_type(x, out.dtype), _axes(x, axes)
+    if valid is None:
+        return bF.mean(x, axes, keep)
+    return bF.mean(bF.where(valid, wide(x), 0), axes, keep) / bF.mean(wide(valid))
+
+
+_reduction("sum prims::sum", bF.sum, 0)
+_reduction("prod prims::prod", bF.prod, 1)
+_reduction("amax max.default prims::amax", bF.max, -math.inf)
+_reduction("amin min.default prims::amin", bF.min, math.inf)
 aten("any")(lambda x, axes=None, keep=False: bF.any(x != 0, axes if x.ndim else None, keep))
 aten("all")(lambda x, axes=None, keep=False: bF.all(x != 0, axes if x.ndim else None, keep))
 aten("logsumexp")(lambda x, axes, keep: bF.logsumexp(wide(x), _axes(x, axes), keep))
@@ -37,12 +52,6 @@ aten("argmax")(lambda x, axis, keep: bF.argmax(ranked(x), axis, keep))
 aten("argmin")(lambda x, axis, keep: bF.argmin(ranked(x), axis, keep))
 aten("max.dim")(lambda x, *over: [f(ranked(x), *over) for f in (bF.max, bF.argmax)])
 aten("min.dim")(lambda x, *over: [f(ranked(x), *over) for f in (bF.min, bF.argmin)])
-
-
-@aten("sum prims::sum")
-def total(x: Tensor, axes: Any = None, keep: bool = False, *, out: Info, valid: Tensor | None = None) -> Tensor:
-    x = as_type(x, out.dtype)
-    return bF.sum(x if valid is None else bF.where(valid, x, 0), _axes(x, axes), keep)
 
 
 @aten("var.correction")

@@ -143,6 +143,8 @@ def _rows_stay_apart(op: Any, arguments: dict[str, Any], result: Any, symbol: An
         return math.prod(x.shape[:axis]) == math.prod(result.shape[: _axes(result, symbol)[0]])
     if name == "aten::index" and x is arguments["self"]:
         return axis >= len(arguments["indices"]) or arguments["indices"][axis] is None
+    if name in ("aten::index_select", "aten::gather") and x is arguments["index"]:
+        return True
     if name == "aten::slice" and arguments["start"] in (None, 0):
         return True
     named = [n for key in _AXIS_ARGUMENTS if key in arguments for n in np.atleast_1d(arguments[key] or 0).tolist()]

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.compiler.importer.aten import scalars, selections
+from ipu.compiler.importer.aten import scalars, selections, sentinels
 from ipu.compiler.importer.aten.indexing import is_mask
 from ipu.compiler.importer.aten.origins import line_of, op_name, scope_of
 from ipu.compiler.importer.aten.registry import Rule, as_type, rule_for
@@ -92,6 +92,7 @@ class Walk:
             return self._control(op.name(), *args, **kwargs)
         if op is torch.ops.aten.sym_size.int:
             return (Count if self.selections.padded(node.args[0].meta["val"]) else int)(self.selections.size(declared))
+        args = sentinels.narrowed(node, args)
         counts, is_op = any(isinstance(value, Count) for value in given), isinstance(op, torch._ops.OpOverload)
         if counts and not (is_op and self.selections.padded(declared)):
             args, kwargs = map_arg((node.args, node.kwargs), dict(self._counted(node, args, kwargs)).__getitem__)

@@ -15,6 +15,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from ipu.compiler.differences import MASK_FILL
+from ipu.compiler.importer.aten.sentinels import NARROWED
 from ipu.compiler.importer.aten.tensors import array_from
 from ipu.compiler.importer.pytorch.borrowing import storage_of, tensors_in, written_by
 from ipu.compiler.importer.pytorch.watching import Run, Tracker, current_line, name_of
@@ -41,6 +42,8 @@ def allowance(expected: np.ndarray, share: float) -> Any:
 
 def agree(expected: np.ndarray, found: np.ndarray, allowed: Any) -> np.ndarray:
     """Element by element."""
+    for limit, narrow in NARROWED.items() if expected.dtype == np.int64 else ():
+        expected = np.where((expected == limit) & (found == narrow), narrow, expected)
     wide: Any = np.float32 if expected.dtype.kind == "f" else np.float64
     with np.errstate(invalid="ignore", over="ignore"):
         a, b = expected.astype(wide, copy=False), found.astype(wide, copy=False)

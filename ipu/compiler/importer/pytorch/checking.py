@@ -25,6 +25,7 @@ from ipu.ir.record import record_of
 
 _SHARES = {torch.bfloat16: 1e-1, torch.float16: 2e-2, torch.float32: 1e-3}  # by the least precise type in the run
 _UNREMARKABLE = 30  # times the share. A difference from rounding alone is mentioned only above this.
+RANDOM = "it draws random numbers"
 _REMEDY = "Write it with other ops. `check=False` or --no-check imports it as it is."
 
 
@@ -49,7 +50,7 @@ class Comparison:
         ):
             raise Inconclusive("its weights take over a third of this machine's memory")
         if any(record_of(node).random for node in graph.module.graph.walk()):
-            raise Inconclusive("it draws random numbers")
+            raise Inconclusive(RANDOM)
 
     @functools.cached_property
     def _probe(self) -> tuple[Probe, dict[str, np.ndarray]]:

@@ -38,6 +38,8 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
         x, is_data = args[0], getattr(function, "__self__", None) is torch.Tensor.data
         if x.grad_fn and (name == "detach" or (is_data and name == "__get__")):
             self._aliases.append(result)
+        elif x.grad_fn and is_data and name == "__set__":
+            self.places.append(f"a write at {current_line()}")
         elif name == "register_hook":
             self.places.append(f"a hook at {current_line()}")
         elif writes(name) and name != "requires_grad_":

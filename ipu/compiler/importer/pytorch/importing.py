@@ -12,16 +12,18 @@ from typing import Callable, Iterator, NamedTuple
 import torch
 
 from ipu import builder as bF
+from ipu.compiler.importer.aten import sentinels
 from ipu.compiler.importer.aten.origins import users_line
 from ipu.compiler.importer.model import Lowered
 from ipu.compiler.importer.problems import Problem
 from ipu.compiler.importer.pytorch import branches, gradients, tracing, unseen
 from ipu.compiler.importer.pytorch.calling import Call
-from ipu.compiler.importer.pytorch.checking import Comparison, Inconclusive
+from ipu.compiler.importer.pytorch.checking import RANDOM, Comparison, Inconclusive
 from ipu.compiler.importer.pytorch.parameters import Copies, overlapping
 from ipu.compiler.importer.pytorch.watching import Eager, Run, Site
 from ipu.compiler.importer.scope import TooLarge
 from ipu.errors import CompileError
+from ipu.ir.record import record_of
 
 _OLDEST_EXPORT = "2.6"  # the first torch whose exported graphs keep whole ops, such as a layer norm
 _DRAWN = "two runs of the module itself differ, by Python's or NumPy's random numbers, and the graph keeps one draw"
@@ -49,10 +51,12 @@ def lower_call(call: Call, *, check: bool = True, trains: bool = False) -> Lower
                 in_training = _for_training(eager, run, lowered.graph, copies, check, doubts)
                 lowered.graph.imported = lowered.graph.imported._replace(in_training=in_training)
     if doubts and not lowered.problems:
-        warnings.warn(
-            f"The import of {call.name} is not fully checked: {'; '.join(dict.fromkeys(doubts))}.", stacklevel=4
-        )
+        warnings.warn(_unchecked(call.name, doubts), stacklevel=4)
     return lowered
+
+
+def _unchecked(what: str, doubts: list[str]) -> str:
+    return f"The import of {what} is not fully checked: {'; '.join(dict.fromkeys(doubts))}."
 
 
 def _for_training(
@@ -71,17 +75,21 @@ def _for_training(
     is_same = not (evaluated.changed or any(part.training for part in call.module.modules()))
     if is_same and not evaluated.reads:
         return None
-    eager = Eager(call, training=True)
+    eager, own = Eager(call, training=True), []  # type: ignore[var-annotated]
     try:
         run = _first_run(eager)
         if is_same and _varying(run) == _varying(evaluated):  # Python reads no parameter
             return None
         if refusal := _written_parameter(call, run):
             return refusal
-        trained = _lower(eager, run, copies, check, []).require()
+        trained = _lower(eager, run, copies, check, own).require()
     except CompileError as error:
         remedy = "\nTo train it as it runs in evaluation mode, call its eval() first." * (not is_same)
         return CompileError(f"In training mode, {error}{remedy}")
+    random = {node.op for node in trained.module.graph.walk() if record_of(node).random}
+    only_drops = not run.noise or random == {"Dropout"}  # LayerDrop draws even at a rate of 0
+    if unsaid := [doubt for doubt in own if doubt not in doubts and not (only_drops and doubt == RANDOM)]:
+        trained.imported = trained.imported._replace(warning=_unchecked(f"{call.name} in training mode", unsaid))
     further = [place for place in gradients.own_gradients(eager, run) if place not in places] if check else []
     return gradients.refusal(eager, trained, further, doubts) or trained
 
@@ -111,6 +119,11 @@ def _first_run(eager: Eager) -> Run:
 
 def _lower(eager: Eager, run: Run, copies: Copies, check: bool, doubts: list[str]) -> Lowered:
     attempt = _first_success(eager, run, copies)
+    if run.uncounted:
+        reason = "the shape of its result depends on the data, since it takes the largest index for the last class"
+        attempt.lowered.problems[:] = [
+            Problem("one_hot", reason, "Give `num_classes`.", (*dict.fromkeys(run.uncounted),))
+        ]
     tests = {} if attempt.lowered.problems else branches.examine(eager, run, attempt.baked)
     answers = {site: branch.answer for site, branch in tests.items() if branch.answer is not None}
     if any(read.varies and read.value != answer for site, answer in answers.items() for read in run.reads[site]):
@@ -185,7 +198,8 @@ def _first_success(eager: Eager, run: Run, copies: Copies) -> Attempt:
         except Exception as error:  # torch's exporters share no base class
             errors.append(error)
             continue
-        if not attempt.lowered.problems:
+        remedies = [problem.remedy for problem in attempt.lowered.problems]
+        if not remedies or sentinels.REMEDY in remedies:  # which the other routes would wrap around
             return attempt
         refused.append(attempt)
     if refused:

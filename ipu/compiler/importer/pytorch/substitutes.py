@@ -81,6 +81,29 @@ def _detach_in_place(x: Any) -> Any:
     return x.copy_(x.detach()) if x.grad_fn else x
 
 
+def _cov(input: Any, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
+    x = torch.atleast_2d(input if input.is_floating_point() else input.float())
+    weights = math.prod((w for w in (fweights, aweights) if w is not None), start=x.new_ones(x.shape[1]))
+    total = weights.sum()
+    free = total - correction * (1 if aweights is None else (weights * aweights).sum() / total)
+    x = x - (x * weights).sum(1, keepdim=True) / total
+    return (x @ (x * weights).T / free.clamp(min=0)).squeeze()
+
+
+def _corrcoef(input: Any) -> Any:
+    covariance = _cov(input)
+    if not covariance.dim():
+        return covariance / covariance
+    spread = covariance.diagonal().sqrt()
+    return (covariance / spread[:, None] / spread).clamp(-1, 1)
+
+
+def _set_data(x: Any, value: Any) -> None:
+    """`x.data = value`, after which the gradient goes where it went before."""
+    with torch.enable_grad():
+        x.copy_(value.detach() + torch.where(x.isfinite(), x - x.detach(), 0) if x.requires_grad else value.detach())
+
+
 _LAYERS: dict[Any, Callable[..., Any]] = {
     torch.nn.AdaptiveLogSoftmaxWithLoss.forward: _adaptive_softmax,
     torch.nn.BatchNorm1d.forward: _batch_norm,  # which the other batch norms share
@@ -88,6 +111,8 @@ _LAYERS: dict[Any, Callable[..., Any]] = {
 }
 _FORMS: dict[Any, Callable[..., Any]] = {
     torch.Tensor.detach_: _detach_in_place,
+    **dict.fromkeys((torch.cov, torch.Tensor.cov), _cov),
+    **dict.fromkeys((torch.corrcoef, torch.Tensor.corrcoef), _corrcoef),
     F.ctc_loss: _ctc_loss,
     F.gaussian_nll_loss: _gaussian_loss,
     F.multilabel_margin_loss: _margin_loss,
@@ -98,6 +123,8 @@ _FORMS: dict[Any, Callable[..., Any]] = {
 def substitute(function: Any, args: Any) -> Callable[..., Any]:
     if function in (torch.narrow, torch.Tensor.narrow) and len(args) == 4:
         return _narrow
+    if function == torch.Tensor.data.__set__ and (args[0].grad_fn or not isinstance(args[0], torch.nn.Parameter)):
+        return _set_data if (args[0].shape, args[0].dtype) == (args[1].shape, args[1].dtype) else function
     return _FORMS.get(function, function)
 
 

@@ -6,6 +6,7 @@ import copy
 import inspect
 import linecache
 import random
+import re
 import sys
 import weakref
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from ipu.compiler.importer.pytorch.calling import Call
 TESTS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 READS = (*TESTS, "item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__")
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty")
+_DROPS = re.compile("dropout|attention|^(lstm|gru|rnn)")  # functions whose only randomness is dropout
 _TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 _ORIGINS: Any = weakref.WeakKeyDictionary()
 
@@ -58,6 +60,8 @@ class Run:
         functions: the autograd Functions that it called, each with a line that does.
         selects: whether it chose rows by a mask that varies.
         remembered: the plain attributes to which it gave another number, or a tensor that varies.
+        uncounted: the lines where `one_hot` counted its classes in a tensor that varies.
+        noise: how many of torch's random ops it ran, those of dropout aside.
         draws: whether it drew from Python's or NumPy's random generator.
     """
 
@@ -69,6 +73,8 @@ class Run:
     dtypes: set[Any] = field(default_factory=set)
     selects: bool = False
     remembered: list[str] = field(default_factory=list)
+    uncounted: list[str] = field(default_factory=list)
+    noise: int = 0
     draws: bool = False
     ops: int = 0
 
@@ -153,7 +159,8 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
             raise Runaway
         name, kwargs = name_of(op), kwargs or {}
         varies = self.varies((args, kwargs)) and name not in _SHAPE_ONLY
-        varies |= torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            varies, self.run.noise = True, self.run.noise + 1
         if name == "lt" and isinstance(args[1], (int, float)) and storage_of(args[0]) in self._uniform:
             varies = 0 < args[1] < 1  # LayerDrop draws even at a rate of 0
         result = self.compute(op, args, kwargs, varies)
@@ -180,12 +187,18 @@ class _Reader(TorchFunctionMode):  # type: ignore[misc]
         self._tracker, self._answers = tracker, answers
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, run, name = function(*args, **(kwargs or {})), self._tracker.run, getattr(function, "__name__", "")
+        run, name = self._tracker.run, getattr(function, "__name__", "")
+        noise, result = run.noise, function(*args, **(kwargs or {}))
+        if _DROPS.search(name):
+            run.noise = noise
         if in_function():
             frames, functions = list(_frames()), _functions()
             for depth, frame in enumerate(frames):
                 if frame.f_code in functions:
                     run.functions.setdefault(functions[frame.f_code], current_line(frames[depth + 1 :]))
+        classes = (*args[1:], (kwargs or {}).get("num_classes", -1))[0] if name == "one_hot" else None
+        if classes == -1 and self._tracker.varies((args, kwargs)):
+            run.uncounted.append(current_line())
         if name in READS:
             site, varies = Site(current_line(), name), self._tracker.varies((args, kwargs))
             reads, answer = run.reads.setdefault(site, []), self._answers.get(site)

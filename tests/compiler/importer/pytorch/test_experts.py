@@ -43,6 +43,13 @@ def over_those_hit(x, experts, weights, chosen, y):
         y.index_add_(0, token, experts[number](x[token]) * weights[token, slot, None])
 
 
+def by_copy(x, experts, weights, chosen, y):
+    for number, expert in enumerate(experts[:2]):
+        token = (chosen[:, 0] == number).nonzero().squeeze(1)
+        if token.numel() > 0:
+            y.index_copy_(0, token, expert(x.index_select(0, token)))
+
+
 class Mixture(nn.Module):
     def __init__(self, dispatch):
         super().__init__()
@@ -55,7 +62,7 @@ class Mixture(nn.Module):
         return y
 
 
-@pytest.mark.parametrize("dispatch", [by_index, by_mask, skipping_by_size, over_those_hit])
+@pytest.mark.parametrize("dispatch", [by_index, by_mask, skipping_by_size, over_those_hit, by_copy])
 def test_routing_follows_the_data(dispatch):
     torch.manual_seed(0)
     module, inputs = Mixture(dispatch), [normal(7, 6) * 3, torch.ones(7, 6)]
@@ -71,8 +78,20 @@ def test_padding_is_left_out_of_a_sum_and_a_count(function):
     np.testing.assert_allclose(*run_imported(Calls(function), -x, x), function(x), rtol=1e-5)
 
 
+def test_padding_is_left_out_of_other_reductions_and_a_scatter():
+    def function(x):
+        rows, places = x[x[:, 0] > 0], (x[:, 0] > 0).nonzero().expand(-1, 3)
+        parts = [x[x > 0].mean(), x[x < 0].max(), rows.mean(0), rows.amax(0), rows.amin(0), rows.prod(0)]
+        parts += [rows.long().amin(), x.scatter(0, places, x.gather(0, places) * 2)]
+        return torch.cat([part.flatten() for part in parts])
+
+    x = normal(7, 3) * 3
+    x[0] = torch.tensor([-20, 20, -20])  # the row that pads
+    np.testing.assert_allclose(*run_imported(Calls(function), -x, x), function(x), rtol=1e-5)
+
+
 @pytest.mark.parametrize(
-    "mix", [lambda rows: rows.softmax(0), lambda rows: rows.flip(0), lambda rows: rows - rows.amax(0)]
+    "mix", [lambda rows: rows.softmax(0), lambda rows: rows.flip(0), lambda rows: rows - rows.std(0)]
 )
 def test_an_op_that_would_mix_rows_with_padding_is_refused(mix):
     def function(x):
