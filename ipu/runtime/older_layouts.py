@@ -22,7 +22,7 @@ _LEAST_SCALE = 1e-3  # of a batch norm that a folded weight is divided by
 
 
 def _sliced(node: Node, x: np.ndarray, starts: Sequence[int], ends: Sequence[int], *rest: Sequence[int]) -> np.ndarray:
-    axes, steps = (*rest, *(range(len(starts)), [1] * len(starts))[len(rest) :])
+    axes, steps = rest[0] if rest else range(len(starts)), rest[1] if rest[1:] else [1] * len(starts)
     spans = {axis % x.ndim: slice(*span) for axis, *span in zip(axes, starts, ends, steps)}
     return x[tuple(spans.get(axis, slice(None)) for axis in range(x.ndim))]
 

@@ -186,7 +186,7 @@ def _check_agreement(
 
 def _identity(array: np.ndarray) -> tuple[tuple[int, ...], bytes]:
     """Equal for arrays that the exporter would merge. Adding zero drops the sign of a zero."""
-    return array.shape, hashlib.sha256(np.ascontiguousarray(array, np.float32) + np.float32(0)).digest()
+    return array.shape, hashlib.sha256((np.ascontiguousarray(array, np.float32) + np.float32(0)).data).digest()
 
 
 def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:

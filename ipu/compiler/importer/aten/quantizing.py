@@ -30,5 +30,6 @@ def if_enabled(x: Tensor, scale: Tensor, zero: Tensor, enabled: Tensor, low: int
 
 
 @aten("fake_quantize_per_channel_affine fake_quantize_per_channel_affine_cachemask")
-def per_channel(x: Tensor, scale: Tensor, zero: Tensor, axis: int, low: int, high: int) -> list[Tensor]:
-    return per_tensor(x, on_axis(scale, axis % x.ndim, x.ndim), on_axis(zero, axis % x.ndim, x.ndim), low, high)
+def per_channel(x: Tensor, scale: Any, zero: Any, axis: int, low: int, high: int) -> list[Tensor]:
+    scale, zero = (on_axis(value, axis % x.ndim, x.ndim) for value in (scale, zero))
+    return per_tensor(x, scale, zero, low, high)
