@@ -10,7 +10,7 @@ import click
 from ipu import custom_ops
 from ipu.cli import model_options, options
 from ipu.cli.output import json_option, print_json, print_table
-from ipu.cli.plan_options import plan_options
+from ipu.cli.plan_options import Chosen, plan_options
 from ipu.compiler.check import Findings, check
 from ipu.compiler.planning import report
 
@@ -64,7 +64,9 @@ def _print(model: Path, found: Findings) -> None:
 @plan_options
 @model_options.ops_option
 @json_option
-def command(model: Path, ops: Sequence[Path], ipus: int | str | None, as_json: bool, **settings: Any) -> None:
+def command(
+    model: Path, ops: Sequence[Path], ipus: int | str | None, as_json: bool, chosen: Chosen, **settings: Any
+) -> None:
     """List everything that keeps MODEL off an IPU. If there is anything, the status is 1.
 
     MODEL is an ONNX file, a .pt2 file, or FILE.py:FACTORY for a function that returns a torch module or
@@ -72,7 +74,7 @@ def command(model: Path, ops: Sequence[Path], ipus: int | str | None, as_json: b
     """
     for folder in ops:
         custom_ops.load(folder)
-    found = check(model, ipus=ipus or "auto", **{**settings, "replicas": settings["replicas"] or 1})
+    found = check(model, ipus=ipus or "auto", **chosen.arguments(), **settings)
     if as_json:
         print_json(_to_json(found))
     else:

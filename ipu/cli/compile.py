@@ -30,7 +30,7 @@ def command(output: Path, offline: bool, as_json: bool, **settings: Any) -> None
     """
     if offline:
         sdk.import_popart()  # fail now if there is none
-    if offline and settings["training"]:
+    if offline and settings["chosen"].train:
         raise click.UsageError("A training engine depends on its optimizer, so --offline is only for inference.")
     refuse_overwrites([output, output / model_file(0), *files_of(output)], input_files(settings))
     own_folder(output)
@@ -53,7 +53,7 @@ def command(output: Path, offline: bool, as_json: bool, **settings: Any) -> None
         for name, engine in engines.items():
             note(f"Compiling the subgraph {name!r} with Poplar, which takes minutes.")
             with ledger.writing(engine) as partial:
-                export_offline(bundle.subgraph(name), partial, settings["replicas"] or 1, version)
+                export_offline(bundle.subgraph(name), partial, bundle.plan.replicas, version)
     if as_json:
         print_json({"bundle": str(output), "subgraphs": list(bundle.subgraphs), "plan": bundle.plan.to_json()})
     else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
@@ -14,7 +13,7 @@ from ipu import compiler, custom_ops
 from ipu.cli import model_options, options
 from ipu.cli.output import json_option, note, print_json, print_table
 from ipu.cli.owning import own_file
-from ipu.cli.plan_options import plan_options
+from ipu.cli.plan_options import Chosen, plan_options
 from ipu.compiler.importer.sources import lower_source
 from ipu.compiler.losses import with_loss
 from ipu.compiler.planning import report
@@ -63,7 +62,7 @@ def noting_warnings() -> Iterator[None]:
 
 
 def compile_model(
-    model: Path, ops: Sequence[Path], trust_ops: bool, *, hidden: Any = (), **settings: Any
+    model: Path, ops: Sequence[Path], trust_ops: bool, chosen: Chosen, *, hidden: Any = (), **settings: Any
 ) -> compiler.Bundle:
     """Compile a model, or a bundle again. With no split given, the model gets the fewest IPUs that fit.
 
@@ -76,31 +75,19 @@ def compile_model(
     with noting_warnings():
         for category in hidden:
             warnings.simplefilter("ignore", category)
-        source = _with_training(compiler.load(model, trust_ops=trust_ops) if model.is_dir() else model, settings)
-        bundle = compiler.compile(source, **{**settings, "replicas": settings["replicas"] or 1})
+        source: Any = compiler.load(model, trust_ops=trust_ops) if model.is_dir() else model
+        settings.update(chosen.arguments(source.subgraph(source.main).target if model.is_dir() else None))
+        if settings["training"] and not model.is_dir():  # --loss names an output, where `compile` takes a tensor
+            given = (settings.pop(name) for name in ("shapes", "constants"))
+            source = lower_source(source, None, *given, check=settings["check"], trains=True).require()
+            settings["training"] = with_loss(source, settings["training"])
+        bundle = compiler.compile(source, **settings)
     used = len(bundle.plan.ipus)
     if isinstance(settings["ipus"], int) and used < settings["ipus"]:
         note(
             f"The model uses {used} of the {settings['ipus']} IPUs: its stages are set by hand, or it has no more cuts."
         )
     return bundle
-
-
-def _with_training(source: Any, settings: dict[str, Any]) -> Any:
-    """Settle the loss. A bundle keeps the training and the replicas that it was planned for."""
-    training = settings["training"]
-    if isinstance(source, compiler.Bundle):
-        own = source.subgraph(source.main).target
-        if training and not own.training:
-            raise click.UsageError("The bundle was not compiled for training. Give --train the model itself.")
-        if training and own.training:
-            training = replace(training, loss=own.training.loss, frozen=own.training.frozen)
-        settings.update(training=training or own.training, replicas=settings["replicas"] or own.replicas)
-    elif training:
-        given = (settings.pop(name) for name in ("shapes", "constants"))
-        source = lower_source(source, None, *given, check=settings["check"], trains=True).require()
-        settings["training"] = with_loss(source, training)
-    return source
 
 
 def print_plan(plan: compiler.Plan) -> None:
@@ -141,9 +128,9 @@ def command(subgraph: str | None, picture: Path | None, as_json: bool, **setting
         if error.plan:
             show(error.plan)
         raise
-    chosen = bundle.subgraph(subgraph or bundle.main)
-    show(chosen.plan)
-    if not chosen.plan.fits:
-        raise compiler.PlanError("The model is estimated to overflow.", advice=chosen.advice)
-    if chosen.plan.verdict == "tight":
-        note(chosen.advice())
+    program = bundle.subgraph(subgraph or bundle.main)
+    show(program.plan)
+    if not program.plan.fits:
+        raise compiler.PlanError("The model is estimated to overflow.", advice=program.advice)
+    if program.plan.verdict == "tight":
+        note(program.advice())

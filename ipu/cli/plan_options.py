@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any, Callable
+from dataclasses import replace
+from typing import Any, Callable, NamedTuple
 
 import click
 
 from ipu.compiler import Settings, Training
+from ipu.compiler.passes.target import Target
 from ipu.compiler.planning.training import OPTIMIZERS
 
 
@@ -61,19 +63,48 @@ def training_of(train: str | None, loss: str | None, **others: Any) -> Training 
     return Training(loss or "", OPTIMIZERS[train.lower()]) if train else None
 
 
+class Chosen(NamedTuple):
+    """What was said on the command line."""
+
+    train: str | None
+    loss: str | None
+    accumulation: int | None
+    recompute: bool
+    offload: bool
+    shard: bool
+    memory_proportion: list[float] | None
+    partials: str | None
+    replicas: int | None
+
+    def arguments(self, own: Target | None = None) -> dict[str, Any]:
+        """For `compile`. They change a bundle's `own`, but --train starts its training and its settings afresh."""
+        if own and self.train and not own.training:
+            raise click.UsageError("The bundle was not compiled for training. Give --train the model itself.")
+        said = {name: value for name, value in self._asdict().items() if value}
+        training, settings = own and own.training, own.settings if own and not self.train else Settings()
+        if self.train or not training:
+            needing = {name: said.get(name) for name in ("accumulation", "recompute", "offload", "shard")}
+            fresh = training_of(self.train, self.loss, **needing)
+            training = replace(fresh, loss=training.loss, frozen=training.frozen) if fresh and training else fresh
+        if training and self.accumulation:
+            training = replace(training, accumulation=self.accumulation, accumulate=self.accumulation > 1)
+        if training and self.recompute:
+            training = replace(training, recompute=True)
+        changes = {name: said[name] for name in ("memory_proportion", "partials", "offload", "shard") if name in said}
+        return {
+            "training": training,
+            "settings": replace(settings, **changes) if changes or self.train else None,
+            "replicas": self.replicas or (own.replicas if own else 1),
+        }
+
+
 def plan_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets them as `training`, `settings` and `replicas`, each None if nothing was said of it."""
+    """The command gets them together, as `chosen`."""
 
     @functools.wraps(command)
-    def gathered(*, train: str | None, loss: str | None, memory_proportion: Any, partials: Any, **given: Any) -> None:
-        own = {name: given.pop(name) for name in ("accumulation", "recompute", "offload", "shard")}
-        training, steps = training_of(train, loss, **own), own["accumulation"]
-        if training:
-            training = Training(
-                training.loss, training.optimizer_states, steps != 1, own["recompute"], accumulation=steps
-            )
-        settings = Settings(memory_proportion, partials or "float32", offload=own["offload"], shard=own["shard"])
-        command(training=training, settings=settings if train or partials or memory_proportion else None, **given)
+    def gathered(**given: Any) -> None:
+        chosen = Chosen(*map(given.pop, Chosen._fields))
+        command(chosen=chosen, **given)
 
     for option in reversed(_OPTIONS):
         gathered = option(gathered)

@@ -85,7 +85,12 @@ def compile(
         replicas=replicas,
     )
     for subgraph in bundle.subgraphs.values():
-        subgraph.program  # noqa: B018  (so that it is refused now, if at all)
+        stages, steps = len(subgraph.plan.stages), training and training.accumulation  # it is refused now, if at all
+        if steps and steps < 2 * stages - 1:
+            raise PlanError(
+                f"PopART trains a pipeline of {stages} stages with an accumulation of {2 * stages - 1} or more, "
+                f"not {steps}. Raise it, or use fewer IPUs."
+            )
     return bundle
 
 

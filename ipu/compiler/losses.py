@@ -14,6 +14,8 @@ STAND_IN = "stand_in_loss"
 
 def with_loss(graph: bF.Graph, training: Training) -> Training:
     """Make the loss the graph's only output. `training.loss` names an output, or is empty to have one found."""
+    if "default" not in graph.subgraphs:
+        raise CompileError('The loss is looked for in the subgraph "default", which the graph lacks. Name the loss.')
     outputs, feeds = graph.subgraphs["default"]
     floats = {name: x for name, x in outputs.items() if x.dtype.kind == "f"}
     scalars = [name for name, x in floats.items() if x.size == 1]

@@ -1,9 +1,11 @@
 """`ipu tune`: its winner against brute force, and what it writes against what it says."""
 
+import contextlib
 import functools
 import itertools
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -17,6 +19,8 @@ from ipu.cli import main
 from ipu.compiler import PlanError, Settings, Training, tune
 from ipu.compiler.planning.chips import CHIPS
 from ipu.compiler.tuning import recipes
+from ipu.errors import CompileError
+from ipu.sim import popart
 from support.graphs import normal
 from support.onnx_models import parse
 
@@ -94,6 +98,69 @@ def test_the_flags_and_the_bundle_give_the_plan_that_was_shown(cli, options, tmp
         ]
     assert (tmp_path / "best.png").stat().st_size and len(found["candidates"]) > 1
     assert cli("check net.onnx", *found["flags"]).exit_code == 0
+
+
+_TRAINING = "--train --ipus 2 --replicas 2 --accumulation 8 --precision float16 --partials float16 --offload"
+
+
+def test_flags_change_only_what_they_name_in_a_bundle(cli):
+    assert cli("compile net.onnx --shape x=4,8,32 --shape target=4,1 -o own", _TRAINING).exit_code == 0
+    plan = json.loads(cli("plan own --memory-proportion 0.1 --recompute --shard --json").stdout)
+    assert Settings(**plan["settings"]) == Settings(0.1, "float16", offload=True, shard=True)
+    assert (plan["recompute"], plan["accumulation"], plan["replicas"]) == (True, 8, 2)
+    assert "accumulation of 3 or more, not 2" in cli("plan own --accumulation 2").output
+
+
+@pytest.mark.parametrize("options", ["--ipus 2 --memory-proportion 0.1,0.2", _TRAINING])
+def test_a_bundle_is_tuned_afresh_for_what_it_was_compiled_for(cli, options):
+    assert cli("compile net.onnx --shape x=4,8,32 --shape target=4,1 -o own", options).exit_code == 0
+    found = json.loads(cli("tune own --pod 1 --json").stdout)
+    assert found["plan"]["training"] == ("--train" in options) and not found["plan"]["settings"]["offload"]
+    assert json.loads(cli("plan own --json", *found["flags"]).stdout)["throughput"] == found["plan"]["throughput"]
+    if "--train" not in options:
+        assert "not compiled for training" in cli("tune own --pod 1 --train").output
+
+
+def small(batch, stages=(None, None), names=("default",)):
+    with bF.Graph() as graph:
+        x = bF.placeholder("float32", [batch, 8], "x")
+        for stage in stages:
+            with contextlib.nullcontext() if stage is None else bF.stage(stage):
+                x = bF.relu(x @ bF.variable(normal(8, 8)))
+        for name in names:
+            graph.add_subgraph(name, {"loss": x.mean(), "x": x})
+    return graph
+
+
+@pytest.mark.filterwarnings("ignore:The model's shapes are fixed")
+def test_graphs_of_other_kinds():
+    graph, adam = small(4), Training("", 2)
+    assert tune(graph, pod=1, training=adam).bundle.plan.training
+    assert list(graph.subgraphs["default"][0]) == ["loss", "x"]
+    assert list(tune(functools.partial(small, names="ab"), pod=1).bundle.subgraphs) == ["a", "b"]
+    with pytest.raises(CompileError, match='subgraph "default"'):
+        tune(small(4, names="ab"), pod=1, training=adam)
+    with pytest.raises(PlanError, match="set by hand, and tuning chooses them"):
+        tune(functools.partial(small, stages=(0, 1)), pod=2)
+
+
+@pytest.mark.parametrize(("ipus", "number"), [(1, 4), (2, 3)])
+def test_poptorch_gets_the_numbers_of_poparts_recomputation_types(ipus, number):
+    """sessionoptions.hpp: None, Standard, NormOnly, Pipeline, RecomputeAll."""
+    tuned = tune(small, pod=1, training=Training("", 2), micro_batch=1)
+    tuned.best = replace(tuned.best, ipus=ipus, recompute=True)
+    kind = popart.RecomputationType(number).name
+    assert f'"autoRecomputation", {number})  # popart.RecomputationType.{kind}' in recipes.poptorch(tuned)
+
+
+def test_the_hook_gives_poptorch_one_tensor_at_a_time():
+    """As a layer of transformers' returns them."""
+    names = {
+        "torch": SimpleNamespace(is_tensor=lambda x: isinstance(x, int)),
+        "poptorch": SimpleNamespace(recomputationCheckpoint=lambda x: -x),
+    }
+    exec(recipes._CHECKPOINT_HOOK, names)
+    assert [names["checkpoint"](None, (), y) for y in (1, (1,), (1, None, (2,)))] == [-1, (-1,), (-1, None, (-2,))]
 
 
 def test_a_tuned_bundle_trains(cli):

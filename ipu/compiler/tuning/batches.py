@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from dataclasses import replace
 from typing import Any, Callable, Mapping, NamedTuple
@@ -14,6 +15,8 @@ from ipu.compiler.importer.model import lower
 from ipu.compiler.importer.pytorch import call_of, is_torch, lower_torch
 from ipu.compiler.importer.reading import read_model
 from ipu.compiler.losses import with_loss
+from ipu.compiler.planning.plan import PlanError
+from ipu.compiler.planning.settings import Settings
 from ipu.compiler.planning.training import Training
 from ipu.errors import Error, ShapeError
 from ipu.ir.graph import Value
@@ -76,22 +79,32 @@ class Batches:
         """With how it trains, now that its loss has a name."""
         graph, training = self.model.make(batch, check), self._training
         if training and isinstance(graph, Graph) and (self.model.is_imported or not training.loss):
+            graph = copy.copy(graph)  # the caller's keeps its outputs
+            graph.subgraphs = dict(graph.subgraphs)
             training = with_loss(graph, training)
         return graph, training
 
     def _prepare(self, batch: int, precision: str) -> Subgraph:
         graph, training = self._graph(batch)
         options = {key: x for key, x in self._options.items() if precision == "float16" or key != "keep_float32"}
-        bundle = prepare(graph, precision=precision, training=training, **options)
-        return bundle.subgraph(bundle.main)
+        # `ipus` and `settings` set aside those of a bundle.
+        bundle = prepare(graph, precision=precision, training=training, ipus=1, settings=Settings(), **options)
+        subgraph = bundle.subgraph(bundle.main)
+        if subgraph.by_hand:
+            raise PlanError(
+                "The model's stages are set by hand, and tuning chooses them.",
+                advice="Leave out bF.stage to have it tuned, or keep the stages and use `ipu plan`.",
+            )
+        return subgraph
 
     @functools.cached_property
     def _slopes(self) -> dict[str, tuple[int, ...]] | None:
         """By how much each tensor's shape grows with a sample more. None if the graph itself changes."""
         try:
-            small, large = (self._prepared(batch, "float32").source.graph for batch in (_SMALL, _LARGE))
+            programs = [self._prepared(batch, "float32") for batch in (_SMALL, _LARGE)]
         except Error:
             return None
+        small, large = (each.source.entries[name] for each in programs for name in each.signatures)
         if [(x.op, bool(x.bodies)) for x in small.nodes] != [(x.op, False) for x in large.nodes]:
             return None
         pairs = [*zip(small.inputs, large.inputs)]

@@ -74,10 +74,8 @@ class Variant:
         graph = passes.run(passes.TO_STAGES, module, target).graph
         self._work = work = Workload(graph, running_order(graph, static_nodes(graph)), target.conditions)
         self._facts: dict[str, Any] = {"micro_batch": batch, "precision": precision, "recompute": recompute}
-        self._layers, self._free = (
-            len(target.layers),
-            [Cuts(thinned(work, x, _CUTS), back) for x, back in free_cuts(work)],
-        )
+        self._layers = len(target.layers)
+        self._free = [Cuts(thinned(work, positions, _CUTS), returns) for positions, returns in free_cuts(work)]
         self._by_layer, self._ends = layer_cuts(work, target.layers)
         seconds = work.prices(target.settings.proportions(0)[0]).seconds
         start = next((place for place, before in self._ends.items() if not before), 0)
@@ -142,10 +140,14 @@ class Variant:
 def _placements(conditions: Conditions, replicas: int) -> Iterator[Conditions]:
     """Where the optimizer's state may be, from the fastest place on."""
     moves = bool(conditions.training and conditions.training.optimizer_states)
-    for offload in (False, True)[: 1 + (moves and conditions.chip.streaming_rate > 0)]:
-        for shard in (False, True)[offload and replicas > 1 : 1 + (moves and replicas > 1)]:
-            settings = replace(conditions.settings, offload=offload, shard=shard)
-            yield replace(conditions, settings=settings, replicas=replicas)
+    places = [(False, False)]
+    if moves and replicas > 1:
+        places.append((False, True))
+    if moves and conditions.chip.streaming_rate:
+        places.append((True, replicas > 1))
+    for offload, shard in places:
+        settings = replace(conditions.settings, offload=offload, shard=shard)
+        yield replace(conditions, settings=settings, replicas=replicas)
 
 
 def _accumulation(found: Found, samples: int, goal: Goal) -> int:

@@ -14,6 +14,12 @@ from ipu.compiler.tuning.tuner import Tuned
 from ipu.ir.names import PREFIX, module_path
 
 _FILLS = 16  # micro-batches for each stage between two calls from the host, so that a pipeline is seldom filling
+# A tensor at a time: PopTorch refuses a None, and takes a tuple of one tensor apart along the batch.
+_CHECKPOINT_HOOK = """\
+def checkpoint(module, inputs, y):
+    if isinstance(y, tuple):
+        return tuple(checkpoint(module, inputs, each) for each in y)
+    return poptorch.recomputationCheckpoint(y) if torch.is_tensor(y) else y"""
 
 
 def _listed(numbers: Sequence[Any]) -> str:
@@ -117,16 +123,14 @@ def poptorch(tuned: Tuned) -> str:
                 "options.TensorLocations.setOptimizerLocation(state)",
             ]
         if best.recompute:
-            kind, number = ("Pipeline", 4) if best.ipus > 1 else ("RecomputeAll", 3)
+            kind, number = ("Pipeline", 3) if best.ipus > 1 else ("RecomputeAll", 4)
             lines.append(f'options._Popart.set("autoRecomputation", {number})  # popart.RecomputationType.{kind}')
         if len(plan.stages) > best.ipus:
             lines.append('options._Popart.setPatterns({"TiedGather": True, "TiedGatherAccumulate": True})')
     else:
         lines.append(f"options.deviceIterations({_FILLS * len(plan.stages)})")
     if best.precision == "float16":
-        lines.append(
-            "model = model.half()" + "  # the estimate allows for float32 copies of the weights" * plan.training
-        )
+        lines.append("model = model.half()  # and give it float16 in place of float32 inputs")
     if best.ipus > 1:
         lines.append("options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))")
         lines.append("poptorch.BeginBlock(model, ipu_id=0)")
@@ -134,10 +138,11 @@ def poptorch(tuned: Tuned) -> str:
         unnamed = f"# Open poptorch.Block(ipu_id={ipu}) in forward(), before {plan.stages[stage].first!r}."
         lines.append(f"poptorch.BeginBlock(model.get_submodule({json.dumps(path)}), ipu_id={ipu})" if path else unnamed)
     if layers := list(map(_submodule, _checkpointed(tuned)[0])):
-        lines.append(f"for name in {json.dumps(layers)}:")
-        lines.append(
-            "    model.get_submodule(name).register_forward_hook(lambda _, x, y: poptorch.recomputationCheckpoint(y))"
-        )
+        lines += [
+            _CHECKPOINT_HOOK,
+            f"for name in {json.dumps(layers)}:",
+            "    model.get_submodule(name).register_forward_hook(checkpoint)",
+        ]
     return "\n".join([*lines, *(f"# {note}" for note in _notes(tuned))])
 
 

@@ -77,6 +77,8 @@ def tune(
     for name, value in (("max_latency", max_latency), ("global_batch", global_batch), ("micro_batch", micro_batch)):
         if value is not None and not (isinstance(value, Real if name == "max_latency" else Integral) and value > 0):
             raise PlanError(f"{name} must be a positive number, not {value!r}.")
+    if isinstance(source, Bundle):
+        training = _training_of(source, training)
     model = open_model(source, example_inputs, shapes or {}, constants or {}, training is not None)
     if model.fixed and micro_batch not in (None, model.fixed):
         raise PlanError(f"The model's micro-batch is fixed at {model.fixed}. Export it with an open first axis.")
@@ -85,35 +87,38 @@ def tune(
     batches = Batches(
         model._replace(fixed=model.fixed or micro_batch), training, {"chip": chip, "keep_float32": keep_float32}
     )
-    precisions = (
-        [precision]
-        if precision
-        else ["float16"]
-        if getattr(source, "precision", "") == "float16"
-        else ["float32", "float16"]
-    )
-    tuner, goal = (
-        _Tuner(batches, chip, precisions, partials, training is not None),
-        Goal(int(pod), max_latency, global_batch),
-    )
+    if isinstance(source, Bundle) and source.precision == "float16":
+        precision = "float16"  # there is no way back
+    precisions = [precision] if precision else ["float32", "float16"]
+    tuner = _Tuner(batches, chip, precisions, partials, training is not None)
+    goal = Goal(int(pod), max_latency, global_batch)
     found = tuner.search(goal)
     if not found or found[0].verdict == "overflows":
         raise tuner.refusal(goal, found)
     return tuner.confirmed([each for each in found if each.verdict != "overflows"], keep_float32, check)
 
 
+def _training_of(bundle: Bundle, given: Training | None) -> Training | None:
+    """A bundle that was compiled for training is tuned for it, on its own loss."""
+    own = bundle.subgraph(bundle.main).target.training
+    if given and not given.loss:
+        if not own:
+            raise PlanError("The bundle was not compiled for training. Give --train the model itself.")
+        return replace(given, loss=own.loss, frozen={*own.frozen, *given.frozen})
+    return given or own
+
+
 class _Tuner:
     def __init__(
         self, batches: Batches, chip: Chip, precisions: Sequence[str], partials: str | None, trains: bool
     ) -> None:
-        self._batches, self._chip, self._precisions, self._partials, self._trains = (
-            batches,
-            chip,
-            precisions,
-            partials,
-            trains,
-        )
+        self._batches, self._chip, self._precisions, self._partials = batches, chip, precisions, partials
+        self._recomputing = [False, True] if trains else [False]
         self._prices: dict[Any, Any] = {}
+
+    def _counts(self, goal: Goal) -> list[int]:
+        """The IPUs that a replica may have."""
+        return [2**power for power in range(min(goal.pod, self._chip.max_ipus).bit_length())]
 
     def _at(self, goal: Goal, batch: int, precision: str, recompute: bool, counts: Sequence[int]) -> list[Candidate]:
         subgraph = self._batches.at(batch, precision)
@@ -125,7 +130,7 @@ class _Tuner:
 
     def _doubling(self, goal: Goal, precision: str, recompute: bool) -> Iterator[Candidate]:
         """A number of IPUs drops out once a larger micro-batch overflows, or no longer makes it faster."""
-        counts = [2**power for power in range(min(goal.pod, self._chip.max_ipus).bit_length())]
+        counts = self._counts(goal)
         fixed, speeds = self._batches.fixed, dict.fromkeys(counts, 0.0)
         for batch in [fixed] if fixed else (2**power for power in range(MOST_SAMPLES.bit_length())):
             found = self._at(goal, batch, precision, recompute, counts)
@@ -144,16 +149,13 @@ class _Tuner:
                 key = (each.precision, each.recompute, each.ipus)
                 best[key] = each if key not in best or each.beats(best[key]) else best[key]
 
-        for precision, recompute in itertools.product(self._precisions, (False, True)[: 1 + self._trains]):
+        for precision, recompute in itertools.product(self._precisions, self._recomputing):
             consider(self._doubling(goal, precision, recompute))
-        for each in [] if self._batches.fixed else sorted(best.values(), key=lambda each: each.rank)[:2]:
-            batch = each.micro_batch
-            for other in (
-                {batch * 3 // 4, batch * 5 // 4, batch * 3 // 2} - {0, batch}
-                if each.verdict == "fits" and batch < MOST_SAMPLES
-                else ()
-            ):
-                consider(self._at(goal, other, each.precision, each.recompute, [each.ipus]))
+        leaders = [] if self._batches.fixed else sorted(best.values(), key=lambda each: each.rank)[:2]
+        for each in leaders:
+            if each.verdict == "fits" and each.micro_batch < MOST_SAMPLES:
+                for batch in {each.micro_batch * quarters // 4 for quarters in (3, 5, 6)} - {0, each.micro_batch}:
+                    consider(self._at(goal, batch, each.precision, each.recompute, [each.ipus]))
         plain_first = list(best.values())
         winner = next((x for x in plain_first if not any(other.beats(x) for other in plain_first)), None)
         return sorted(plain_first, key=lambda each: (each is not winner, each.rank))
@@ -194,8 +196,8 @@ class _Tuner:
         least = self._batches.fixed or 1
 
         def leanest(goal: Goal) -> list[Candidate]:
-            counts = [2**power for power in range(min(goal.pod, self._chip.max_ipus).bit_length())]
-            ways = itertools.product(self._precisions[-1:], (False, True)[: 1 + self._trains])
+            counts = self._counts(goal)
+            ways = itertools.product(self._precisions[-1:], self._recomputing)
             return sorted((x for way in ways for x in self._at(goal, least, *way, counts)), key=lambda each: each.rank)
 
         found = leanest(free)

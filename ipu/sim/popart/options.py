@@ -16,7 +16,7 @@ class VirtualGraphMode(Enum):
 
 
 class RecomputationType(Enum):
-    NoRecompute, Standard, NormOnly, RecomputeAll, Pipeline = range(5)
+    NoRecompute, Standard, NormOnly, Pipeline, RecomputeAll = range(5)
 
 
 class RecomputeType(Enum):
