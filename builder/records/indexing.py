@@ -66,13 +66,15 @@ define(
     "Gather",
     shape=by_onnx,
     gradient=_gather_gradient,
-    cost=costs.exchanging(picks=True),
+    cost=costs.gather,
+    has_proportion=True,
     range=ranges.same,
     simulate=_gather,
     compute=_take,
     folded=True,
     exact=True,
     saves=lambda node: node.inputs[1:],
+    sparse_gradient=True,
 )
 
 
@@ -105,7 +107,8 @@ for name in ("Scatter", "ScatterElements"):
         name,
         shape=_scatter_shape,
         gradient=_scatter_gradient,
-        cost=costs.exchanging(),
+        cost=costs.scatter,
+        has_proportion=True,
         range=ranges.same,
         simulate=_scatter,
     )
@@ -222,7 +225,8 @@ define(
     "ScatterReduce",
     shape=_scatter_reduce_shape,
     gradient=_scatter_reduce_gradient,
-    cost=costs.exchanging(),
+    cost=costs.scatter,
+    has_proportion=True,
     range=ranges.unknown,
     simulate=_scatter_reduce,
     host=_sum_rows,

@@ -77,9 +77,19 @@ def _flops(node: Node) -> int:
 
 
 _PRODUCT: dict[str, Any] = {
-    "cost": lambda node: costs.matrix(node, _flops(node)),
+    "cost": costs.product,
+    "has_proportion": True,
     "range": lambda node, inputs: ranges.layer(node, inputs, _flops(node)),
     "rounds": True,
 }
-define("", "MatMul", shape=_matmul_shape, gradient=_matmul_gradient, simulate=_matmul, has_partials=True, **_PRODUCT)
+define(
+    "",
+    "MatMul",
+    shape=_matmul_shape,
+    gradient=_matmul_gradient,
+    simulate=_matmul,
+    has_partials=True,
+    serial=True,
+    **_PRODUCT,
+)
 define("", "Gemm", shape=by_onnx, gradient=_gemm_gradient, simulate=unchanged, floats_only=True, **_PRODUCT)

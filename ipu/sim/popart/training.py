@@ -21,10 +21,11 @@ from ipu.errors import CompileError
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Module, Node, Value
 from ipu.ir.record import acting, assignments, record_of
-from ipu.sim.popart import checks, loss_scaling, pipelines, stale, updates
+from ipu.sim.popart import checks, loss_scaling, pipelines, stale, tuning, updates
 from ipu.sim.popart.collectives import sum_over_instances
 from ipu.sim.popart.dataflow import DataFlow, InputShapeInfo
 from ipu.sim.popart.devices import DeviceInfo
+from ipu.sim.popart.fusing import fuse_softmax_losses
 from ipu.sim.popart.loading import resolve
 from ipu.sim.popart.loss_scaling import FACTOR, FINAL_SCALE, HISTOGRAM
 from ipu.sim.popart.optimizers import Optimizer
@@ -66,11 +67,15 @@ class TrainingSession(InferenceSession):
     def _construct(self, module: Module, patterns: Patterns) -> Module:
         graph, anchors = resolve(module).graph, self.dataFlow.anchors()
         checks.check_limits(graph, patterns)
+        tuning.check_attributes(graph, self._options)
+        tuning.check_recomputation(graph, self._options)
         saved = {value.name: value.weight for value in module.variables}
         named = {value.name: value for value in (*module.variables, *graph.values())}
         require(self._loss in named, f"The loss {self._loss!r} is not a tensor of the model")
         loss = named[self._loss]
-        require(loss.info.size == 1 and loss.is_float, f"The loss {self._loss!r} must be a scalar, not {loss.info}")
+        require(loss.info.size == 1, f"The loss {self._loss!r} must be a scalar, not {loss.info}")
+        if not loss.is_float:
+            raise NotSimulated(f"The loss {self._loss!r} is {loss.info}, and gradients of integers are not simulated")
         graph.outputs = [loss, *(named[name] for name in anchors if name in named)]
         graph.effects = [node.outputs[0] for node in graph.nodes if record_of(node).writes(node)] + acting(graph)
         module.prune()
@@ -81,13 +86,16 @@ class TrainingSession(InferenceSession):
         if lags:
             stale.inline_calls(module)
         self._enter_training_mode(module)
-        actions, forward = acting(graph), list(graph.nodes)
         watched = [named.get(name[len(GRADIENT) :]) for name in anchors if name.startswith(GRADIENT)]
         scaling = self._options.automaticLossScalingSettings
         if scaling.enabled:
             loss_scaling.check(self._options, self._optimizer, named)
             watched += (named[name] for name in scaling.toTrackTensors or ())
-        named.update(self._add_gradients(module, loss, [value for value in watched if value and value.is_float]))
+        watched_floats = [value for value in watched if value and value.is_float]
+        if patterns.isPatternEnabled("SoftmaxGradDirect"):
+            fuse_softmax_losses(graph, loss, [*module.variables, *watched_floats], watched_floats)
+        actions, forward = acting(graph), list(graph.nodes)
+        named.update(self._add_gradients(module, loss, watched_floats))
         stale.feed_forward_pass(graph, forward if lags else (), list(lags), _DRAWN)
         updates.check_clipping(self._optimizer, self._trained)
         # As in PopART, state that modelToHost saved among the initializers is taken up again.
