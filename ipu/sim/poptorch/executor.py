@@ -182,7 +182,7 @@ class PoplarExecutor:
     def setOptimizer(self, optimizer: Any) -> None:
         """Take the optimizer's values as they are now. A scheduler's step has no effect until this is called."""
         with _as_poptorch_error():
-            self._settings = optim.Settings(optimizer)
+            self._settings = optim.Settings(optimizer, self.options.Training.scales_automatically)
             half = getattr(optimizer, "accum_type", None) == torch.float16
             if half and not self._program and not getattr(optimizer, "use_combined_accum", False):
                 vars(self.options.Training)["meanAccumulationAndReplicationReductionStrategy"] = (

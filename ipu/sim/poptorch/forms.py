@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from ipu.compiler.importer.pytorch import faithful
+from ipu.engine.errors import NotSimulated
 from ipu.ir.graph import GRAPHCORE
 from ipu.sim.poptorch.errors import Unsupported, require
 from ipu.sim.poptorch.structures import mapped, tensors_in
@@ -167,6 +168,13 @@ def strided_group_norm(f: Any, x: Any, groups: int, weight: Any = None, bias: An
     order = torch.arange(x.shape[1]).reshape(-1, groups).t().flatten()
     weight, bias = (None if each is None else each[order] for each in (weight, bias))
     return widened(f, (x[:, order], groups, weight, bias, eps), {})[:, order.argsort()]
+
+
+@form("avg_pool2d avg_pool3d")
+def _avg_pool(f: Any, *args: Any, divisor_override: int | None = None, **options: Any) -> Any:
+    if divisor_override or any(args[6:]):
+        raise NotSimulated("PopTorch ignores divisor_override, which changes results. Scale the average instead.")
+    return f(*args, **options)
 
 
 @form("bilinear")

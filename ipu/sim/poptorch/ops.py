@@ -130,9 +130,10 @@ def custom_op(
         return [torch.zeros(shape, dtype=dtype) for shape, dtype in outputs]
 
     with trace.scope() if trace else nullcontext():  # a node even without a trace, so that ipu.compile notices it
-        return [
-            x if is_traced else x.detach() for x in traced_node(domain, name, given, inputs, zeros, only_shapes=True)
-        ]
+        results = traced_node(domain, name, given, inputs, zeros, only_shapes=True)
+    if trace:
+        trace.computed(results, inputs)
+    return [x if is_traced else x.detach() for x in results]
 
 
 def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import warnings
-from typing import Any, Callable, ClassVar, Mapping
+from typing import Any, Callable, ClassVar, Iterable, Mapping
 
 import torch
 
@@ -28,26 +29,45 @@ _KEYS = {
 
 
 class VariableAttributes:
-    """Any value can change here, so there is nothing to record."""
+    """The values that may change once a model is compiled: at first, those that the optimizer was given."""
+
+    def __init__(self, variable: Iterable[str], known: Iterable[str]) -> None:
+        self._variable, self._known = set(variable), list(known)
+
+    def _checked(self, attr: str) -> str:
+        require(attr in self._known, f"Unknown attribute {attr}, allowed values: {self._known}", FailedAssertion)
+        return attr
+
+    def isConstant(self, attr: str) -> bool:
+        return attr not in self._variable
 
     def markAsVariable(self, attr: str) -> None:
-        pass
+        self._variable.add(self._checked(attr))
 
-    markAsConstant = markAsVariable
+    def markAsConstant(self, attr: str) -> None:
+        self._variable.discard(self._checked(attr))
 
 
 class Optimizer:
     """Adds PopTorch's own arguments to a torch optimizer, and the device's state to its `state_dict`."""
 
     extras: ClassVar[dict[str, Any]]
-    variable_attrs = VariableAttributes()
+    defaults: dict[str, Any]
+    param_groups: list[dict[str, Any]]
     read_state: Callable[[], dict[str, torch.Tensor]] | None = None  # set by each training step
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = {key: value for key, value in kwargs.items() if value is not None}
-        own = {key: given.pop(key, default) for key, default in self.extras.items()}
-        super().__init__(*args, **given)
+        given.update((key, x) for key, x in zip(inspect.signature(super().__init__).parameters, args) if x is not None)
+        own = {key: given.get(key, default) for key, default in self.extras.items()}
+        valid = all(value in _TYPES for key, value in own.items() if key.endswith("accum_type"))
+        require(valid, "Accumulation types must be either torch.float32 or torch.float16", FailedAssertion)
+        super().__init__(**{key: value for key, value in given.items() if key not in own})
+        for key in own.keys() & _KEYS if own.get("use_combined_accum", True) else ():  # which a group may change
+            for group in (self.defaults, *self.param_groups):
+                group.setdefault(key, own[key])
         vars(self).update(own)
+        self.variable_attrs = VariableAttributes(given, [*self.defaults, "loss_scaling"])
         self.ipu_state = {}
         self.ipu_state_is_dirty = False
 
@@ -109,7 +129,6 @@ class LAMB(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
     """It has AdamW's arguments and defaults."""
 
     bias_correction: bool
-    max_weight_norm: float
     extras: ClassVar = {**_COMMON, **_MOMENTS, "bias_correction": True, "max_weight_norm": 65500.0}
 
     def step(self, closure: Any = None) -> Any:
@@ -129,7 +148,7 @@ def _host_step(optimizer: Any, closure: Any) -> Any:
                 moments.append(state[key] / (1 - beta ** state["step"] * optimizer.bias_correction))
             update = moments[0] / (moments[1].sqrt() + group["eps"]) + group["weight_decay"] * w
             if isinstance(optimizer, LAMB) and w.norm() and update.norm():
-                update *= w.norm().clamp(max=group.get("max_weight_norm", optimizer.max_weight_norm)) / update.norm()
+                update *= w.norm().clamp(max=group["max_weight_norm"]) / update.norm()
             w -= group["lr"] * update
     return loss
 
@@ -145,7 +164,7 @@ def _types(own: Mapping[str, Any]) -> list[popart.DataType]:
 
 def _sgd(values: dict[str, Any], own: Mapping[str, Any], optimizer: Any) -> popart.Optimizer:
     if own["use_combined_accum"]:
-        return popart.SGD({**values, "defaultVelocityScaling": (own["velocity_scaling"], False)}, _clipping(own))
+        return popart.SGD(values, _clipping(own))
     accum, velocity = _types(own)
     return popart.SGD(values, _clipping(own), popart.SGDAccumulatorAndMomentum.Separate, accum, velocity)
 
@@ -154,7 +173,6 @@ def _adam(values: dict[str, Any], own: Mapping[str, Any], optimizer: Any) -> pop
     mode, corrected = popart.AdamMode.Adam, own.get("bias_correction", True)
     if isinstance(optimizer, LAMB):
         mode = popart.AdamMode.Lamb if corrected else popart.AdamMode.LambNoBias
-        values = {**values, "defaultMaxWeightNorm": (own["max_weight_norm"], False)}
     elif not corrected:
         mode = popart.AdamMode.AdamNoBias
     decoupled = isinstance(optimizer, torch.optim.AdamW) or optimizer.defaults.get("decoupled_weight_decay")
@@ -179,17 +197,31 @@ _KINDS: list[tuple[type, type[Optimizer], Callable[..., popart.Optimizer]]] = [
 ]
 
 
-def _values(group: Mapping[str, Any]) -> dict[str, tuple[float, bool]]:
+def _is_constant(optimizer: Any, key: str, value: float) -> bool:
+    """Of one of torch's own optimizers, PopTorch compiles in the values that are the usual ones."""
+    key = "betas" if key.startswith("beta") else key
+    if isinstance(optimizer, Optimizer):
+        return optimizer.variable_attrs.isConstant(key)
+    decay = 0.01 if isinstance(optimizer, torch.optim.AdamW) else 0
+    usual = {"momentum": 0, "dampening": 0, "eps": 1e-8, "weight_decay": decay, "loss_scaling": 1}
+    return key in ("betas", "alpha", "nesterov") or value == usual.get(key)
+
+
+def _values(optimizer: Any, group: Mapping[str, Any]) -> dict[str, tuple[float, bool]]:
     require(not group.get("amsgrad"), "PopTorch has no amsgrad", BadValue)
     require(not group.get("maximize"), "PopTorch does not maximize. Negate the loss instead.", BadValue)
     flat = {**group, **dict(zip(("beta1", "beta2"), group.get("betas", ())))}
-    return {name: (float(flat[key]), key == "nesterov") for key, name in _KEYS.items() if key in flat}
+    return {
+        _KEYS[key]: (float(value), key == "nesterov" or _is_constant(optimizer, key, value))
+        for key, value in flat.items()
+        if key in _KEYS
+    }
 
 
 class Settings:
-    """An optimizer's values at one moment."""
+    """An optimizer's values at one moment. With automatic loss scaling, it `scales_itself`."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Any, scales_itself: bool) -> None:
         found = [(ours, convert) for kind, ours, convert in _KINDS if isinstance(optimizer, kind)]
         name = type(optimizer).__name__
         require(found, f"PopTorch has SGD, Adam, AdamW, RMSprop and LAMB, not {name}", FailedAssertion)
@@ -201,10 +233,13 @@ class Settings:
         own = {key: getattr(optimizer, key, default) for key, default in ours.extras.items()}
         defaults = {
             key if key == "nesterov" else f"default{key[0].upper()}{key[1:]}": value
-            for key, value in _values(optimizer.defaults).items()
+            for key, value in _values(optimizer, optimizer.defaults).items()
         }
-        self._defaults = convert({**defaults, "lossScaling": (own["loss_scaling"], False)}, own, optimizer)
-        self._groups = {id(weight): _values(group) for group in optimizer.param_groups for weight in group["params"]}
+        fixed = not scales_itself and _is_constant(optimizer, "loss_scaling", own["loss_scaling"])
+        self._defaults = convert({**defaults, "lossScaling": (own["loss_scaling"], fixed)}, own, optimizer)
+        self._groups = {
+            id(weight): _values(optimizer, group) for group in optimizer.param_groups for weight in group["params"]
+        }
 
     def for_weights(self, weights: Mapping[int, str]) -> popart.Optimizer:
         """`weights` gives PopART's tensor for the id of each trained parameter."""

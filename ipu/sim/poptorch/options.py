@@ -137,6 +137,10 @@ class TrainingOptions(_Group):
         self._session.set("automaticLossScalingSettings.enabled", enabled)
         return self
 
+    @property
+    def scales_automatically(self) -> bool:
+        return bool(self._session.options.get("automaticLossScalingSettings.enabled"))
+
     setConvolutionDithering = _Group._tune
 
 

@@ -17,7 +17,7 @@ from ipu.sdk import MAX_IPUS, TILES
 from ipu.sim import popart
 from ipu.sim.poptorch import lowering, optim
 from ipu.sim.poptorch.enums import ConnectionType, OutputMode
-from ipu.sim.poptorch.errors import require
+from ipu.sim.poptorch.errors import Error, require
 from ipu.sim.poptorch.options import Options
 from ipu.sim.poptorch.strategies import ShardedExecution
 from ipu.sim.poptorch.tracing import OUTSIDE, Trace, as_weight
@@ -181,7 +181,11 @@ class Program:
         return [*self._session._info, *("UpdatedVar___" + name for name in self._trained.values())]
 
     def set_optimizer(self, optimizer: optim.Settings) -> None:
-        self._session.updateOptimizerFromHost(optimizer.for_weights(self._trained))
+        try:
+            self._session.updateOptimizerFromHost(optimizer.for_weights(self._trained))
+        except popart.popart_exception as error:
+            remedy = " To change a value, give it to poptorch.optim's class, or call variable_attrs.markAsVariable."
+            raise Error(f"{error}.{remedy * ('constant' in str(error))}") from None
 
     def _read(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
         infos = {name: self._session.getInfo(name).info for name in names}

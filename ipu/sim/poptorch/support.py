@@ -115,6 +115,14 @@ def refuse_read(how: str) -> None:
     )
 
 
+def refuse_host_tensor(x: torch.Tensor) -> None:
+    refuse(
+        f"Expected an IPU tensor but got tensor(device=cpu, shape={list(x.shape)}, "
+        f"dtype={x.type().rpartition('.')[2].replace('Tensor', '')}). Make it a buffer with register_buffer, or move "
+        "it with .to(x.device), where x is an input."
+    )
+
+
 def _recurrent(kind: str) -> Callable[..., str]:
     def rule(*args: Any) -> str:
         """RNNOps.cpp."""
@@ -175,6 +183,13 @@ def _matrix_norm(A: Any, ord: Any = "fro", *_: Any, **options: Any) -> str:
     return f"Matrix {kind} is not supported. Use the Frobenius norm, or compute it on the host." if kind else ""
 
 
+def _affine(kind: str) -> Callable[..., str]:
+    """NormalizationOps.cpp."""
+    problem = f"{kind} needs both a weight and a bias, or neither. Give it a bias of zeros, or a weight of ones."
+    return lambda *_, weight=None, bias=None, **options: problem * ((weight is None) != (bias is None))
+
+
+_INDICES = "Max pool return indices not supported. Take the argmax of the windows that unfold gives."
 _WEIGHTED = 'Parameter "weight" is unsupported for aten::{}. Scale the losses of reduction="none" by weight[target].'
 # By the name of a function. Each takes its arguments, and gives the reason to refuse them, if there is one.
 FUNCTION_RULES: dict[str, Callable[..., str]] = {
@@ -189,6 +204,7 @@ FUNCTION_RULES: dict[str, Callable[..., str]] = {
     "ctc_loss": lambda *_, reduction="", **options: (
         'CTCLoss with reduction="none" is currently not supported. Use "sum" or "mean".' * (reduction == "none")
     ),
+    **{f"{kind}_norm": _affine(f"{kind}_norm") for kind in ("batch", "group", "instance", "layer")},
     "embedding": _embedding,
     "embedding_bag": _embedding_bag,
     "bincount": _bincount,
@@ -264,8 +280,12 @@ class Judge(TorchDispatchMode):  # type: ignore[misc]
     def varies(self, tensors: Any) -> bool:
         return any(origin.varies for origin in self._of(tensors))
 
-    def put_on_device(self, x: torch.Tensor) -> None:
-        self._origins.setdefault(self._key(x), _Origin())
+    def put_on_device(self, tensors: Any) -> None:
+        for x in tensors_in(tensors):
+            self._origins.setdefault(self._key(x), _Origin())
+
+    def follow(self, results: Any, given: Any) -> None:
+        self._follow(results, self._of(given), "clone", (), random=False)
 
     def require_lowered(self, outputs: Any) -> None:
         for origin in self._of(outputs):
@@ -312,4 +332,6 @@ class Judge(TorchDispatchMode):  # type: ignore[misc]
             if self._judging and varies and not problem and (problem := _op_problem(name, args)):
                 problem = f"{users_line()}: {problem}"
             self._origins.update((self._key(x), _Origin(varies, problem)) for x in tensors_in(result))
+            if self._judging and varies and name.endswith("d_with_indices"):  # whose handler has one output
+                self._origins[self._key(result[1])] = _Origin(varies, problem or f"{users_line()}: {_INDICES}")
         return result

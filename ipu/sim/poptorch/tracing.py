@@ -31,7 +31,10 @@ _DETACHING = (torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__)
 _SIZES = (torch.Tensor.size, torch.Tensor.shape.__get__, torch.Tensor.numel, torch.numel, torch.Tensor.__len__)
 _PRINTING = ("__repr__", "__str__", "__format__")
 _TO_HOST = ("tolist", "numpy", "__array__")
-_FACTORIES = "arange empty full linspace logspace ones range tensor zeros".split()  # which PopTorch sends to the IPU
+# Which PopTorch sends to the IPU.
+_FACTORIES = "arange empty full full_like linspace logspace ones range tensor zeros zeros_like".split()
+_SHAPED_AS = ("expand_as", "reshape_as", "view_as")
+_TAKING_FROM_HOST = (*_SHAPED_AS, *"__getitem__ __setitem__ copy_ new_tensor result_type to type_as".split())
 _AUGMENTED = re.compile("__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor)__")
 _CONVOLUTION = re.compile(r"conv(_transpose)?\dd|convolution(\.default)?")
 _LOGICAL = {"add": "__or__", "__add__": "__or__", "mul": "__and__", "__mul__": "__and__"}  # on bool
@@ -47,7 +50,8 @@ active: ContextVar[Trace | None] = ContextVar("active", default=None)
 
 
 def _is_ipu(x: Any) -> bool:
-    return isinstance(x, (str, torch.device)) and str(x).partition(":")[0] == "ipu"
+    """A torch.device is taken to be a tensor's own, which on a pod is the IPU."""
+    return isinstance(x, torch.device) or (isinstance(x, str) and x.partition(":")[0] == "ipu")
 
 
 class _Seen(torch.Tensor):  # type: ignore[misc]
@@ -128,18 +132,19 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         given = tensors_in([args, kwargs])
         to_host = any(isinstance(x, str) and x == "cpu" for x in (*args, *kwargs.values()))
         to_device = any(map(_is_ipu, (*args, *kwargs.values()))) or name == "ipu"
+        on_device = self._judge.on_device(given)
         if to_device:
             function = torch.Tensor.cpu if name == "ipu" else function
             args = tuple("cpu" if _is_ipu(x) else x for x in args)
             kwargs = {key: "cpu" if _is_ipu(x) else x for key, x in kwargs.items()}
         if name in _SHORTCUTS and sys._getframe(1).f_globals.get("__name__") == "torch.nn.modules.transformer":
             return False
-        if self._judge.on_device(given):
+        if on_device:
             if name in _PRINTING:
                 return f"tensor(<unavailable>, dtype={args[0].dtype})"
             if name == "cpu" or (name == "to" and to_host):
                 support.refuse('Illegal move to CPU (via `.to("cpu")`). Instead, return this output as an IPU tensor.')
-            self._check(name, args, kwargs)
+            self._check(name, args, kwargs, given)
         with self.scope():
             with self._judge.excusing(), _plain_sizes:
                 self._views.refresh(given)
@@ -147,8 +152,8 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
                 return self._detach(*args)
             result = self._apply(function, name, args, kwargs)
             self._views.note(tensors_in(result), given)
-            if (to_device or (name in _FACTORIES and not to_host)) and torch.is_tensor(result):
-                self._judge.put_on_device(result)
+            if to_device or (name in _FACTORIES and not to_host) or (on_device and name not in _SHAPED_AS):
+                result = self._moved(result, given)
             if self.training and function in LOSSES:
                 result = mark("IdentityLoss", result, reduction="None")
             if self.training and not (torch.is_grad_enabled() or (args and result is args[0])):
@@ -157,7 +162,22 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
                 _show_indexing(result)
             return result
 
-    def _check(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
+    def _moved(self, result: Any, given: Sequence[torch.Tensor]) -> Any:
+        """A tensor of the host's stays there, and its copy is on the IPU."""
+        if torch.is_tensor(result) and not self._judge.on_device(result) and any(result is x for x in given):
+            result = result.clone()
+        self._judge.put_on_device(result)
+        return result
+
+    def computed(self, results: Any, given: Any) -> None:
+        """Note the results of an op that torch does not see."""
+        self._judge.follow(results, given)
+
+    def _check(self, name: str, args: tuple, kwargs: dict[str, Any], given: Sequence[torch.Tensor]) -> None:
+        for x in given if name not in _TAKING_FROM_HOST else ():
+            if not self._judge.on_device(x):
+                with untraced():
+                    support.refuse_host_tensor(x)
         if name in _TO_HOST:
             support.refuse_read(f"`.{name}()`")
         if name == "embedding_bag" and self._judge.varies([args[2:3], kwargs.get("offsets")]):

@@ -34,7 +34,7 @@ REFUSED = {
     "LSTM without biases": nn.LSTM(4, 4, bias=False),
     "bidirectional GRU": nn.GRU(4, 4, bidirectional=True),
     "Only RNN with 1 layer": nn.RNN(4, 4, num_layers=3),
-    '"weight" is unsupported': lambda x: F.cross_entropy(x[0], LABELS, torch.ones(4)),
+    '"weight" is unsupported': lambda x: F.cross_entropy(x[0], LABELS.to(x.device), torch.ones(4)),
     "triu is only supported within constant": torch.triu,
     "aten::tril": lambda x: (x + 1).tril() * 2,
     "aten::huber_loss": lambda x: F.huber_loss(x, x * 2),
@@ -51,6 +51,10 @@ REFUSED = {
     "aten::nonzero": lambda x: x[x > 0.5],
     "num classes": lambda x: F.one_hot(x.long()),
     "minlength": lambda x: x.long().flatten().bincount(),
+    r"device=cpu, shape=\[3\], dtype=Long": lambda x: x.index_select(1, LABELS),
+    "register_buffer": lambda x: x + torch.eye(3, 4),
+    "both a weight and a bias": lambda x: F.layer_norm(x, [4], torch.ones(4)),
+    "return indices": lambda x: F.max_pool2d(x, 2, return_indices=True),
     "nuclear": lambda x: torch.linalg.matrix_norm(x, "nuc"),
 }
 
@@ -100,7 +104,9 @@ LOWERED = {
     "constant triu": lambda x: x * torch.ones(3, 4).triu(),
     "an unused op": lambda x: (x.tril(), x + 1)[1],
     "a test of a size": lambda x: x * 2 if x.shape[0] > 1 and x.numel() else x,
-    "item on the host": lambda x: x * HOST_SCALE.item(),
+    "item on the host": lambda x: x * HOST_SCALE.to(x) * HOST_SCALE.item(),
+    "moved from the host": lambda x: x + torch.eye(3, 4, device=x.device) + LABELS.type_as(x)[:, None],
+    "unused indices": lambda x: F.max_pool2d(x, 2, return_indices=True)[0],
     "floor division": lambda x: (x // 0.3, (x * 9).int() // 2),
     "distances": lambda x: [(torch.cdist(x, x + 1, p), F.pairwise_distance(x[0], x[1], p)) for p in (1, 3, math.inf)],
     "roll": lambda x: (x.roll(5), x.roll((-1, 7), (1, -1)), x.roll(3, 1)),
@@ -114,7 +120,10 @@ LOWERED = {
         for own in (False, True)
     ],
     "fold": lambda x: F.fold(x.transpose(1, 2), (2, 4), 2),
-    "losses": lambda x: (F.soft_margin_loss(x, x.sign()), F.cross_entropy(x[0], LABELS, label_smoothing=0.2)),
+    "losses": lambda x: (
+        F.soft_margin_loss(x, x.sign()),
+        F.cross_entropy(x[0], LABELS.to(x.device), label_smoothing=0.2),
+    ),
     "ctc": ctc,
     "views": through_views,
     "indices": through_indices,
@@ -205,6 +214,17 @@ def test_loops_branches_and_dynamic_slices():
     wrapped = poptorch.inferenceModel(function)
     assert wrapped(torch.arange(4.0), torch.tensor([0])).tolist() == [0, -80, -16, -24]
     assert wrapped(torch.arange(4.0), torch.tensor([2])).tolist() == [1, 9, 170, 250]
+
+
+def test_the_nearest_point_is_one_of_the_same_sample():
+    x, y = torch.tensor([[0.0], [4], [0]]), torch.tensor([[1.0], [3], [9]])
+    assert run(lambda x, y: poptorch.nearest(x, y, [0, 0, 1], [0, 0, 1]), x, y).tolist() == [0, 1, 2]
+    assert run(poptorch.nearest, x, y).tolist() == [0, 1, 0]
+
+
+def test_a_divisor_that_a_pod_would_ignore_is_named():
+    with pytest.raises(ipu.Error, match="divisor_override"):
+        run(nn.AvgPool2d(2, divisor_override=1), torch.ones(1, 2, 2))
 
 
 def test_a_branch_may_not_change_an_input():

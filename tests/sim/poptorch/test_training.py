@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 
@@ -287,6 +288,25 @@ def test_adamw_without_bias_correction_takes_its_first_step_by_the_formula():
 @pytest.mark.parametrize("kind", [poptorch.optim.AdamW, poptorch.optim.LAMB])
 def test_a_step_on_the_host_is_the_devices(kind):
     assert_trains_as_torch(WithLoss(), [batch(), batch()], lambda weights: kind(weights, 0.01, bias_correction=False))
+
+
+@pytest.mark.parametrize(
+    ("make", "key", "changes"),
+    [
+        (lambda weights: poptorch.optim.Adam(weights), "lr", False),
+        (lambda weights: poptorch.optim.Adam(weights, 0.1), "lr", True),
+        (lambda weights: torch.optim.SGD(weights, 0.1), "weight_decay", False),
+        (lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9), "momentum", True),
+    ],
+)
+def test_only_a_value_that_the_optimizer_was_given_may_change(make, key, changes):
+    model = WithLoss()
+    optimizer = make(model.parameters())
+    training = poptorch.trainingModel(model, optimizer=optimizer)
+    training(*batch())
+    optimizer.param_groups[0][key] = 0.5
+    with nullcontext() if changes else pytest.raises(poptorch.Error, match=r"constant.*markAsVariable"):
+        training.setOptimizer(optimizer)
 
 
 def test_a_recomputation_checkpoint_passes_gradients():
