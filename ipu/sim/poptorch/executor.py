@@ -217,8 +217,6 @@ class PoplarExecutor:
     def copyNamedBuffersToDevice(self) -> None:
         program, names = self._compiled(), self.options._Popart.options.get("updatableNamedBuffers")
         require(names, "No named buffers marked as updatable via updatableNamedBuffers option")
-        unknown = set(names or ()) - dict(self._module.named_buffers()).keys()
-        require(not unknown, f"updatableNamedBuffers names {sorted(unknown)}, but the model has no such buffers")
         program.weights_to_device(names)
 
     def load_state_dict(self, state_dict: Any, strict: bool = True) -> Any:

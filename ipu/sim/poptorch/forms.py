@@ -68,10 +68,9 @@ for _name in ("sinh", "cosh", "asinh", "acosh", "atanh"):
     form(_name)(lambda f, x, name=_name: _node(name.title(), getattr(torch, name), _real(x)))
 for _name in ("expm1", "log1p"):
     form(_name)(lambda f, x, name=_name: _node(name.capitalize(), getattr(torch, name), _real(x), domain=GRAPHCORE))
-form("linear matmul __matmul__ mm bmm addmm baddbmm group_norm prelu")(
-    lambda f, *args, **named: widened(f, args, named)
-)
+form("linear matmul __matmul__ mm bmm addmm baddbmm prelu")(lambda f, *args, **named: widened(f, args, named))
 form("layer_norm")(lambda f, *args, **named: widened(functools.partial(faithful._layer_norm, f), args, named))
+form("group_norm")(lambda f, *args, **named: widened(functools.partial(faithful._group_norm, f), args, named))
 form("erfc")(lambda f, x: 1 - _real(x).erf())
 form("threshold _threshold")(lambda f, x, threshold, value, inplace=False: x.masked_fill(x <= threshold, value))
 form("all any")(
@@ -167,7 +166,7 @@ def strided_group_norm(f: Any, x: Any, groups: int, weight: Any = None, bias: An
     """With PopART's groupNormStridedChannelGrouping, channel c is in group c % groups."""
     order = torch.arange(x.shape[1]).reshape(-1, groups).t().flatten()
     weight, bias = (None if each is None else each[order] for each in (weight, bias))
-    return widened(f, (x[:, order], groups, weight, bias, eps), {})[:, order.argsort()]
+    return FORMS["group_norm"](f, x[:, order], groups, weight, bias, eps)[:, order.argsort()]
 
 
 @form("avg_pool2d avg_pool3d")

@@ -13,7 +13,6 @@ from ipu.sim.poptorch.enums import MatMulSerializationMode, MultiConvPlanType, O
 from ipu.sim.poptorch.errors import BadValue, FailedAssertion, require
 from ipu.sim.poptorch.forms import mark, norm
 from ipu.sim.poptorch.losses import reduced
-from ipu.sim.poptorch.structures import tensors_in
 from ipu.sim.poptorch.tracing import OUTSIDE, active
 from ipu.torch import fixed_shape, traced_node
 
@@ -176,17 +175,13 @@ def set_available_memory(tensor: torch.Tensor, available_memory_proportion: floa
 
 
 def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
-    if trace := active.get():
-        require(
-            all(any(x is fed for fed in trace.inputs) for x in tensors_in(input_tensors)),
-            "poptorch.set_overlap_for_input applied on a node which is not a tensor input to the model.",
-        )
-    return input_tensors
+    trace = active.get()
+    return trace.overlaps.mark_inputs(input_tensors, mode) if trace else input_tensors
 
 
 def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
     if trace := active.get():
-        trace.overlapped += tensors_in(output_tensors)
+        trace.overlaps.mark_outputs(output_tensors, mode)
     return output_tensors
 
 

@@ -175,11 +175,13 @@ class TensorLocationSettings(_Group):
 
 
 class TensorLocationOptions(_Group):
+    io_tiles = 0
+
     def numIOTiles(self, num_tiles: int) -> TensorLocationOptions:
         require(
             num_tiles in range(32, 193, 2), "numIOTiles must be an even number between 32 and 192.", FailedAssertion
         )
-        return self.set()
+        return self.set(io_tiles=num_tiles)
 
     setActivationLocation = setWeightLocation = _Group._tune
     setOptimizerLocation = setAccumulatorLocation = _Group._tune

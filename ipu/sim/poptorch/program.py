@@ -111,7 +111,10 @@ class Program:
         trained = [name for name, weight in module.named_parameters() if weight.requires_grad]
         strided_groups = options._Popart.options.get("groupNormStridedChannelGrouping", False)
         trace = Trace(options._execution_strategy, optimizer is not None, strided_groups)
+        unknown = set(options._Popart.options.get("updatableNamedBuffers", ())) - dict(module.named_buffers()).keys()
+        require(not unknown, f"updatableNamedBuffers names {sorted(unknown)}, but the model has no such buffers")
         proto = trace.record(module, arguments, state)
+        trace.overlaps.check(trace.result, options)
         weights = {name: _array(name, tensor) for name, tensor in state.items()}
         model, self._ids = lowering.to_popart(proto, trace, weights, trained, type(module).__name__)
         self.result, self._outputs = trace.result, [value.name for value in model.graph.outputs]

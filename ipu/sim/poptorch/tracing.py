@@ -21,6 +21,7 @@ from ipu.sim.poptorch import hooks, support
 from ipu.sim.poptorch.errors import Error, require
 from ipu.sim.poptorch.forms import FORMS, mark, strided_group_norm
 from ipu.sim.poptorch.losses import LOSSES
+from ipu.sim.poptorch.overlap import Overlaps
 from ipu.sim.poptorch.strategies import PipelinedExecution
 from ipu.sim.poptorch.structures import mapped, rebuilt, require_reachable, tensors_in
 from ipu.sim.poptorch.views import Views, untraced
@@ -91,8 +92,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self.assigned: list[str] = []  # the buffers that it changed
         self.printed: list[tuple[str, torch.Tensor]] = []  # with titles
         self.changed_inputs: list[int] = []
-        self.inputs: list[torch.Tensor] = []
-        self.overlapped: list[torch.Tensor] = []  # which must each be returned once
+        self.overlaps = Overlaps([])
         self._fed: list[torch.Tensor] = []
         self._views, self._judge = Views(), support.Judge([])
         self._stages: dict[str, int] = {}
@@ -151,7 +151,9 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             if function in _DETACHING:
                 return self._detach(*args)
             result = self._apply(function, name, args, kwargs)
-            self._views.note(tensors_in(result), given)
+            if made := tensors_in(result):
+                self._views.note(made, given)
+                self.overlaps.note_use(given)
             if to_device or (name in _FACTORIES and not to_host) or (on_device and name not in _SHAPED_AS):
                 result = self._moved(result, given)
             if self.training and function in LOSSES:
@@ -272,7 +274,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         _show_indexing(self._fed)
         for weight in module.parameters():
             stand_ins[id(weight)]._is_param = True  # for isinstance
-        self.inputs = inputs
+        self.overlaps = Overlaps(inputs)
         self._judge, versions = support.Judge(self._fed), self.writes()
         self._buffers = {id(stand_ins[id(buffer)]) for buffer in module.buffers()}
         args, kwargs = rebuilt(arguments, iter(inputs))
@@ -281,12 +283,6 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         if any(copy._version != version for copy, version in self._detached):
             raise NotSimulated("Writing in place to the result of .detach() or .data is not simulated. Clone it first.")
         require_reachable(self.result)
-        for tensor in self.overlapped:
-            uses = sum(x is tensor for x in tensors_in(self.result))
-            require(
-                uses, "poptorch.set_overlap_for_output applied on a node which is not a tensor output to the model."
-            )
-            require(uses == 1, "poptorch.set_overlap_for_output cannot be used with a tensor that is returned twice.")
         changed = [old != new for old, new in zip(versions, self.writes())]
         self.changed_inputs = [index for index in range(count) if changed[index]]
         self.assigned = [name for name, written in zip(state, changed[count:]) if written]

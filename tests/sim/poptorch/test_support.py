@@ -112,6 +112,7 @@ LOWERED = {
     "roll": lambda x: (x.roll(5), x.roll((-1, 7), (1, -1)), x.roll(3, 1)),
     "integer clamp": lambda x: ((x * 9).int().clamp(-2, 3), (x * 9).int().clamp(min=0.5)),
     "bits": lambda x: (~(x * 9).int() & 6, (x > 0) + (x < -1)),
+    "negation and extremes": lambda x: (~(x > 0), x.logical_not(), x.amax(), x.amin(1)),
     "softplus": lambda x: F.softplus(x, 3, 1),
     "median and cumprod": lambda x: (x.median(), x.median(1).values, x.cumprod(2)),
     "scatter_reduce": lambda x: [
@@ -225,6 +226,28 @@ def test_the_nearest_point_is_one_of_the_same_sample():
 def test_a_divisor_that_a_pod_would_ignore_is_named():
     with pytest.raises(ipu.Error, match="divisor_override"):
         run(nn.AvgPool2d(2, divisor_override=1), torch.ones(1, 2, 2))
+
+
+def test_overlapped_transfers_need_sharding_io_tiles_and_the_input_to_themselves():
+    def doubled(x):
+        return poptorch.set_overlap_for_input(x, poptorch.OverlapMode.OverlapAccumulationLoop) * 2
+
+    options, x = poptorch.Options(), torch.ones(1)
+    with pytest.raises(poptorch.Error, match="switch to poptorch"):
+        run(doubled, x, options=options.clone())
+    with pytest.raises(poptorch.Error, match="No IO tiles"):
+        run(doubled, x, options=options.setExecutionStrategy(poptorch.ShardedExecution()).clone())
+    options.TensorLocations.numIOTiles(32)
+    assert run(doubled, x, options=options).item() == 2
+    with pytest.raises(poptorch.Error, match="the only op"):
+        run(lambda x: doubled(x) + x, x, options=options)
+
+
+def test_strided_groups_take_every_other_channel():
+    options, x = poptorch.Options(), torch.randn(3, 4)
+    options._Popart.set("groupNormStridedChannelGrouping", True)
+    expected = F.group_norm(x[:, [0, 2, 1, 3]], 2)[:, [0, 2, 1, 3]]
+    assert_close(run(nn.GroupNorm(2, 4), x, options=options), expected, atol=1e-4, rtol=0)
 
 
 def test_a_branch_may_not_change_an_input():

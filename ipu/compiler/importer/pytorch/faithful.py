@@ -72,6 +72,11 @@ def _layer_norm(function: Any, x: Any, shape: Any, weight: Any = None, bias: Any
     return function(x, shape, weight, bias, *rest, **eps)
 
 
+def _group_norm(function: Any, x: Any, *others: Any, **options: Any) -> Any:
+    """torch 2.0 exports it only with an axis after the channels."""
+    return function(x, *others, **options) if x.dim() > 2 else function(x[..., None], *others, **options)[..., 0]
+
+
 def _distances(function: Any, x1: Any, x2: Any, p: float = 2, compute_mode: Any = None) -> Any:
     gaps = (x1.unsqueeze(-2) - x2.unsqueeze(-3)).abs()
     if p in (0, math.inf):
@@ -83,6 +88,11 @@ def _index_add(function: Any, x: Any, dim: int, index: Any, source: Any, *, alph
     places = index.reshape([-1] + [1] * (x.dim() - 1 - dim % x.dim())).expand_as(source)
     total = x.scatter_add(dim, places.long(), source * alpha)
     return x.copy_(total) if function.__name__.endswith("_") else total
+
+
+def _extreme(function: Any, x: Any, dim: Any = (), keepdim: bool = False) -> Any:
+    """No axes means all, which torch 2.0 cannot export."""
+    return function(x, tuple(range(x.dim())) if dim in ((), []) else dim, keepdim) if x.dim() else x.clone()
 
 
 def _angle(function: Any, y: Any, x: Any) -> Any:
@@ -98,8 +108,10 @@ _FORMS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("index_add", "index_add_"), _index_add),
     "__rfloordiv__": lambda function, x, other: _floor_division(function, torch.as_tensor(other), x),
     "log_sigmoid": lambda function, x: x.clamp(max=0) - (-x.abs()).exp().log1p(),
+    **dict.fromkeys(("amax", "amin"), _extreme),
     "atan2": _angle,
     "cdist": _distances,
     "embedding": _embedding,
+    "group_norm": _group_norm,
     "layer_norm": _layer_norm,
 }

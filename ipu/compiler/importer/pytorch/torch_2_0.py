@@ -1,4 +1,4 @@
-"""Exports that torch 2.0, which PopTorch needs, lacks for ops that its own transformer layers call."""
+"""Exports that torch 2.0, which PopTorch needs, lacks for common ops."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.onnx.symbolic_helper import _parse_arg
 def add_missing_exports(opset: int) -> None:
     torch.onnx.register_custom_op_symbolic("aten::scaled_dot_product_attention", _attention, opset)
     torch.onnx.register_custom_op_symbolic("aten::unflatten", _unflatten, opset)
+    torch.onnx.register_custom_op_symbolic("aten::logical_not", _logical_not, opset)
 
 
 def _sizes(g: GraphContext, x: Any, start: int, end: int = 2**31 - 1) -> Any:
@@ -42,3 +43,7 @@ def _unflatten(g: GraphContext, x: Any, dim: Any, sizes: Any) -> Any:
     axis = _parse_arg(dim, "i")
     after = [] if axis == -1 else [_sizes(g, x, axis + 1)]
     return g.op("Reshape", x, g.op("Concat", _sizes(g, x, 0, axis), sizes, *after, axis_i=0))
+
+
+def _logical_not(g: GraphContext, x: Any) -> Any:
+    return g.op("Not", g.op("Cast", x, to_i=torch.onnx.TensorProtoDataType.BOOL))
