@@ -5,6 +5,7 @@ The facts are from PopART's source (graphcore/popart at d2f20d78); paths in thes
 
 from ipu.builder.records import (  # noqa: F401
     arithmetic,
+    collectives,
     composites,
     control,
     convolution,

@@ -1,4 +1,4 @@
-"""Ops of PopART's that are written here in other ops. Shape, gradient and simulation all follow from that."""
+"""Ops of PopART's that are written here in other ops. Shape, cost, gradient and simulation all follow from that."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from ipu.ir import graph as ir
 from ipu.ir.dtypes import FLOAT16, Info
 from ipu.ir.graph import GRAPHCORE, Node
 from ipu.ir.inference import normalize_axis, require
-from ipu.ir.record import Control, Lacking, Method, define
+from ipu.ir.record import Control, Cost, Lacking, Method, define, record_of
 
 Expansion = Callable[..., Sequence[Tensor]]  # (node, *inputs) to its results
 
@@ -42,6 +42,15 @@ def _traced(node: Node, expand: Expansion) -> ir.Graph:
     return graph
 
 
+def _cost(graph: ir.Graph) -> Cost:
+    parts = [record_of(node).cost(node) for node in graph.nodes]
+
+    def gradients() -> Cost:
+        return costs.in_turn(*(Cost(x.cycles * x.backward, x.backward_scratch, x.backward_code) for x in parts))
+
+    return costs.in_turn(*parts)._replace(gradients=gradients)
+
+
 def composite(name: str, *, trains: bool, **methods: Method) -> Callable[[Expansion], Expansion]:
     def gradient(expand: Expansion) -> Any:
         return lambda node, dys, ys, *inputs: through(lambda *own: expand(node, *own), dys, *inputs)
@@ -53,7 +62,7 @@ def composite(name: str, *, trains: bool, **methods: Method) -> Callable[[Expans
             shape=lambda node, *inputs: [value.info for value in _traced(node, expand).outputs],
             gradient=gradient(expand) if trains else DETACH,
             gradient_of_all=True,
-            cost=costs.exchanging(),
+            cost=lambda node: _cost(_traced(node, expand)),
             range=ranges.unknown,
             simulate=Lacking("the engine runs its expansion"),
             host=lambda node, machine: machine.body(node, _traced(node, expand)),

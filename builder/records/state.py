@@ -1,17 +1,16 @@
-"""Ops that make tensors, change variables or join replicas."""
+"""Ops that make tensors or change variables."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from ipu.builder.opsets import POPART_TYPES, method
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import DETACH, by_onnx, same_shape
+from ipu.builder.records.common import by_onnx
 from ipu.builder.records.kernels import longs
-from ipu.builder.records.simulation import Machine, Translator, carrier
+from ipu.builder.records.simulation import Translator, carrier
 from ipu.ir.dtypes import FLOAT32, Info
 from ipu.ir.graph import GRAPHCORE, Node
 from ipu.ir.inference import require
@@ -34,27 +33,6 @@ define(
     writes=lambda node: (0,),
     exact=True,
     methods={"copyvarupdate": method()},
-)
-
-
-def _all_reduce(node: Node, machine: Machine) -> Any:
-    if any(key.startswith("__collective") and value for key, value in node.attrs.items()):
-        raise NotImplementedError(f"{node}: only the sum over all replicas is simulated")
-    add = functools.partial(machine.overflows.added, where=node)
-    return lambda replicas: machine.sum_over_instances([functools.reduce(add, replicas)])
-
-
-define(
-    GRAPHCORE,
-    "ReplicatedAllReduce",
-    shape=same_shape,
-    gradient=DETACH,
-    cost=costs.exchanging(),
-    range=ranges.unknown,
-    simulate=Lacking("the replicas meet on the host"),
-    host=_all_reduce,
-    collective=True,
-    methods={"replicatedallreduce": method()},
 )
 
 

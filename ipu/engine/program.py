@@ -85,8 +85,9 @@ class Program:
         states = [[*arrays, *self._rest] for arrays in replicas]
         for run, inputs, outputs, spent, collective in self.steps:
             shared = run([values[inputs[0]] for values in states]) if collective else None
-            for values in states:
-                for slot, array in zip(outputs, shared or run([values[slot] for slot in inputs])):
+            for replica, values in enumerate(states):
+                results = [shared[replica]] if shared else run([values[slot] for slot in inputs])
+                for slot, array in zip(outputs, results):
                     values[slot] = array
                 for slot in spent:
                     values[slot] = None

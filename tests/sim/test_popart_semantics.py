@@ -144,10 +144,7 @@ def lstm(b, x, **attributes):
         (lambda b, x: lstm(b, x, hidden_size=2), "hidden_size does not match"),
         (lambda b, x: b.aiGraphcore.scatterreduce([x, x], 1, axis=3), "axis 3 is out of range"),
         (lambda b, x: b.aiGraphcore.scatterreduce([x, x], 0), "axis_size must be above 0"),
-        (
-            lambda b, x: b.aiGraphcore.replicatedreducescatter,
-            "aiGraphcore.replicatedreducescatter is not in the simulator",
-        ),
+        (lambda b, x: b.aiGraphcore.histogram, "aiGraphcore.histogram is not in the simulator"),
     ],
 )
 def test_refusals(build, message):

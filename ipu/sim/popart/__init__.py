@@ -6,6 +6,7 @@ import logging
 from typing import Any
 
 from ipu.builder.opsets import ReductionType, ScatterReduction
+from ipu.builder.records.collectives import CommGroup, CommGroupType
 from ipu.engine.errors import (
     NotSimulated,
     OutOfMemoryException,
@@ -46,29 +47,37 @@ from ipu.sim.popart.optimizers import (
     WeightDecayMode,
 )
 from ipu.sim.popart.options import (
-    AccumulateOuterFragmentSchedule,
-    AccumulateOuterFragmentSettings,
-    AutomaticLossScalingSettings,
-    BatchSerializationMethod,
-    BatchSerializationSettings,
-    BatchSerializationTransformContext,
-    GradientTensorTrackingMethod,
+    Instrumentation,
     MeanReductionStrategy,
     MergeVarUpdateType,
-    Patterns,
-    PatternsLevel,
     RecomputationType,
     RecomputeType,
-    ReplicatedTensorSharding,
     SessionOptions,
     SubgraphCopyingStrategy,
     SyntheticDataMode,
+    VirtualGraphMode,
+)
+from ipu.sim.popart.patterns import Patterns, PatternsLevel
+from ipu.sim.popart.session import InferenceSession
+from ipu.sim.popart.settings import (
+    AccumulateOuterFragmentSchedule,
+    AccumulateOuterFragmentSettings,
+    AutomaticLossScalingSettings,
+    BatchSerializationBatchSchedule,
+    BatchSerializationMethod,
+    BatchSerializationSettings,
+    BatchSerializationTransformContext,
+    ExecutionPhaseIOSchedule,
+    ExecutionPhaseSchedule,
+    ExecutionPhaseSettings,
+    GradientTensorTrackingMethod,
+    ReplicatedCollectivesSettings,
+    ReplicatedTensorSharding,
     TensorLocation,
     TensorLocationSettings,
     TensorStorage,
-    VirtualGraphMode,
+    TileSet,
 )
-from ipu.sim.popart.session import InferenceSession
 from ipu.sim.popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
 from ipu.sim.popart.training import PREFIXES, TrainingSession
 
@@ -76,7 +85,9 @@ from ipu.sim.popart.training import PREFIXES, TrainingSession
 __all__ = [
     "Builder", "TensorInfo", "InputShapeInfo", "ReductionType", "ScatterReduction", "InitType", "getLogger",
     "MergeVarUpdateType", "ReplicatedTensorSharding", "SubgraphCopyingStrategy", "SyntheticDataMode",
-    "TensorLocation", "TensorLocationSettings", "TensorStorage",
+    "TensorLocation", "TensorLocationSettings", "TensorStorage", "TileSet", "CommGroup", "CommGroupType",
+    "ExecutionPhaseIOSchedule", "ExecutionPhaseSchedule", "ExecutionPhaseSettings", "ReplicatedCollectivesSettings",
+    "BatchSerializationBatchSchedule", "Instrumentation",
     "AnchorReturnType", "AnchorReturnTypeId", "DataFlow", "PyStepIO", "PyStepIOCallback", "PyWeightsIO",
     "DeviceConnectionType", "DeviceInfo", "DeviceManager", "DeviceSelectionCriterion", "DeviceType", "SyncPattern",
     "MeanReductionStrategy", "Patterns", "PatternsLevel", "RecomputationType", "RecomputeType", "SessionOptions",

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from ipu.builder import builder
+from ipu.builder.attributes import PARTIALS
 from ipu.builder.opsets import Opset
 from ipu.engine.errors import NotSimulated, as_popart_exception, require
 from ipu.errors import ShapeError
@@ -103,6 +104,12 @@ class Builder(builder.Builder):
 
     getInt64NodeAttribute = getFloatNodeAttribute = getStringNodeAttribute = _attribute
     getInt64VectorNodeAttribute = getFloatVectorNodeAttribute = getStringVectorNodeAttribute = _attribute
+
+    def getAllNodeAttributeNames(self, nodeOutputNames: str | Iterable[str]) -> list[str]:
+        return list(self._attributes(nodeOutputNames))
+
+    def getPartialsType(self, nodeOutputName: str) -> str:
+        return self._attributes(nodeOutputName).get(PARTIALS, "FLOAT")
 
     def removeNodeAttribute(self, attributeName: str, nodeOutputNames: str | Iterable[str]) -> None:
         self._attribute(attributeName, nodeOutputNames)

@@ -10,7 +10,8 @@ from ipu.engine.errors import NotSimulated, require
 from ipu.ir.dtypes import BOOL
 from ipu.ir.graph import Graph, Module, Node
 from ipu.ir.record import ANY, Lacking, is_assignment, record_of
-from ipu.sim.popart.options import Patterns, SessionOptions
+from ipu.sim.popart.options import SessionOptions
+from ipu.sim.popart.patterns import Patterns
 
 _DEVICE_TYPES = {
     np.dtype(name) for name in ["float32", "float16", "bool", "int8", "int16", "int32", "uint8", "uint16", "uint32"]

@@ -18,7 +18,8 @@ from ipu.ir.dtypes import FLOAT16
 from ipu.ir.graph import Node, Value
 from ipu.ir.record import LARGEST, record_of
 from ipu.sim.popart.optimizers import Optimizer
-from ipu.sim.popart.options import AutomaticLossScalingSettings, GradientTensorTrackingMethod, SessionOptions
+from ipu.sim.popart.options import SessionOptions
+from ipu.sim.popart.settings import AutomaticLossScalingSettings, GradientTensorTrackingMethod
 
 FACTOR, FINAL_SCALE, HISTOGRAM = "lossScaleUpdateFactor", "finalLossScale", "summedCastedHistograms"
 

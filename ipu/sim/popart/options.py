@@ -1,15 +1,23 @@
-"""SessionOptions and Patterns, with PopART's defaults (willow/include/popart/sessionoptions.hpp)."""
+"""SessionOptions, with PopART's defaults (willow/include/popart/sessionoptions.hpp)."""
 
 from __future__ import annotations
 
 import copy
 import warnings
-from dataclasses import dataclass, field
-from typing import Any, Iterable, Sequence
+from typing import Any
 
 from ipu.builder.enums import Enum
 from ipu.builder.opsets import ReductionType
 from ipu.engine.errors import NotSimulated, require
+from ipu.sim.popart.settings import (
+    AccumulateOuterFragmentSettings,
+    AutomaticLossScalingSettings,
+    BatchSerializationSettings,
+    Closed,
+    ExecutionPhaseSettings,
+    ReplicatedCollectivesSettings,
+    TensorLocationSettings,
+)
 
 
 class VirtualGraphMode(Enum):
@@ -28,16 +36,6 @@ class MeanReductionStrategy(Enum):
     Running, Post = range(2)
 
 
-class AccumulateOuterFragmentSchedule(Enum):
-    Scheduler, Serial, OverlapCycleOptimized, OverlapMemoryOptimized = range(4)
-
-
-@dataclass
-class AccumulateOuterFragmentSettings:
-    schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
-    excludedVirtualGraphs: Sequence[int] = ()
-
-
 class SubgraphCopyingStrategy(Enum):
     OnEnterAndExit, JustInTime = range(2)
 
@@ -50,60 +48,8 @@ class SyntheticDataMode(Enum):
     Off, Zeros, RandomNormal, RandomUniform = range(4)
 
 
-class TensorStorage(Enum):
-    OnChip, OffChip = range(2)
-
-
-class ReplicatedTensorSharding(Enum):
-    Off, On = range(2)
-
-
-@dataclass
-class TensorLocation:
-    storage: TensorStorage = TensorStorage.OnChip
-    replicatedTensorSharding: ReplicatedTensorSharding = ReplicatedTensorSharding.Off
-
-
-@dataclass
-class TensorLocationSettings:
-    location: TensorLocation | TensorStorage = field(default_factory=TensorLocation)
-    minElementsForOffChip: int = 2
-    minElementsForReplicatedTensorSharding: int = 8192
-
-
-class BatchSerializationMethod(Enum):
-    UnrollDynamic, UnrollStatic, Loop = range(3)
-
-
-class BatchSerializationTransformContext(Enum):
-    Fwd, Bwd = range(2)
-
-
-@dataclass
-class BatchSerializationSettings:
-    factor: int = 0
-    method: BatchSerializationMethod = BatchSerializationMethod.UnrollDynamic
-    transformContext: BatchSerializationTransformContext = BatchSerializationTransformContext.Fwd
-
-
-class GradientTensorTrackingMethod(Enum):
-    AllNonViewChangingGradientTensors, ConvAndMatmulGradients, GradientsOfUserSpecifiedTensors = range(3)
-
-
-@dataclass
-class AutomaticLossScalingSettings:
-    enabled: bool = False
-    toTrackTensors: Sequence[str] | None = None
-    binEdgeLocation: float = 0.125
-    thresholdUpperCountProportion: float = 1e-7
-    updatePeriod: int = 1
-    gradientTensorTrackingMethod: GradientTensorTrackingMethod = (
-        GradientTensorTrackingMethod.AllNonViewChangingGradientTensors
-    )
-
-
-class PatternsLevel(Enum):
-    NoPatterns, Minimal, Default, All = range(4)
+class Instrumentation(Enum):
+    Outer, Inner = range(2)
 
 
 def _each(names: str, default: Any) -> dict[str, Any]:
@@ -120,14 +66,14 @@ _DEFAULTS: dict[str, Any] = {
         "enableExplicitMainLoops stashAllTensorsInferencePipeline instrumentWithHardwareCycleCounter "
         "enableLoadAndOffloadRNGState scheduleNonWeightUpdateGradientConsumersEarly enableInplaceAmbiguityChecking "
         "exportPoplarComputationGraph exportPoplarVertexGraph enableEfficientOverlapIOTopoCons "
-        "ensureFp32LossScaleTensor",
+        "ensureFp32LossScaleTensor dotOpNames useLoopCandidateCreator",
         False,
     ),
     **_each(
         "constantWeights enableOutlining enablePrefetchDatastreams rearrangeAnchorsOnHost compileEngine "
         "strictOpVersions enableOutliningCopyCostPruning enableFullyConnectedPass delayVarUpdates "
         "enableSupportedDataTypeCasting enableMergeExchange enableVariablesCaching "
-        "enableConstantFoldingOfMultipleConsumers",
+        "enableConstantFoldingOfMultipleConsumers separateCallOpPdfs throwIfLog2ScaleTensorNotInRange",
         True,
     ),
     **_each("accumulationFactor replicatedGraphCount globalReplicationFactor", 1),
@@ -138,10 +84,17 @@ _DEFAULTS: dict[str, Any] = {
         for kind in ("activation", "weight", "optimizerState", "accumulator")
     },
     **_each("engineOptions convolutionOptions matmulOptions lstmOptions reportOptions gclOptions", {}),
-    **_each("partialsTypeMatMuls customCodeletCompileFlags logDir", ""),
+    **_each("partialsTypeMatMuls customCodeletCompileFlags logDir serializedPoprithmsShiftGraphsDir", ""),
     "batchSerializationSettings": BatchSerializationSettings(),
     "accumulateOuterFragmentSettings": AccumulateOuterFragmentSettings(),
     "automaticLossScalingSettings": AutomaticLossScalingSettings(),
+    "executionPhaseSettings": ExecutionPhaseSettings(),
+    "replicatedCollectivesSettings": ReplicatedCollectivesSettings(),
+    "hardwareInstrumentations": {Instrumentation.Outer},
+    "dotChecks": set(),
+    "firstDotOp": 0,
+    "finalDotOp": 10000,
+    "transitiveClosureOptimizationThreshold": 100000,
     "numIOTiles": 0,
     "outlineSequenceBreakCost": 10000.0,
     "kahnTieBreaker": "greedy",
@@ -165,14 +118,11 @@ _DEFAULTS: dict[str, Any] = {
 _ONLY_DEFAULT = ("enableNonStableSoftmax", "enableSupportedDataTypeCasting")
 
 
-class SessionOptions:
+class SessionOptions(Closed):
     """Options that only tune the compiler are accepted and have no effect. Any other is followed or refused."""
 
     def __init__(self) -> None:
         vars(self).update({name: copy.deepcopy(value) for name, value in _DEFAULTS.items()})
-
-    def __getattr__(self, name: str) -> Any:
-        raise NotSimulated(f"SessionOptions.{name} is not an option that the simulator has")
 
     def __setattr__(self, name: str, value: Any) -> None:
         expected = type(getattr(self, name))
@@ -186,6 +136,11 @@ class SessionOptions:
     def explicitPipeliningEnabled(self) -> bool:
         return self.enablePipelining and self.useHostCopyOps and self.enableExplicitMainLoops
 
+    def getGlobalReplicationFactor(self) -> int:
+        if self.enableDistributedReplicatedGraphs:
+            return self.globalReplicationFactor
+        return self.replicatedGraphCount if self.enableReplicatedGraphs else 1
+
     def check(self) -> None:
         for name in _ONLY_DEFAULT:
             if getattr(self, name) != _DEFAULTS[name]:
@@ -196,8 +151,13 @@ class SessionOptions:
                 "too small to change a float16 weight is lost here, where an IPU keeps it on average.",
                 stacklevel=3,
             )
-        if self.virtualGraphMode == VirtualGraphMode.ExecutionPhases:
-            raise NotSimulated("VirtualGraphMode.ExecutionPhases is not simulated")
+        require(
+            self.executionPhaseSettings.phases <= 1 or self.virtualGraphMode == VirtualGraphMode.ExecutionPhases,
+            "> 1 execution phases requires VirtualGraphMode::ExecutionPhases",
+        )
+        require(
+            self.useHostCopyOps or not self.enableExplicitMainLoops, "enableExplicitMainLoops requires useHostCopyOps."
+        )
         require(
             self.accumulationFactor == 1 or self.enableGradientAccumulation,
             f"accumulationFactor is {self.accumulationFactor}, but enableGradientAccumulation is off",
@@ -207,23 +167,3 @@ class SessionOptions:
             require(not implicit, "Alias zero copy is not supported with implicit pipelining")
             require(self.explicitRecomputation, "Alias zero copy needs explicitRecomputation")
         require(min(self.accumulationFactor, self.replicatedGraphCount) >= 1, "factors and counts must be 1 or more")
-
-
-class Patterns:
-    """PopART's graph rewrites. Slice2SliceSubsample admits more, and SoftmaxGradDirect changes a gradient."""
-
-    def __init__(self, level: PatternsLevel | Iterable[str] = PatternsLevel.Default) -> None:
-        self._all = level == PatternsLevel.All
-        self._chosen = {} if isinstance(level, PatternsLevel) else dict.fromkeys(level, True)
-        if level == PatternsLevel.Default:
-            self._chosen["SoftmaxGradDirect"] = True
-
-    def enablePattern(self, name: str, enabled: bool) -> Patterns:
-        self._chosen[name] = enabled
-        return self
-
-    def isPatternEnabled(self, name: str) -> bool:
-        return self._chosen.get(name, self._all)
-
-    def enableRuntimeAsserts(self, enabled: bool) -> Patterns:
-        return self

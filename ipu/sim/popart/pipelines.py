@@ -36,6 +36,8 @@ def _assign_ipus(graph: Graph, options: SessionOptions, available: int) -> dict[
     mode, nodes = options.virtualGraphMode, graph.nodes
     if mode == VirtualGraphMode.Off:  # PopART forgets where ops were placed
         return dict.fromkeys(nodes, 0)
+    if mode == VirtualGraphMode.ExecutionPhases:  # it places whatever ops are left, and no result depends on where
+        return dict.fromkeys(nodes, 0)
     if _all_or_none(list(graph.walk()), IPU_NUMBER, "an IPU (virtualGraph)"):
         for node in graph.walk():
             number = node.attrs[IPU_NUMBER]
@@ -69,7 +71,7 @@ def assign_stages(graph: Graph, weights: Sequence[Value], options: SessionOption
     explicit = options.explicitPipeliningEnabled()  # which lifts some of the rules
     require(
         explicit or len(set(ipus.values())) > 1,
-        "Pipelining needs ops on more than one IPU of a replica, and a virtualGraphMode other than Off",
+        "Pipelining needs ops on more than one IPU of a replica, and the virtualGraphMode Manual or Auto",
     )
     staged = _all_or_none(graph.nodes, PIPELINE_STAGE, "a pipeline stage")
     stages = {node: node.attrs[PIPELINE_STAGE] if staged else ipus[node] for node in graph.nodes}

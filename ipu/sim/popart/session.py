@@ -11,6 +11,7 @@ from typing import Any, Iterable, Iterator, Mapping, Union
 import numpy as np
 
 from ipu import instances
+from ipu.builder.records.collectives import assign_replicas
 from ipu.engine import STAGE, Engine
 from ipu.engine.errors import (
     NotSimulated,
@@ -32,7 +33,8 @@ from ipu.sim.popart.collectives import sum_over_instances
 from ipu.sim.popart.dataflow import AnchorReturnTypeId, DataFlow, InputShapeInfo, TensorInfo
 from ipu.sim.popart.devices import DeviceInfo, DeviceType
 from ipu.sim.popart.loading import narrow, read_model, release, resolve
-from ipu.sim.popart.options import Patterns, SessionOptions, SyntheticDataMode
+from ipu.sim.popart.options import SessionOptions, SyntheticDataMode
+from ipu.sim.popart.patterns import Patterns
 from ipu.sim.popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO, check_count
 from ipu.sim.popart.synthetic import synthetic
 
@@ -57,7 +59,9 @@ class InferenceSession:
         self.dataFlow, self._device = dataFlow, deviceInfo
         self._options = options = userOptions or SessionOptions()
         require(deviceInfo is not None, "A session needs a device")
+        patterns = patterns or Patterns()
         options.check()
+        patterns.check()
         self.replicationFactor = options.replicatedGraphCount if options.enableReplicatedGraphs else 1
         self.accumulationFactor = options.accumulationFactor
         self._ipus = pipelines.ipus_per_replica(options, deviceInfo, self.replicationFactor)
@@ -68,7 +72,11 @@ class InferenceSession:
             self._written = read_model(fnModel, inputShapeInfo.shapes if inputShapeInfo else None)
             checks.check_ops(self._written, options)
             checks.check_nested_actions(self._written.graph)
-            self._module = self._construct(self._written.copy(), patterns or Patterns())
+            module, distributed = self._written.copy(), options.enableDistributedReplicatedGraphs
+            assign_replicas(
+                module.graph, options.getGlobalReplicationFactor(), distributed * options.globalReplicaOffset
+            )
+            self._module = self._construct(module, patterns)
             graph = self._module.graph
             checks.check_nested_state(graph)
             # A variable that nothing changes is compiled in like a constant, until the host writes to one.

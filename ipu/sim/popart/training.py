@@ -29,8 +29,10 @@ from ipu.sim.popart.fusing import fuse_softmax_losses
 from ipu.sim.popart.loading import resolve
 from ipu.sim.popart.loss_scaling import FACTOR, FINAL_SCALE, HISTOGRAM
 from ipu.sim.popart.optimizers import Optimizer
-from ipu.sim.popart.options import AccumulateOuterFragmentSchedule, MeanReductionStrategy, Patterns, SessionOptions
+from ipu.sim.popart.options import MeanReductionStrategy, SessionOptions
+from ipu.sim.popart.patterns import Patterns
 from ipu.sim.popart.session import Arrays, InferenceSession, StepIO, same_feeds
+from ipu.sim.popart.settings import AccumulateOuterFragmentSchedule
 
 GRADIENT = "Gradient___"
 UPDATED = "UpdatedVar___"
@@ -266,8 +268,7 @@ class TrainingSession(InferenceSession):
         """Update every replica from the summed gradients, and return the first's variables."""
         options, scale = self._options, self._loss_scale
         scaling, counts = options.automaticLossScalingSettings, sums.pop(HISTOGRAM, None)
-        replicas = options.globalReplicationFactor if options.enableDistributedReplicatedGraphs else None
-        count = self.accumulationFactor * (replicas or self.replicationFactor)
+        count = self.accumulationFactor * options.getGlobalReplicationFactor()
         if self._running_mean and count > 1:
             sums = {name: total / np.float32(count) for name, total in sums.items()}
         elif options.accumulationAndReplicationReductionType == ReductionType.Mean:

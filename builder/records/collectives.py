@@ -1,0 +1,109 @@
+"""Ops in which replicas meet. Their `host` rules take the array of each local replica, and give one to each."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, NamedTuple, Sequence
+
+import numpy as np
+
+from ipu.builder.enums import Enum
+from ipu.builder.opsets import method
+from ipu.builder.records import costs, ranges
+from ipu.builder.records.common import DETACH, same_shape
+from ipu.builder.records.simulation import Machine
+from ipu.ir.dtypes import Info
+from ipu.ir.graph import GRAPHCORE, Graph, Node
+from ipu.ir.inference import UnknownShape, require
+from ipu.ir.record import Lacking, Method, define, record_of
+
+_REPLICAS = "__replicas"  # how many the job has, and the number of this instance's first
+_GROUP, _OPERATOR, _GROUPING = "__collectiveCommGroup", "__collectiveOperator", "__collectiveReplicaGrouping"
+
+
+class CommGroupType(Enum):
+    All, Consecutive, Orthogonal, Ungrouped = range(4)
+
+
+class CommGroup(NamedTuple):
+    type: CommGroupType = CommGroupType.All
+    replicaGroupSize: int = 0
+
+
+def assign_replicas(graph: Graph, count: int, first: int) -> None:
+    """For a session to call, since a model does not say how it is replicated."""
+    for node in graph.walk():
+        if record_of(node).collective:
+            node.attrs[_REPLICAS] = [count, first]
+
+
+def _groups(node: Node) -> np.ndarray:
+    """A row of replica numbers for each group (commgroup.cpp)."""
+    (count, _), (number, size) = node.attrs.get(_REPLICAS, (1, 0)), node.attrs.get(_GROUP, (0, 0))
+    kind, replicas = CommGroupType(number), np.arange(count)
+    size = {CommGroupType.All: count, CommGroupType.Ungrouped: 1}.get(kind, size)
+    require(size > 0 and count % size == 0, f"{node}: groups of {size} do not divide the {count} replicas")
+    return replicas.reshape(size, -1).T if kind == CommGroupType.Orthogonal else replicas.reshape(-1, size)
+
+
+def _scatter_shape(node: Node, x: Info) -> list[Info]:
+    if _REPLICAS not in node.attrs:
+        raise UnknownShape("its shape depends on the number of replicas, which only a session knows", op=node.op)
+    return [Info((-(-x.size // _groups(node).shape[1]),), x.dtype)]
+
+
+def _part(total: np.ndarray, rank: int, size: int) -> np.ndarray:
+    return np.pad(total.reshape(-1), (0, -total.size % size)).reshape(size, -1)[rank]
+
+
+def _summing(share: Callable[[np.ndarray, int, int], np.ndarray]) -> Any:
+    """`share` gives a replica's result from its group's sum, its rank in the group and the group's size."""
+
+    def host(node: Node, machine: Machine) -> Any:
+        if node.attrs.get(_OPERATOR) or node.attrs.get(_GROUPING):
+            raise NotImplementedError(f"{node}: only a sum over a CommGroup is simulated")
+        groups, add = _groups(node), functools.partial(machine.overflows.added, where=node)
+        places = {replica: place for place, replica in np.ndenumerate(groups)}
+
+        def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+            local = dict(enumerate(arrays, node.attrs.get(_REPLICAS, (1, 0))[1]))
+            members = ([local[replica] for replica in group if replica in local] for group in groups)
+            totals = machine.sum_over_instances(
+                [functools.reduce(add, x or [np.zeros_like(arrays[0])]) for x in members]
+            )
+            return [share(totals[group], rank, groups.shape[1]) for group, rank in map(places.__getitem__, local)]
+
+        return run
+
+    return host
+
+
+def _attributes(given: dict[str, Any]) -> None:
+    operator, group = given.pop("collectiveOperator"), given.pop("commGroup")
+    given.update({_OPERATOR: operator, _GROUP: group and [int(number) for number in group]})
+
+
+_METHOD: Method = method(arrange=_attributes, collectiveOperator=None, commGroup=None)
+_FAMILY: dict[str, Any] = {
+    "gradient": DETACH,
+    "cost": costs.exchanging(),
+    "range": ranges.unknown,
+    "simulate": Lacking("the replicas meet on the host"),
+    "collective": True,
+}
+define(
+    GRAPHCORE,
+    "ReplicatedAllReduce",
+    shape=same_shape,
+    host=_summing(lambda total, rank, size: total),
+    methods={"replicatedallreduce": _METHOD},
+    **_FAMILY,
+)
+define(
+    GRAPHCORE,
+    "ReplicatedReduceScatter",
+    shape=_scatter_shape,
+    host=_summing(_part),
+    methods={"replicatedreducescatter": _METHOD},
+    **_FAMILY,
+)
