@@ -68,9 +68,8 @@ def _summing(share: Callable[[np.ndarray, int, int], np.ndarray]) -> Any:
         def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
             local = dict(enumerate(arrays, node.attrs.get(_REPLICAS, (1, 0))[1]))
             members = ([local[replica] for replica in group if replica in local] for group in groups)
-            totals = machine.sum_over_instances(
-                [functools.reduce(add, x or [np.zeros_like(arrays[0])]) for x in members]
-            )
+            sums = [functools.reduce(add, own) if own else np.zeros_like(arrays[0]) for own in members]
+            totals = machine.sum_over_instances(sums)
             return [share(totals[group], rank, groups.shape[1]) for group, rank in map(places.__getitem__, local)]
 
         return run

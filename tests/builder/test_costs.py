@@ -217,3 +217,10 @@ def test_the_ops_that_honour_the_proportion():
     """Those whose creators read it, in popart's willow/src/op. Gemm hands it to a MatMul."""
     expected = "Conv ConvTranspose Gather Gemm LSTM MatMul Scatter ScatterElements ScatterReduce TopK"
     assert sorted(record.name for record in RECORDS.values() if record.has_proportion) == expected.split()
+
+
+def test_an_op_that_is_written_in_others_costs_what_they_do():
+    shapes = (1, 64, 56, 56), (64, 64, 3, 3)
+    plain = cost(lambda x, w: emit("Conv", x, w), *shapes)
+    several = cost(lambda x, w: emit("MultiConv", x, w, domain="ai.graphcore", numConvs=1), *shapes)
+    assert figures(several) == pytest.approx(figures(plain), rel=0.1)

@@ -158,9 +158,53 @@ def test_a_confident_mistake_has_a_gradient_by_the_default_patterns(fused, gradi
     chances = b.aiOnnx.softmax([x])
     loss, best = b.aiGraphcore.nllloss([chances, label]), b.aiOnnx.argmax([chances], 1)
     flow, device = popart.DataFlow(1, [loss, best, "Gradient___x"]), popart.DeviceManager().createCpuDevice()
-    patterns = None if fused else popart.Patterns().enablePattern("SoftmaxGradDirect", False)
+    patterns = popart.Patterns()
+    patterns.SoftMaxGradDirect = fused
     made = popart.TrainingSession(b.getModelProto(), flow, loss, popart.ConstSGD(1), device, patterns=patterns)
     made.prepareDevice()
     found = run(made, {x: np.float32([[200, 0]]), label: np.int32([1])})
     assert found["Gradient___x"].tolist() == gradient
     assert found[loss] == pytest.approx(-np.log(1e-7))
+
+
+def negated(**values):
+    return apply(lambda b, x: b.aiOnnx.neg([x]), np.float32([2]), **values)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda: popart.Patterns().enablePattern("SoftMaxGradDirect", False), "Unknown pattern SoftMaxGradDirect"),
+        (lambda: popart.Patterns(["Inplace"]), "Unknown pattern Inplace"),
+        (lambda: setattr(popart.Patterns(), "SoftmaxGradDirect", False), "Patterns.SoftmaxGradDirect"),
+        (lambda: setattr(popart.Patterns(), "MatMulOp", False), "'MatMulOp' is mandatory"),
+        (lambda: negated(patterns=popart.Patterns(["InPlace"])), "must be enabled"),
+        (lambda: setattr(options().automaticLossScalingSettings, "enable", True), "ScalingSettings.enable "),
+        (lambda: negated(executionPhaseSettings=popart.ExecutionPhaseSettings(phases=2)), "requires VirtualGraphMode"),
+        (lambda: negated(enableExplicitMainLoops=True), "requires useHostCopyOps"),
+    ],
+)
+def test_a_setting_that_popart_refuses_is_not_ignored(use, message):
+    with pytest.raises(popart.popart_exception, match=message):
+        use()
+
+
+def test_mandatory_patterns_may_be_left_out_without_asserts():
+    assert negated(patterns=popart.Patterns(["InPlace"]).enableRuntimeAsserts(False)) == -2
+
+
+def test_a_tensor_location_takes_its_tile_sets_or_not():
+    off, io, on = popart.TensorStorage.OffChip, popart.TileSet.IO, popart.ReplicatedTensorSharding.On
+    for place, tiles in ((popart.TensorLocation(off, on), 0), (popart.TensorLocation(off, io, io, on), 1)):
+        assert (place.storage, int(place.storageTileSet), place.replicatedTensorSharding) == (off, tiles, on)
+
+
+def test_execution_phases_need_only_some_ops_placed():
+    def build(b, x):
+        with b.executionPhase(0), b.virtualGraph(0):
+            y = b.aiOnnx.mul([x, x])
+        with b.executionPhase(1):
+            return b.aiOnnx.sub([y, x])
+
+    mode, phases = popart.VirtualGraphMode.ExecutionPhases, popart.ExecutionPhaseSettings(phases=2)
+    assert apply(build, np.float32([3]), ipus=2, virtualGraphMode=mode, executionPhaseSettings=phases) == 6

@@ -250,7 +250,7 @@ def test_custom_op_attributes_must_be_plain(value):
 def test_what_the_simulator_lacks_names_itself():
     for use, name in (
         (lambda: popart.RemoteSetup, "RemoteSetup"),
-        (lambda: popart.SessionOptions().dotChecks, "dotChecks"),
+        (lambda: popart.SessionOptions().experimentalSettings, "experimentalSettings"),
     ):
         with refused(name):
             use()

@@ -72,10 +72,9 @@ class InferenceSession:
             self._written = read_model(fnModel, inputShapeInfo.shapes if inputShapeInfo else None)
             checks.check_ops(self._written, options)
             checks.check_nested_actions(self._written.graph)
-            module, distributed = self._written.copy(), options.enableDistributedReplicatedGraphs
-            assign_replicas(
-                module.graph, options.getGlobalReplicationFactor(), distributed * options.globalReplicaOffset
-            )
+            module = self._written.copy()
+            first = options.globalReplicaOffset if options.enableDistributedReplicatedGraphs else 0
+            assign_replicas(module.graph, options.getGlobalReplicationFactor(), first)
             self._module = self._construct(module, patterns)
             graph = self._module.graph
             checks.check_nested_state(graph)

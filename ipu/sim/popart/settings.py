@@ -50,7 +50,7 @@ class TensorLocation(Closed):
     loadTileSet: TileSet = TileSet.Compute
     storageTileSet: TileSet = TileSet.Compute
     replicatedTensorSharding: ReplicatedTensorSharding = ReplicatedTensorSharding.Off
-    shardingDomain: CommGroup = CommGroup()
+    shardingDomain: CommGroup = CommGroup()  # noqa: RUF009  (it is immutable)
 
     def __init__(self, *args: Any, **named: Any) -> None:
         """The fields in their order, with the two tile sets or without."""
