@@ -1,6 +1,5 @@
 """Run Graphcore's own PopART code, unedited, on the simulator. Each takes a checkout, which is left as it is.
 
-ipu sim benchmarks/popart_upstream.py operators POPART          # graphcore/popart at SDK 3.4
 ipu sim benchmarks/popart_upstream.py tutorials EXAMPLES        # graphcore/examples v3.2.0, the last to have any
 ipu sim benchmarks/popart_upstream.py infer|train EXAMPLES [YAML]  # Faster R-CNN, in v3.1.0. It needs easydict.
 """
@@ -18,22 +17,7 @@ from unittest import mock
 
 import numpy as np
 
-NEEDS_A_BUILD = ("torch_scatter", "torch_spline_conv", "import pva")
 IMAGE, REGIONS = 128, 8
-
-
-def operators(clone: Path) -> None:
-    import pytest
-    from onnx.backend.test.case.node import resize
-    from onnx.reference.ops.op_resize import _interpolate_nd
-
-    # Two names that NumPy and ONNX have since removed.
-    vars(np).setdefault("bool", bool)
-    vars(resize)["interpolate_nd"] = lambda x, weights, **rest: _interpolate_nd(x, lambda at, _: weights(at), **rest)
-    texts = {str(file): file.read_text() for file in sorted(clone.glob("tests/integration/operators_test/*.py"))}
-    files = [name for name, text in texts.items() if "\ndef test" in text and not any(x in text for x in NEEDS_A_BUILD)]
-    flags = "-q --tb=no --disable-warnings --continue-on-collection-errors -p no:cacheprovider --device-type=IpuModel"
-    pytest.main([*files, *flags.split()])
 
 
 def tutorials(clone: Path) -> None:
@@ -98,7 +82,7 @@ def main(what: str, clone: str, yaml: str = "example_mixed_precision_VOC0712_16b
         if what in ("infer", "train"):
             faster_rcnn(root, yaml, what == "train")
         else:
-            {"operators": operators, "tutorials": tutorials}[what](root)
+            tutorials(root)
 
 
 if __name__ == "__main__":

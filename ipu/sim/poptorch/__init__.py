@@ -7,7 +7,8 @@ from typing import Any
 import ipu.torch  # noqa: F401  (says how to install torch, if that is missing)
 from ipu.engine.errors import NotSimulated
 from ipu.sdk import MAX_IPUS
-from ipu.sim.poptorch import _impl, _poplar_executor, _utils, optim, profiling, testing
+from ipu.sim.poptorch import _impl, _logging, _poplar_executor, _utils, optim, poptorch_core, profiling, testing
+from ipu.sim.poptorch._logging import setLogLevel
 from ipu.sim.poptorch.control import cond, dynamic_slice, dynamic_update, for_loop
 from ipu.sim.poptorch.data import AsynchronousDataAccessor, DataLoader
 from ipu.sim.poptorch.enums import (
@@ -75,7 +76,7 @@ __all__ = [
     "set_overlap_for_input", "set_overlap_for_output", "registerPreCompileHook", "registerPostCompileHook",
     "CommGroupType", "HalfFloatCastingBehavior", "Liveness", "MultiConvPlanType", "OverlapMode",
     "VariableRetrievalMode", "ipu_print_tensor", "ConfigFileError", "testing", "_impl", "_poplar_executor",
-    "_utils", "profiling", "nearest",
+    "_utils", "profiling", "nearest", "_logging", "poptorch_core",
 ]
 # fmt: on
 
@@ -89,10 +90,6 @@ def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
 
 def ipuHardwareVersion() -> int:
     return 2
-
-
-def setLogLevel(level: str | int) -> None:
-    """The simulator writes no log."""
 
 
 def __getattr__(name: str) -> Any:

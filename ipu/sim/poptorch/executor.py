@@ -24,6 +24,8 @@ from ipu.sim.poptorch.structures import mapped, rebuilt, require_same, tensors_i
 
 # How often each module has been trained. An inference model of that same module follows it.
 _steps: WeakKeyDictionary[torch.nn.Module, int] = WeakKeyDictionary()
+# The user's module, for each inference model's copy of it.
+_originals: WeakKeyDictionary[torch.nn.Module, torch.nn.Module] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -63,7 +65,11 @@ class PoplarExecutor:
         require(callable(self.model), f"The model must be a torch.nn.Module or a function, not {model!r}")
         # As in PopTorch, the copy keeps the mode that the model has now, and shares its layers and weights.
         self._module = copy.copy(self.model) if isinstance(self.model, torch.nn.Module) else _Call(self.model)
-        self._lineage = self.model if isinstance(self.model, torch.nn.Module) else self._module
+        self._lineage = self._module
+        if isinstance(self.model, torch.nn.Module):
+            self._lineage = _originals.get(self.model, self.model)
+            if not training:  # whose `model` is the copy, so that its own eval() counts until the first call
+                self.model, _originals[self._module] = self._module, self._lineage
         options = Options() if options is None else options
         require(
             isinstance(options, Options),

@@ -13,6 +13,7 @@ from ipu.sim.poptorch.enums import MatMulSerializationMode, MultiConvPlanType, O
 from ipu.sim.poptorch.errors import BadValue, FailedAssertion, require
 from ipu.sim.poptorch.forms import mark, norm
 from ipu.sim.poptorch.losses import reduced
+from ipu.sim.poptorch.support import users_line
 from ipu.sim.poptorch.tracing import OUTSIDE, active
 from ipu.torch import fixed_shape, traced_node
 
@@ -222,6 +223,18 @@ def Attribute(**attributes: Mapping[str, str]) -> ContextManager[None]:
 def serializedMatMul(
     lhs: torch.Tensor, rhs: torch.Tensor, mode: MatMulSerializationMode, factor: int = 0, keep_precision: bool = False
 ) -> torch.Tensor:
+    """Serialising changes no value, but PopART needs a factor that divides the axis (op/matmul.cpp)."""
+    modes = MatMulSerializationMode
+    require(isinstance(mode, modes), f"{mode!r} is not a MatMulSerializationMode", FailedAssertion)
+    if isRunningOnIpu() and mode != modes.Disabled:
+        rows, inner = (1, *fixed_shape(lhs))[-2:]
+        columns = fixed_shape(rhs)[-1] if rhs.dim() > 1 else 1
+        size = {modes.InputChannels: rows, modes.ReducingDim: inner, modes.OutputChannels: columns}[mode]
+        require(
+            factor > 0 and size % factor == 0,
+            f"{users_line()}: Invalid serialisation factor {factor} for {mode.value} dim {size}. "
+            "Choose one that divides it, or pad that axis.",
+        )
     return torch.matmul(lhs, rhs)
 
 

@@ -41,7 +41,9 @@ class _Group(Partial):
 
     def set(self, **values: Any) -> Any:
         require(not self._frozen, "Can't modify frozen Options: a model or a DataLoader has them. Use clone().", Frozen)
-        vars(self).update(values)
+        for name, value in values.items():
+            getattr(self, name)  # which names one that is lacking
+            setattr(self, name, value)
         return self
 
     def __repr__(self) -> str:
@@ -74,12 +76,20 @@ class PopartOptions(_Group):
         return self.set("engineOptions", engine_options)
 
     def setPatterns(self, patterns: Mapping[str, bool], level: int = 2) -> PopartOptions:
-        return super().set()
+        return self.set("patterns_level", level).set("patterns", dict(patterns))
+
+    def patterns(self) -> popart.Patterns:
+        level = self.options.get("patterns_level", 2)
+        require(level in range(4), f"setPatterns takes a level from 0 to 3, not {level!r}")
+        result = popart.Patterns(popart.PatternsLevel(level))
+        for name, enabled in self.options.get("patterns", {}).items():
+            result.enablePattern(name, enabled)
+        return result
 
     def apply(self, options: popart.SessionOptions) -> None:
         """PopTorch takes a number for an enumeration, and a dotted name for a field of a group."""
         for key, value in self.options.items():
-            if key in _NO_EFFECT:
+            if key in _NO_EFFECT or key in ("patterns", "patterns_level"):
                 continue
             if key == "enableExplicitIR":
                 options.enableExplicitIR(value)
@@ -150,6 +160,8 @@ def _only(simulated: bool, what: str) -> None:
 
 
 class DistributedOptions(_Group):
+    processId, numProcesses = 0, 1
+
     def __init__(self) -> None:
         self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
 
@@ -192,6 +204,7 @@ class Options(_Group):
     output_mode = OutputMode.Default
     connection_type = ConnectionType.Always
     auto_round_num_ipus = False
+    log_dir, max_repeat_logs = ".", 4
     random_seed: int | None = None
 
     def __init__(self) -> None:
@@ -305,4 +318,5 @@ class Options(_Group):
         return self.device_iterations * self.replication_factor * self.Training.gradient_accumulation
 
 
-_TensorLocationOptions = TensorLocationOptions  # the name in PopTorch, which scripts use
+# The names in PopTorch, which scripts use.
+_TensorLocationOptions, _DistributedOptions = TensorLocationOptions, DistributedOptions

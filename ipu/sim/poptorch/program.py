@@ -146,12 +146,13 @@ class Program:
             "deviceInfo": _device(options, ipus * options.replication_factor),
             "userOptions": _session_options(options, ipus, pipelined, trace.training),
         }
+        patterns = options._Popart.patterns()  # which PopTorch checks always, and uses only in training
         self._session: Any
         if optimizer is None:
             self._session = popart.InferenceSession(**common)
         else:
             loss, converted = lowering.final_loss(model.graph), optimizer.for_weights(self._trained)
-            self._session = popart.TrainingSession(loss=loss, optimizer=converted, **common)
+            self._session = popart.TrainingSession(loss=loss, optimizer=converted, patterns=patterns, **common)
         self._session.prepareDevice()
         if options.random_seed is not None:
             self._session.setRandomSeed(options.random_seed)

@@ -317,7 +317,10 @@ def test_options_that_only_tune_are_accepted(sessions, tmp_path, monkeypatch):
         ("poptorch.CPU", lambda options: poptorch.CPU),
         ("Options.inputReplicaGrouping", lambda options: options.inputReplicaGrouping),
         ("cycleCount", lambda options: poptorch.inferenceModel(layers(1)).cycleCount),
-        ("executionPhaseSettings", lambda options: options._Popart.set("executionPhaseSettings.phases", 2)),
+        ("enableNonStableSoftmax", lambda options: options._Popart.set("enableNonStableSoftmax", True)),
+        ("Options.input_cgt", lambda options: options.set(input_cgt=1)),
+        ("Unknown pattern TidyGather", lambda options: options._Popart.setPatterns({"TidyGather": True})),
+        ("poptorch_core._validateOptions", lambda options: poptorch.poptorch_core._validateOptions),
     ],
 )
 def test_what_is_lacking_or_would_change_results_names_itself(name, use):

@@ -18,6 +18,7 @@ from ipu.sim import poptorch
 from ipu.sim.poptorch import executor
 
 LABELS = torch.tensor([0, 1, 2])
+MODES = poptorch.MatMulSerializationMode
 
 
 def run(function, *inputs, options=None):
@@ -55,6 +56,9 @@ REFUSED = {
     "register_buffer": lambda x: x + torch.eye(3, 4),
     "both a weight and a bias": lambda x: F.layer_norm(x, [4], torch.ones(4)),
     "return indices": lambda x: F.max_pool2d(x, 2, return_indices=True),
+    "factor 2 for input_channels dim 3": lambda x: poptorch.serializedMatMul(x, x[0].t(), MODES.InputChannels, 2),
+    "factor 3 for reducing_dim dim 4": lambda x: poptorch.serializedMatMul(x, x[0].t(), MODES.ReducingDim, 3),
+    "factor 0 for output_channels": lambda x: poptorch.serializedMatMul(x, x[0].t(), MODES.OutputChannels),
     "nuclear": lambda x: torch.linalg.matrix_norm(x, "nuc"),
 }
 
@@ -125,6 +129,7 @@ LOWERED = {
         F.soft_margin_loss(x, x.sign()),
         F.cross_entropy(x[0], LABELS.to(x.device), label_smoothing=0.2),
     ),
+    "serialised": lambda x: poptorch.serializedMatMul(x, x[0].t(), MODES.ReducingDim, 2),
     "ctc": ctc,
     "views": through_views,
     "indices": through_indices,
@@ -197,6 +202,10 @@ def test_the_mode_is_that_at_the_time_of_wrapping():
     model.train()
     with torch.inference_mode():
         assert wrapped(torch.zeros(1)).item() == 0
+
+    wrapped = poptorch.inferenceModel(model)
+    wrapped.eval()
+    assert wrapped(torch.zeros(1)).item() == 0 and model.training
 
 
 @pytest.mark.parametrize("weights", [torch.half, torch.float])

@@ -312,3 +312,18 @@ def test_only_a_value_that_the_optimizer_was_given_may_change(make, key, changes
 def test_a_recomputation_checkpoint_passes_gradients():
     model = WithLoss(lambda y, target: F.mse_loss(poptorch.recomputationCheckpoint(y), target))
     assert_close(*assert_trains_as_torch(model, [batch(), batch()]))
+
+
+def test_a_wrapper_of_an_inference_model_follows_training_too():
+    model, (x, target) = WithLoss(), batch()
+    inference = poptorch.inferenceModel(poptorch.inferenceModel(model))
+    inference(x)
+    poptorch.trainingModel(model)(x, target)
+    assert_close(inference(x), model(x))
+
+
+def test_patterns_reach_a_training_session():
+    options = poptorch.Options()
+    options._Popart.setPatterns({}, level=0)
+    with pytest.raises(poptorch.Error, match="must be enabled"):
+        poptorch.trainingModel(WithLoss(), options)(*batch())
