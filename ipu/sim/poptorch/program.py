@@ -77,7 +77,8 @@ def _session_options(options: Options, ipus: int, pipelined: bool, training_mode
     mean = training.meanAccumulationAndReplicationReductionStrategy
     result.meanAccumulationAndReplicationReductionStrategy = popart.MeanReductionStrategy[mean.name]
     result.accumulateOuterFragmentSettings.schedule = popart.AccumulateOuterFragmentSchedule.Scheduler
-    if (processes := options.Distributed.numProcesses) > 1 and training_model:
+    runs = options.connection_type != ConnectionType.Never  # or it only compiles, and needs no other process
+    if (processes := options.Distributed.numProcesses) > 1 and training_model and runs:
         require(
             processes == instances.current().count,
             f"The options are for {processes} processes, but {instances.current().count} started. Use mpirun.",

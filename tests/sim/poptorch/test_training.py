@@ -327,3 +327,13 @@ def test_patterns_reach_a_training_session():
     options._Popart.setPatterns({}, level=0)
     with pytest.raises(poptorch.Error, match="must be enabled"):
         poptorch.trainingModel(WithLoss(), options)(*batch())
+
+
+def test_one_of_several_processes_compiles_alone_only_offline():
+    options = poptorch.Options()
+    options.Distributed.configureProcessId(1, 4)
+    with pytest.raises(poptorch.Error, match="for 4 processes, but 1 started"):
+        poptorch.trainingModel(WithLoss(), options.clone()).compile(*batch())
+    wrapped = poptorch.trainingModel(WithLoss(), options.useOfflineIpuTarget())
+    wrapped.compile(*batch())
+    assert wrapped.isCompiled()
