@@ -173,7 +173,7 @@ class PoplarExecutor:
             self._restore_optimizer()
             outputs = iter(program.run(tensors_in(dict(bound.arguments), self._inputs)))
         if self._optimizer is not None:
-            program.weights_to_host(program.changing)
+            program.note_training()
             _steps[self._lineage] = _steps.get(self._lineage, 0) + 1
         if isinstance(self._optimizer, optim.Optimizer):
             self._optimizer.read_state = program.optimizer_state
@@ -204,6 +204,7 @@ class PoplarExecutor:
         self._compiled().weights_to_host()
 
     def copyWeightsToDevice(self) -> None:
+        self._compiled().stale.forget()
         self._compiled().weights_to_device()
         self._version = _steps.get(self._lineage, 0)
 
@@ -217,8 +218,7 @@ class PoplarExecutor:
         return anchored[short_name]
 
     def copyWeightsToHostIfNeeded(self) -> bool:
-        """They are copied after each step."""
-        return False
+        return self._program is not None and self._program.stale.refresh()
 
     def copyNamedBuffersToDevice(self) -> None:
         program, names = self._compiled(), self.options._Popart.options.get("updatableNamedBuffers")
@@ -240,6 +240,7 @@ class PoplarExecutor:
     def detachFromDevice(self) -> None:
         self._compiled()
         require(self._attached, "Device is not attached")
+        self.copyWeightsToHostIfNeeded()
         self._attached = False
 
     def attachToDevice(self) -> None:
@@ -248,6 +249,7 @@ class PoplarExecutor:
         self._attached = True
 
     def destroy(self) -> None:
+        self.copyWeightsToHostIfNeeded()
         if isinstance(self._optimizer, optim.Optimizer):
             self._optimizer.fetch_state()
         self._program, self._attached = None, False

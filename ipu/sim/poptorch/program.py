@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from typing import Any, Mapping, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from ipu.sim.poptorch import lowering, optim
 from ipu.sim.poptorch.enums import ConnectionType, OutputMode
 from ipu.sim.poptorch.errors import Error, require
 from ipu.sim.poptorch.options import Options
+from ipu.sim.poptorch.stale import StaleWeights, refresh_all
 from ipu.sim.poptorch.strategies import ShardedExecution
 from ipu.sim.poptorch.tracing import OUTSIDE, Trace, as_weight
 
@@ -108,6 +109,7 @@ class Program:
         self, module: torch.nn.Module, arguments: Any, options: Options, optimizer: optim.Settings | None
     ) -> None:
         """`arguments` are one micro-batch. Without an optimizer, the program is for inference."""
+        refresh_all()
         self._module, state = module, self._state(module)
         trained = [name for name, weight in module.named_parameters() if weight.requires_grad]
         strided_groups = options._Popart.options.get("groupNormStridedChannelGrouping", False)
@@ -124,7 +126,8 @@ class Program:
         self._anchored = {short: name for short, (name, *_) in options.anchored_tensors.items()}
         self.anchored: dict[str, torch.Tensor] = {}  # by the last run
         self._trained = {id(state[name]): self._ids[name] for name in trained if name in self._ids}
-        self.changing = [name for name in (*trained, *trace.assigned) if name in self._ids]
+        self._changing = [name for name in (*trained, *trace.assigned) if name in self._ids]
+        self.stale = StaleWeights(lambda: self._copy_to_module(self._changing))
         require(
             not (trace.training and trace.assigned and options.replication_factor > 1 and options.broadcast_buffers),
             "PopTorch does not support broadcasting buffers. If your model is able to tolerate buffers becoming out of "
@@ -205,11 +208,21 @@ class Program:
         self._session.writeWeights(popart.PyWeightsIO({**{k: v.numpy() for k, v in others.items()}, **arrays}))
         self._session.weightsFromHost()
 
-    def weights_to_host(self, names: Sequence[str] | None = None) -> None:
-        state = {k: v for k, v in self._state(self._module).items() if k in (self._ids if names is None else names)}
+    def note_training(self) -> None:
+        self._session.weightsToHost()  # now, since all processes take part, and only one may read the weights
+        if not self.stale:
+            state = self._state(self._module)
+            self.stale.mark(state[name] for name in self._changing if name in state)
+
+    def weights_to_host(self) -> None:
+        self.stale.forget()
         self._session.weightsToHost()
-        for name, tensor in state.items():  # one at a time, so that each is still in the cache for its second copy
-            tensor.detach().copy_(self._read([self._ids[name]])[self._ids[name]])
+        self._copy_to_module(self._ids)
+
+    def _copy_to_module(self, names: Collection[str]) -> None:
+        for name, tensor in self._state(self._module).items():
+            if name in names:  # one at a time, so that each is still in the cache for its second copy
+                tensor.detach().copy_(self._read([self._ids[name]])[self._ids[name]])
 
     def weights_to_device(self, names: Sequence[str] | None = None) -> None:
         state = {k: v for k, v in self._state(self._module).items() if names is None or k in names}

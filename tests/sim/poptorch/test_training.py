@@ -1,4 +1,5 @@
 import copy
+import pickle
 from contextlib import nullcontext
 
 import pytest
@@ -337,3 +338,37 @@ def test_one_of_several_processes_compiles_alone_only_offline():
     wrapped = poptorch.trainingModel(WithLoss(), options.useOfflineIpuTarget())
     wrapped.compile(*batch())
     assert wrapped.isCompiled()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda layer: layer.weight + 0,
+        lambda layer: torch.cat([layer.weight]),
+        lambda layer: layer.weight.data,
+        lambda layer: torch.tensor(layer.weight.tolist()),
+        lambda layer: layer.state_dict()["weight"],
+        lambda layer: copy.deepcopy(layer).weight,
+        lambda layer: pickle.loads(pickle.dumps(layer)).weight,
+        lambda layer: poptorch.inferenceModel(lambda x: x * layer.weight.to(x))(torch.ones(1)),
+    ],
+)
+def test_any_use_on_the_host_fetches_the_trained_weights(read):
+    model, inputs = WithLoss(F.mse_loss, nn.Linear(3, 2)), batch()
+    twin = copy.deepcopy(model)
+    poptorch.trainingModel(model)(*inputs)
+    train_on_cpu(twin, torch.optim.SGD(twin.parameters(), 0.01), inputs)
+    assert_close(read(model.net[0]), twin.net[0].weight)
+    assert type(model.net[0].weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("seen", [False, True])
+def test_copying_to_the_device_undoes_training_that_the_host_has_not_seen(seen):
+    model, inputs = WithLoss(), batch()
+    wrapped = poptorch.trainingModel(model)
+    first = wrapped(*inputs)[1]
+    if seen:
+        list(model.parameters())
+    wrapped.copyWeightsToDevice()
+    assert (wrapped(*inputs)[1] < first) == seen
+    assert wrapped.copyWeightsToHostIfNeeded() and not wrapped.copyWeightsToHostIfNeeded()
