@@ -46,7 +46,7 @@ def popart_arguments(clone: Path) -> list[str]:
     vars(resize)["interpolate_nd"] = lambda x, weights, **rest: _interpolate_nd(x, lambda at, _: weights(at), **rest)
     texts = tests_in(clone / "tests/integration/operators_test")
     files = [str(file) for file, text in texts.items() if not any(x in text for x in NEEDS_A_BUILD)]
-    return [*files, "--device-type=IpuModel"]
+    return [*files, f"--confcutdir={clone}", "--device-type=IpuModel"]
 
 
 SUITES = {"poptorch": poptorch_arguments, "popart": popart_arguments}
