@@ -57,7 +57,7 @@ setup(
         "pycocotools",
         "lxml>=5",
         "pyyaml",
-        "protobuf>=4.22",
+        "protobuf>=3.20.2",
         "google-crc32c",
         "cityhash",
         "simplejpeg",

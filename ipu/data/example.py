@@ -6,10 +6,11 @@ import re
 from typing import Any, Mapping
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf import descriptor_pb2, descriptor_pool, text_format
 from google.protobuf.message import DecodeError
 
 from ipu.errors import DataError
+from ipu.protos import message_class
 
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
@@ -35,8 +36,8 @@ message_type { name: "Example" field { name: "features" number: 1 type_name: "Fe
 # A pool of our own, so that importing TensorFlow beside us causes no clash.
 _POOL = descriptor_pool.DescriptorPool()
 _POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
-_Example: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
-_Bytes: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Bytes"))
+_Example: Any = message_class(_POOL, "Example")
+_Bytes: Any = message_class(_POOL, "Bytes")
 _DTYPES = {"float": np.float32, "int64": np.int64}
 
 

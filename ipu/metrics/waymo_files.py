@@ -97,7 +97,9 @@ def _read(path: PathLike, frames: dict[tuple[bytes, int, int], int]) -> np.ndarr
 
 @functools.lru_cache(maxsize=None)
 def _objects_class() -> Any:
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+    from google.protobuf import descriptor_pb2, descriptor_pool
+
+    from ipu.protos import message_class
 
     Field = descriptor_pb2.FieldDescriptorProto
     defaults = {"score": "1", "points": "-1"}
@@ -115,4 +117,4 @@ def _objects_class() -> Any:
             )
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Objects"))
+    return message_class(pool, "Objects")

@@ -11,10 +11,11 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf import descriptor_pb2, descriptor_pool, text_format
 
 from ipu.data.tfrecord import frame
 from ipu.files import naming_failures
+from ipu.protos import message_class
 
 _SCHEMA = """
 name: "event.proto"
@@ -38,7 +39,7 @@ message_type {
 """
 _POOL = descriptor_pool.DescriptorPool()
 _POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
-_Event: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Event"))
+_Event: Any = message_class(_POOL, "Event")
 _START = 1
 
 

@@ -251,7 +251,7 @@ def nearest(x: torch.Tensor, y: torch.Tensor, batch_x: Any = None, batch_y: Any 
         torch.zeros(len(points)) if batch is None or not len(batch) else torch.as_tensor(batch)
         for points, batch in ((x, batch_x), (y, batch_y))
     ]
-    return distances.masked_fill(samples[0][:, None] != samples[1], math.inf).argmin(1)
+    return distances.masked_fill(samples[0].to(x.device)[:, None] != samples[1].to(x.device), math.inf).argmin(1)
 
 
 # Graphcore's own models call these through torch.ops, where PopTorch's compiled core puts them.

@@ -15,7 +15,7 @@ import onnx
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ipu.compiler.importer.pytorch import mend_exporter
+from ipu.compiler.importer.pytorch import faithful, mend_exporter
 from ipu.engine.errors import NotSimulated
 from ipu.sim.poptorch import hooks, support
 from ipu.sim.poptorch.errors import Error, require
@@ -133,6 +133,9 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         to_host = any(isinstance(x, str) and x == "cpu" for x in (*args, *kwargs.values()))
         to_device = any(map(_is_ipu, (*args, *kwargs.values()))) or name == "ipu"
         on_device = self._judge.on_device(given)
+        if name in ("to", "ipu", "type_as") and args[0].requires_grad and not self._judge.on_device(args[0]):
+            with untraced():  # a weight from outside the model is a constant
+                args = (args[0].detach(), *args[1:])
         if to_device:
             function = torch.Tensor.cpu if name == "ipu" else function
             args = tuple("cpu" if _is_ipu(x) else x for x in args)
@@ -190,6 +193,8 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
 
     def _apply(self, function: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Call the function or its form, so that a write reaches every tensor that shares the memory."""
+        if faithful.pools_one_sample(name, args):
+            return faithful.with_batch(lambda *batched: self._apply(function, name, batched, kwargs), *args)
         pure = name.replace("i", "", 1) if _AUGMENTED.fullmatch(name) else re.sub("(?<!_)_$", "", name)
         writes = name not in _RESHAPING and (pure != name or name == "__setitem__" or kwargs.get("inplace"))
         target: Any = kwargs.get("out", args[0] if writes and args else None)

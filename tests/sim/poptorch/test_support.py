@@ -111,6 +111,7 @@ LOWERED = {
     "item on the host": lambda x: x * HOST_SCALE.to(x) * HOST_SCALE.item(),
     "moved from the host": lambda x: x + torch.eye(3, 4, device=x.device) + LABELS.type_as(x)[:, None],
     "unused indices": lambda x: F.max_pool2d(x, 2, return_indices=True)[0],
+    "pools without a batch": lambda x: (F.adaptive_avg_pool2d(x, 1), F.avg_pool2d(x, 2), F.max_pool1d(x[0], 2)),
     "floor division": lambda x: (x // 0.3, (x * 9).int() // 2),
     "distances": lambda x: [(torch.cdist(x, x + 1, p), F.pairwise_distance(x[0], x[1], p)) for p in (1, 3, math.inf)],
     "roll": lambda x: (x.roll(5), x.roll((-1, 7), (1, -1)), x.roll(3, 1)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any, Callable
 
 import torch
@@ -28,11 +29,23 @@ class Faithful(TorchFunctionMode):  # type: ignore[misc]
             return _batch_norm(*args, **kwargs)
         if not self._traces:
             return function(*args, **kwargs)
-        result = _FORMS[name](function, *args, **kwargs) if name in _FORMS and args else function(*args, **kwargs)
+        form = with_batch if pools_one_sample(name, args) else _FORMS.get(name)
+        result = form(function, *args, **kwargs) if form and args else function(*args, **kwargs)
         stops = name == "detach" or not (torch.is_grad_enabled() or in_function() or name.endswith("_"))
         if stops and isinstance(result, torch.Tensor) and any(getattr(x, "requires_grad", False) for x in args):
             return _detached(result)
         return result
+
+
+def pools_one_sample(name: str, args: Any) -> bool:
+    """The exporter would take its channels for the batch."""
+    pool = re.fullmatch(r"(?:adaptive_)?(?:avg|max|lp)_pool(\d)d(?:_with_indices)?", name)
+    return bool(pool and args and args[0].dim() == int(pool[1]) + 1)
+
+
+def with_batch(function: Any, x: Any, *others: Any, **options: Any) -> Any:
+    result = function(x.unsqueeze(0), *others, **options)
+    return tuple(y.select(0, 0) for y in result) if isinstance(result, tuple) else result.select(0, 0)
 
 
 def _detached(x: Any) -> Any:
