@@ -60,6 +60,7 @@ CASES = {
     "causal_attention": lambda: lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
     "masked_attention": lambda: lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :6] >= x[..., :1]),
     "biased_attention": lambda: lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :6]),
+    "pools_of_one_sample": lambda: lambda x: F.adaptive_avg_pool2d(x[0], 1) + F.max_pool2d(x[0], 2),
     "written_into": lambda: written_into,
     "rolled": lambda: lambda x: x.roll(2, -1).flip(1).tril().cumsum(2).repeat_interleave(2, 1),
     "sorted": lambda: lambda x: x.gather(-1, x.argsort(-1)).var(1),
