@@ -176,6 +176,31 @@ def _avg_pool(f: Any, *args: Any, divisor_override: int | None = None, **options
     return f(*args, **options)
 
 
+@form("rot90")
+def _rot90(f: Any, x: Any, k: int = 1, dims: Any = (0, 1)) -> Any:
+    for _ in range(k % 4):
+        x = x.flip(dims[1]).transpose(*dims)
+    return x.clone()
+
+
+@form("tile")
+def _tile(f: Any, x: Any, *counts: Any, dims: Any = None) -> Any:
+    counts = dims or (counts if isinstance(counts[0], int) else counts[0])
+    return x.repeat([1] * (x.dim() - len(counts)) + list(counts))
+
+
+@form("pixel_shuffle")
+def _pixel_shuffle(f: Any, x: Any, upscale_factor: int) -> Any:
+    images = f(x.reshape(-1, *x.shape[-3:]), upscale_factor)
+    return images.reshape(*x.shape[:-3], *images.shape[1:])
+
+
+@form("unfold")
+def _unfold(f: Any, x: Any, *window: Any, **named: Any) -> Any:
+    one_image = f is functional.unfold and x.dim() == 3
+    return faithful.with_batch(f, x, *window, **named) if one_image else f(x, *window, **named)
+
+
 @form("bilinear")
 def _bilinear(f: Any, a: Any, b: Any, weight: Any, bias: Any = None) -> Any:
     pairs = (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2)

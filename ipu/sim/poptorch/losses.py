@@ -107,7 +107,10 @@ def _cross_entropy(f: Any, x: Any, y: Any, *, label_smoothing: float = 0, **opti
     return reduced(each, options["reduction"])
 
 
-form("nll_loss")(lambda f, x, y, **options: f(x, y.long(), **options))  # PopTorch's labels may be int32
+@form("nll_loss")
+def _nll(f: Any, x: Any, y: Any, **options: Any) -> Any:
+    y = y.long()  # PopTorch's labels may be int32
+    return f(x, y, **options) if x.dim() > 1 else f(x[None], y.reshape(1), **options).reshape([])
 
 
 @form("ctc_loss")

@@ -193,6 +193,10 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
 
     def _apply(self, function: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Call the function or its form, so that a write reaches every tensor that shares the memory."""
+        if function == torch.Tensor.mT.__get__:  # which the exporter lacks
+            return args[0].transpose(-2, -1)
+        if function is torch.where and len(args) == 3 and not any(map(torch.is_tensor, args[1:])):
+            args = (args[0], *map(float, args[1:])) if float in map(type, args[1:]) else args
         if faithful.pools_one_sample(name, args):
             return faithful.with_batch(lambda *batched: self._apply(function, name, batched, kwargs), *args)
         pure = name.replace("i", "", 1) if _AUGMENTED.fullmatch(name) else re.sub("(?<!_)_$", "", name)

@@ -124,6 +124,9 @@ _FORMS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("amax", "amin"), _extreme),
     "atan2": _angle,
     "cdist": _distances,
+    "cumsum": lambda function, x, *others, **options: function(
+        x if x.is_floating_point() else x.long(), *others, **options
+    ),
     "embedding": _embedding,
     "group_norm": _group_norm,
     "layer_norm": _layer_norm,
