@@ -100,6 +100,9 @@ class PoplarExecutor:
             return getattr(self.model, name)
         raise NotSimulated(f"{name!r} is not in the model, nor in the simulator's poptorch.PoplarExecutor")
 
+    # Two private names of PopTorch's, which PyTorch Lightning reads.
+    _executable, _options = property(lambda self: self._program), property(lambda self: self.options)
+
     def __repr__(self) -> str:
         return repr(self.model)
 

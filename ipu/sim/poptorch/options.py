@@ -247,6 +247,15 @@ class Options(_Group):
         anchor = (long_name, output_mode, output_return_period)
         return self.set(anchored_tensors={**self.anchored_tensors, short_name: anchor})
 
+    def toDict(self) -> dict[str, Any]:
+        """The options that decide the batches, and PopART's."""
+        names = ("replication_factor", "device_iterations", "output_return_period", "input_group_size")
+        return {
+            **{name: getattr(self, name) for name in names},
+            "gradient_accumulation": self.Training.gradient_accumulation,
+            **self._Popart.options,
+        }
+
     def clone(self) -> Options:
         return copy.deepcopy(self)
 

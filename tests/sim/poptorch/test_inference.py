@@ -350,3 +350,10 @@ def test_a_data_loader_gives_the_combined_batch(drop_last, sizes):
         assert [len(batch) for batch in loader] == sizes
         assert torch.cat(list(loader)).tolist() == data[: sum(sizes)]
     assert len(poptorch.DataLoader(options, data)) == 100 // 24
+
+
+def test_lightning_finds_the_executable_and_the_replicas():
+    wrapped = poptorch.inferenceModel(layers(1), poptorch.Options().replicationFactor(2))
+    assert wrapped._executable is None and wrapped._options.toDict()["replication_factor"] == 2
+    wrapped.compile(torch.ones(2, 3))
+    assert wrapped._executable is not None
