@@ -93,10 +93,10 @@ def supply_bert() -> None:
     import transformers
 
     letters = string.ascii_lowercase + string.digits
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{x}" for x in letters)]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
     Path("vocab.txt").write_text("\n".join(words))
     for kind in (transformers.BertTokenizer, transformers.BertTokenizerFast):
-        tokenizer = kind("vocab.txt", max_input_chars_per_word=1)
+        tokenizer = kind("vocab.txt")
         kind.from_pretrained = lambda *_, tokenizer=tokenizer, **others: tokenizer
     load = transformers.PreTrainedModel.from_pretrained.__func__
 

@@ -133,6 +133,7 @@ def test_ipu_sim_supplies_each_module_under_both_of_its_names(tmp_path):
         "from IPU.basic_func import TTensor\n"
         "from IPU.ipu_tensor import gcop\n"
         "assert TTensor is basic_func.TTensor and gcop.cF is combined_func and gcop.cOps is customized_ops\n"
+        "libpvti.HeatmapDouble('weights', [0, 1], 'x').add([0.5])\n"
         "with libpvti.Tracepoint(libpvti.createTraceChannel('channel'), 'run'):\n"
         "    x = gcop.placeholder([1])\n"
         "    print(gc_session.Session([x + 1]).run({x: gcop.ones(1).data})[0].data)\n"

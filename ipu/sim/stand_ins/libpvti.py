@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from contextlib import nullcontext
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from ipu.engine.errors import NotSimulated
 
@@ -45,6 +45,11 @@ class Graph:
 
     def addSeries(self, name: str) -> Series:
         return Series()
+
+
+class HeatmapDouble(Series):
+    def __init__(self, name: str, bin_edges: Sequence[float], unit: str) -> None:
+        pass
 
 
 def __getattr__(name: str) -> Any:
