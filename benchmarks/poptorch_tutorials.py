@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 # Under tutorials/, with arguments. A walkthrough.py has the same code as its _code_only twin.
+# poptorch_mnist_complete.py is left out: it calls round() on a dict, and so fails on a pod too.
 SCRIPTS = """
 tutorials/pytorch/basics/walkthrough_code_only.py
 tutorials/pytorch/efficient_data_loading/tuto_data_loading.py --synthetic-data
@@ -42,7 +43,6 @@ tutorials/pytorch_geometric/5_large_graph_sampling/5_large_graph_sampling_code_o
 tutorials/pytorch_geometric/6_heterogeneous_graphs/6_heterogeneous_graphs_code_only.py
 tutorials/popvision/reading_pvti_files/poptorch_mnist.py
 tutorials/popvision/system_analyser_instrumentation/poptorch_mnist.py
-tutorials/popvision/system_analyser_instrumentation/poptorch_mnist_complete.py
 simple_applications/pytorch/bert/bert_inference.py
 simple_applications/pytorch/mnist/mnist_poptorch_code_only.py --epochs 1
 simple_applications/pytorch_lightning/shakespeare-rnn/train.py --epochs 1 --ipus 1 --text-file README.md
@@ -143,6 +143,7 @@ def supply_graphs() -> None:
     import torch
     from torch_geometric import datasets
     from torch_geometric.data import Data, HeteroData, InMemoryDataset
+    from torch_geometric.loader import ClusterData
 
     def graph(nodes: int, y: torch.Tensor, **more: Any) -> Any:
         edges = torch.randint(nodes, [2, nodes])
@@ -174,6 +175,7 @@ def supply_graphs() -> None:
         return load
 
     torch.manual_seed(0)
+    ClusterData._metis = lambda self, edges, nodes: torch.arange(nodes) % self.num_parts  # METIS needs a build
     datasets.Planetoid, datasets.IMDB = dataset(citations), dataset(films)
     datasets.TUDataset = dataset(lambda: [molecule(torch.tensor([index % 2])) for index in range(188)])
     datasets.QM9 = dataset(lambda: [molecule(torch.rand(1, 19)) for _ in range(256)])

@@ -129,10 +129,10 @@ class Program:
         self._changing = [name for name in (*trained, *trace.assigned) if name in self._ids]
         self.stale = StaleWeights(lambda: self._copy_to_module(self._changing))
         require(
-            not (trace.training and trace.assigned and options.replication_factor > 1 and options.broadcast_buffers),
+            not (trace.training and trace.written and options.replication_factor > 1 and options.broadcast_buffers),
             "PopTorch does not support broadcasting buffers. If your model is able to tolerate buffers becoming out of "
             "sync between replicas, you can disable buffer broadcasting using "
-            f"poptorch.Options.broadcastBuffers(False). The model changes {trace.assigned[:1]}.",
+            f"poptorch.Options.broadcastBuffers(False). The model changes {trace.written[:1]}.",
         )
 
         pipelined = not isinstance(options._execution_strategy, ShardedExecution)

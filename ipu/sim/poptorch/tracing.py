@@ -90,6 +90,8 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self.grouped: int | None = None  # the convolutions in the open MultiConv
         self.result: Any = None  # of the module, for its structure
         self.assigned: list[str] = []  # the buffers that it changed
+        self.written: list[str] = []  # those of them that are not a norm's statistics, which PopART keeps itself
+        self._statistics: set[int] = set()
         self.printed: list[tuple[str, torch.Tensor]] = []  # with titles
         self.changed_inputs: list[int] = []
         self.overlaps = Overlaps([])
@@ -205,8 +207,12 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         form = self._forms.get(name) or self._forms.get(pure)
         if pure in _LOGICAL and all(isinstance(x, bool) or getattr(x, "dtype", None) == torch.bool for x in args):
             form = FORMS[_LOGICAL[pure]]
-        elif pure.strip("_") in _ARITHMETIC:  # the tracer cannot record a bool here
+        elif pure.strip("_") in _ARITHMETIC:  # the tracer cannot record a bool here, nor promote one
             args = tuple(int(x) if isinstance(x, bool) else x for x in args)
+            if any(isinstance(x, int) for x in args):
+                args = tuple(
+                    x.long() if getattr(x, "dtype", None) == torch.bool and x is not target else x for x in args
+                )
         if not torch.is_tensor(target):
             target = None
         elif "out" in kwargs:
@@ -217,6 +223,8 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             if name in ("cumsum", "cumprod", "sum", "prod"):  # which count in the type of `out`
                 kwargs.setdefault("dtype", target.dtype)
             return self._assign(target, self._apply(function, name, args, kwargs))
+        if name in ("batch_norm", "instance_norm"):
+            self._statistics.update(map(id, (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))))
         if function is torch.nn.functional.batch_norm and kwargs["training"] and not self.training:
             args = (args[0], None, None)  # only a training session keeps the new statistics
         if _CONVOLUTION.fullmatch(name):
@@ -301,6 +309,11 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             *(inputs[index] for index in self.changed_inputs),
         ]
         stored = [stand_ins[id(state[name])] for name in self.assigned]
+        self.written = [
+            name
+            for name, x in zip(self.assigned, stored)
+            if id(x) not in self._statistics and not name.endswith("num_batches_tracked")
+        ]
         require(outputs or stored, f"{type(module).__name__} returns no tensor")
         self._judge.require_lowered([outputs, stored])
         with _plain_sizes:

@@ -116,6 +116,7 @@ LOWERED = {
     "turns and tiles": lambda x: (x.rot90(1, (1, 2)), x.rot90(-1), x.mT * 1, x.tile(2), torch.tile(x, (2, 1, 1, 2))),
     "counts": lambda x: ((x > 0).cumsum(1), (x > 0).to(torch.int8).mul(100).cumsum(2), torch.where(x > 0, 1, 2.5)),
     "losses of one sample": lambda x: [f(x[0, 0], (x[1, 0, 0] > 0).long()) for f in (F.nll_loss, F.cross_entropy)],
+    "bools and numbers": lambda x: (sum(x[0, 0] > 0), (x > 0) * 3, (x > 0) + 1, (x > 0) * 0.5, (x > 0) == 1),
     "floor division": lambda x: (x // 0.3, (x * 9).int() // 2),
     "distances": lambda x: [(torch.cdist(x, x + 1, p), F.pairwise_distance(x[0], x[1], p)) for p in (1, 3, math.inf)],
     "roll": lambda x: (x.roll(5), x.roll((-1, 7), (1, -1)), x.roll(3, 1)),

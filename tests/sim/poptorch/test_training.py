@@ -372,3 +372,13 @@ def test_copying_to_the_device_undoes_training_that_the_host_has_not_seen(seen):
     wrapped.copyWeightsToDevice()
     assert (wrapped(*inputs)[1] < first) == seen
     assert wrapped.copyWeightsToHostIfNeeded() and not wrapped.copyWeightsToHostIfNeeded()
+
+
+def test_replicas_may_have_a_batch_norm_but_no_other_buffer_that_changes():
+    model, options = WithLoss(F.mse_loss, nn.BatchNorm1d(3), nn.Linear(3, 2)), poptorch.Options().replicationFactor(2)
+    poptorch.trainingModel(model, options)(*batch())
+    assert model.net[0].running_mean.all()
+    model.net.register_buffer("calls", torch.zeros([]))
+    model.net.register_forward_hook(lambda net, x, y: y + net.calls.add_(1))
+    with pytest.raises(poptorch.Error, match=r"broadcasting buffers.*net\.calls"):
+        poptorch.trainingModel(model, options)(*batch())
