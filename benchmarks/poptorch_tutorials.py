@@ -3,12 +3,13 @@
 python benchmarks/poptorch_tutorials.py EXAMPLES [WORD...]
 
 EXAMPLES is a clone, which is left as it is. A WORD selects the scripts with it in their path. Each gets random data
-and small random networks in place of its downloads, and epochs of one step. Install their requirements first,
+and small random networks in place of its downloads, and short epochs and sequences. Install their requirements first,
 and for the graph tutorials put python/ of PopTorch Geometric on the path, as poptorch_geometric.
 """
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import os
 import shlex
@@ -108,6 +109,8 @@ def supply_bert() -> None:
         return kind(config)
 
     transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+    if os.path.exists("squad_preprocessing.py"):
+        vars(importlib.import_module("squad_preprocessing")).update(max_seq_length=16, doc_stride=4)
     row = {"title": "", "context": "a b c", "question": "b", "answers": {"text": ["c"], "answer_start": [4]}}
 
     def split(size: int) -> Any:
@@ -183,6 +186,7 @@ def supply_graphs() -> None:
 
 
 def run_here(script: str, *args: str) -> None:
+    sys.argv, sys.path[0] = [script, *args], os.getcwd()
     if "/vit_" in script:
         supply_x_rays()
     elif Path(script).name[0].isdigit():
@@ -193,7 +197,6 @@ def run_here(script: str, *args: str) -> None:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     if NOTEBOOK not in script:
         module.__file__ = script
-    sys.argv, sys.path[0] = [script, *args], os.getcwd()
     exec(compile(Path(script).read_text(), script, "exec"), vars(module))
 
 
