@@ -154,7 +154,7 @@ def test_a_plain_lstm_uses_poparts_op_once_for_each_direction():
     weights = [normal(2, 12, 5), normal(2, 12, 3)]
     model = one_node("LSTM", {"x": normal(50, 1, 5)}, weights, direction="bidirectional", hidden_size=3)
     nodes = [node for node in ipu.compile(model).onnx.graph.node if node.op_type == "LSTM"]
-    assert [[item.name for item in node.attribute] for node in nodes] == [["hidden_size"]] * 2
+    assert [{item.name for item in node.attribute} for node in nodes] == [{"__available_memory", "hidden_size"}] * 2
 
 
 @given(hnp.array_shapes(min_dims=1, max_dims=3, max_side=4), st.data())
