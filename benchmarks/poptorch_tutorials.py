@@ -149,7 +149,7 @@ def supply_graphs() -> None:
     from torch_geometric.loader import ClusterData
 
     def graph(nodes: int, y: torch.Tensor, **more: Any) -> Any:
-        edges = torch.randint(nodes, [2, nodes])
+        edges = torch.stack([torch.arange(nodes), torch.arange(nodes).roll(1)])
         return Data(torch.rand(nodes, 7), torch.cat([edges, edges.flip(0)], 1), y=y, **more)
 
     def citations() -> list[Any]:

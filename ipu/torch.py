@@ -143,15 +143,13 @@ def _call(inputs: list[torch.Tensor], attributes: dict[str, Any], outputs: list[
             custom_ops.build(sdk=True).load()
         examples = [torch.zeros(shape, dtype=dtype, device=inputs[0].device) for shape, dtype in outputs]
         return poptorch.custom_op(inputs, _OP, _DOMAIN, 1, example_outputs=examples, attributes=attributes)
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing() or not hasattr(torch.library, "custom_op"):  # which came with torch 2.4
         return traced_node(_DOMAIN, _OP, attributes, inputs, lambda *tensors: _run(tensors, attributes))
     if torch.onnx.is_in_onnx_export():
         shapes, dtypes = zip(*outputs)
         return torch.onnx.ops.symbolic_multi_out(
             f"{_DOMAIN}::{_OP}", inputs, attributes, dtypes=dtypes, shapes=shapes, version=1
         )
-    if not hasattr(torch.library, "custom_op"):  # before torch 2.4
-        return _run(inputs, attributes)
     return torch.ops.ipu.nms(inputs, *map(attributes.get, _SCHEMA_ORDER))
 
 

@@ -76,6 +76,11 @@ def test_a_model_that_fits_no_configuration_gets_the_smallest_pod_or_its_tensor(
         tune(functools.partial(network, width=32768, layers=2), pod=2, precision="float16")
 
 
+def printed(result):
+    """The JSON among a command's lines. Before click 8.2, the runner mixes warnings in."""
+    return json.loads(next(line for line in result.stdout.splitlines() if line.startswith("{")))
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -90,9 +95,9 @@ def cli(tmp_path, monkeypatch):
 def test_the_flags_and_the_bundle_give_the_plan_that_was_shown(cli, options, tmp_path):
     done = cli("tune net.onnx --pod 2 --shape x=1,8,32 -o best --picture best.png --json", options)
     assert done.exit_code == 0, done.output
-    found = json.loads(done.stdout)
+    found = printed(done)
     for command in (["plan net.onnx", *found["flags"]], ["plan best"]):
-        plan = json.loads(cli(*command, "--json").stdout)
+        plan = printed(cli(*command, "--json"))
         assert [plan[key] for key in ("ipus", "stages", "throughput")] == [
             found["plan"][key] for key in ("ipus", "stages", "throughput")
         ]
@@ -105,7 +110,7 @@ _TRAINING = "--train --ipus 2 --replicas 2 --accumulation 8 --precision float16 
 
 def test_flags_change_only_what_they_name_in_a_bundle(cli):
     assert cli("compile net.onnx --shape x=4,8,32 --shape target=4,1 -o own", _TRAINING).exit_code == 0
-    plan = json.loads(cli("plan own --memory-proportion 0.1 --recompute --shard --json").stdout)
+    plan = printed(cli("plan own --memory-proportion 0.1 --recompute --shard --json"))
     assert Settings(**plan["settings"]) == Settings(0.1, "float16", offload=True, shard=True)
     assert (plan["recompute"], plan["accumulation"], plan["replicas"]) == (True, 8, 2)
     assert "accumulation of 3 or more, not 2" in cli("plan own --accumulation 2").output
@@ -114,9 +119,9 @@ def test_flags_change_only_what_they_name_in_a_bundle(cli):
 @pytest.mark.parametrize("options", ["--ipus 2 --memory-proportion 0.1,0.2", _TRAINING])
 def test_a_bundle_is_tuned_afresh_for_what_it_was_compiled_for(cli, options):
     assert cli("compile net.onnx --shape x=4,8,32 --shape target=4,1 -o own", options).exit_code == 0
-    found = json.loads(cli("tune own --pod 1 --json").stdout)
+    found = printed(cli("tune own --pod 1 --json"))
     assert found["plan"]["training"] == ("--train" in options) and not found["plan"]["settings"]["offload"]
-    assert json.loads(cli("plan own --json", *found["flags"]).stdout)["throughput"] == found["plan"]["throughput"]
+    assert printed(cli("plan own --json", *found["flags"]))["throughput"] == found["plan"]["throughput"]
     if "--train" not in options:
         assert "not compiled for training" in cli("tune own --pod 1 --train").output
 

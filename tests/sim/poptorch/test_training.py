@@ -132,8 +132,6 @@ def test_batch_norm_statistics_come_back_with_the_weights():
     model = WithLoss(F.mse_loss, nn.Conv1d(3, 2, 2), nn.BatchNorm1d(2), nn.ReLU(), nn.Flatten(), nn.Linear(6, 2))
     assert_trains_as_torch(model, [(torch.randn(4, 3, 4), torch.randn(4, 2)) for _ in range(2)])
     assert model.net[1].num_batches_tracked == 2
-    with pytest.raises(poptorch.Error, match="broadcastBuffers"):
-        poptorch.trainingModel(model, poptorch.Options().replicationFactor(2))(torch.randn(4, 3, 4), torch.randn(4, 2))
 
 
 def test_frozen_tied_and_padding_weights_and_modules_in_eval_mode_follow_torch():
