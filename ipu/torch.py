@@ -143,7 +143,7 @@ def _call(inputs: list[torch.Tensor], attributes: dict[str, Any], outputs: list[
             custom_ops.build(sdk=True).load()
         examples = [torch.zeros(shape, dtype=dtype, device=inputs[0].device) for shape, dtype in outputs]
         return poptorch.custom_op(inputs, _OP, _DOMAIN, 1, example_outputs=examples, attributes=attributes)
-    if torch.jit.is_tracing() or not hasattr(torch.library, "custom_op"):  # which came with torch 2.4
+    if torch.jit.is_tracing():
         return traced_node(_DOMAIN, _OP, attributes, inputs, lambda *tensors: _run(tensors, attributes))
     if torch.onnx.is_in_onnx_export():
         shapes, dtypes = zip(*outputs)
@@ -153,8 +153,8 @@ def _call(inputs: list[torch.Tensor], attributes: dict[str, Any], outputs: list[
     return torch.ops.ipu.nms(inputs, *map(attributes.get, _SCHEMA_ORDER))
 
 
-def _register() -> None:
-    """As an op of torch's own, NMS passes through torch.export whole."""
+def _register() -> object:
+    """As an op of torch's own, NMS passes whole through torch.export and the self-check, while the result is kept."""
 
     def run(inputs: Sequence[torch.Tensor], *values: Any) -> list[torch.Tensor]:
         return _run(inputs, {name: value for name, value in zip(_SCHEMA_ORDER, values) if value is not None})
@@ -163,7 +163,13 @@ def _register() -> None:
         return [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in _outputs(inputs[0], count)]
 
     schema = "(Tensor[] inputs, float threshold, int count, float sigma, float? least) -> Tensor[]"
-    torch.library.custom_op("ipu::nms", run, mutates_args=(), schema=schema).register_fake(shapes)
+    if hasattr(torch.library, "custom_op"):
+        return torch.library.custom_op("ipu::nms", run, mutates_args=(), schema=schema).register_fake(shapes)
+    library = torch.library.Library("ipu", "DEF")  # before torch 2.4
+    library.define(f"nms{schema}")
+    library.impl("nms", run, "CPU")
+    library.impl("nms", shapes, "Meta")
+    return library
 
 
 def _outputs(scores: torch.Tensor, count: int) -> list[tuple]:
@@ -221,5 +227,4 @@ def traced_node(
     return results if len(types) > 1 else (results,)
 
 
-if hasattr(torch.library, "custom_op"):
-    _register()
+_registration = _register()
