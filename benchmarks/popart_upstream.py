@@ -13,6 +13,7 @@ import struct
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -35,6 +36,20 @@ def tutorials(clone: Path) -> None:
     print(f"{len(scripts)} ran")
 
 
+def randomise_weights() -> None:
+    """Without a checkpoint the example's are all ones, which overflow."""
+    import combined_func
+
+    make, random = combined_func.temporary_init_weights, np.random.default_rng(0)
+
+    def randomised(data: np.ndarray, *args: Any, **kwargs: Any) -> Any:
+        if data.ndim > 1 and (data == 1).all():
+            data = random.standard_normal(data.shape, np.float32) / np.sqrt(data[0].size)
+        return make(data, *args, **kwargs)
+
+    combined_func.temporary_init_weights = randomised
+
+
 def faster_rcnn(clone: Path, yaml: str, training: bool) -> None:
     """Two steps with random weights, on a small image with one box."""
     folder = clone / "vision/faster_rcnn/popart"
@@ -52,6 +67,7 @@ def faster_rcnn(clone: Path, yaml: str, training: bool) -> None:
     cfg.TRAIN.RPN_POST_NMS_TOP_N = 4 * REGIONS
     from models.get_model import make_model
 
+    randomise_weights()
     gcop.safe_mode_on()
     gcop.set_options(cfg.SESSION, training=training)
     net = make_model(
@@ -72,6 +88,7 @@ def faster_rcnn(clone: Path, yaml: str, training: bool) -> None:
     for _ in range(2):
         results = session.run({x: np.concatenate([array] * copies) for x, array in zip(inputs, arrays)})
         print({name: float(x.data.mean(dtype=float)) for name, x in results.items()})
+        assert all(np.isfinite(x.data).all() for x in results.values())
 
 
 def main(what: str, clone: str, yaml: str = "example_mixed_precision_VOC0712_16batch.yaml") -> None:
