@@ -106,10 +106,10 @@ def test_a_custom_op_does_not_borrow_the_gradient_of_onnxs_op_of_its_name():
 
 
 def test_no_other_code_keeps_a_list_of_op_names():
-    """The importer reads other people's ONNX, whose ops are not PopART's. So does the reader of older layouts."""
+    """The importer reads other people's ONNX, whose ops are not PopART's. So do the readers of older files."""
     names, root = {record.name for record in RECORDS.values()}, Path(ipu.__file__).parent
     names -= {"Sum", "Mean", "Max", "Min", "Zeros", "RandomNormal", "RandomUniform"}  # also PopART's enumerations
     for path in (path for folder in ("compiler", "runtime", "sim") for path in (root / folder).rglob("*.py")):
-        if not {"importer", "poptorch", "older_layouts.py"} & set(path.parts):
+        if not {"importer", "poptorch", "older_layouts.py", "older_states.py"} & set(path.parts):
             for line in path.read_text().splitlines():
                 assert len(names.intersection(re.findall(r'"(\w+)"', line))) < 2, (path, line)
