@@ -48,7 +48,7 @@ class Classifier(torch.nn.Module):
         return {"loss": torch.nn.functional.cross_entropy(self.network(pictures), labels)}
 
 
-def resnet18(rate=5e-4):
+def resnet18():
     """Which of four photographs a crop is from. At higher rates, torch's own float32 and float64 runs drift apart."""
     module = Classifier(timm.create_model("resnet18.a1_in1k", True, num_classes=4)).train()
     photos = [getattr(skimage.data, name)() for name in ("astronaut", "chelsea", "coffee", "rocket")]
@@ -59,11 +59,11 @@ def resnet18(rate=5e-4):
         crops = [torchvision.transforms.RandomCrop(96)(photos[label]) for label in labels]
         return {"pictures": torch.stack(crops), "labels": labels}
 
-    return module, draw, optimizers.SGD(rate), lambda weights: torch.optim.SGD(weights, rate)
+    return module, draw, optimizers.SGD(5e-4), lambda weights: torch.optim.SGD(weights, 5e-4)
 
 
 def resnet18_frozen_norms():
-    module, *rest = resnet18(2e-3)
+    module, *rest = resnet18()
     return module.eval(), *rest
 
 
