@@ -11,6 +11,7 @@ import numpy as np
 
 from ipu.builder.builder import Builder
 from ipu.errors import Error, ShapeError
+from ipu.ir.extents import Extents
 from ipu.ir.flat import Model
 from ipu.ir.graph import IPU_NUMBER, PIPELINE_STAGE, Module
 
@@ -29,11 +30,13 @@ class Imported(NamedTuple):
         outputs: the name of each one's tensor. Whatever computes one also has the effects of the graph's module.
         in_training: the same model as it runs in training if that differs, or why it cannot be trained.
         warning: on the graph of training mode, what a Session says when it trains it.
+        extents: how the true shapes of its outputs are found, if they depend on the data.
     """
 
     outputs: Mapping[str, str] = {}
     in_training: Graph | Error | None = None
     warning: str = ""
+    extents: Extents | None = None
 
 
 class Graph:

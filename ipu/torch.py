@@ -1,4 +1,4 @@
-"""For torch modules: writing trained weights back, and NMS with the arguments of `bF.nms` and `bF.batched_nms`.
+"""For torch modules: writing trained weights back, masks, and NMS with the arguments of `bF.nms` and `bF.batched_nms`.
 
 The same NMS call runs the op's C++ program on the CPU, becomes an `ai.graphcore.Nms` node when the module is exported
 to ONNX, and becomes `poptorch.custom_op` when PopTorch compiles it.
@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 import sys
 import warnings
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from unittest import mock
 
 import numpy as np
 
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 else:
     torch = import_extra("torch", "torch")
 
-__all__ = ["Detections", "batched_nms", "load_weights", "nms"]
+__all__ = ["Detections", "batched_nms", "load_weights", "nms", "roi_masks"]
 
 _DOMAIN, _OP = "ai.graphcore", "Nms"
 _SCHEMA_ORDER = ("threshold", "numDetections", "sigma", "scoreThreshold")
@@ -55,6 +57,23 @@ def load_weights(module: torch.nn.Module, weights: Mapping[str, Any]) -> None:
     with torch.no_grad():
         for name, tensor in pairs.items():
             tensor.copy_(values[name])
+
+
+@contextmanager
+def roi_masks(*, warns: bool = False) -> Iterator[None]:
+    """In the block, torchvision's detectors leave each mask at the size of its RoI, for `ipu.data.paste_masks`.
+
+    Pasted, a hundred masks of a photograph take half of an IPU's memory.
+    """
+
+    def unpasted(masks: Any, *others: Any) -> Any:
+        if warns:
+            warnings.warn("Masks stay at the size of their RoI. ipu.data.paste_masks pastes them.", stacklevel=1)
+        return masks
+
+    transform = sys.modules.get("torchvision.models.detection.transform")
+    with mock.patch.object(transform, "paste_masks_in_image", unpasted) if transform else nullcontext():
+        yield
 
 
 class Detections(NamedTuple):

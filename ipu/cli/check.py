@@ -14,6 +14,8 @@ from ipu.cli.plan_options import Chosen, plan_options
 from ipu.compiler.check import Findings, check
 from ipu.compiler.planning import report
 
+_MOST_BOUNDS = 12
+
 
 def _counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
@@ -30,6 +32,7 @@ def _to_json(found: Findings) -> dict[str, Any]:
         "warnings": found.warnings,
         "unchecked_nodes": found.unchecked,
         **tensors,
+        "bounds": found.bounds,
         "plan": found.plan and found.plan.to_json(),
     }
 
@@ -40,6 +43,9 @@ def _print(model: Path, found: Findings) -> None:
     if found.ok and found.plan:
         groups = (("input", found.inputs), ("output", found.outputs))
         print_table(["", "name", "on the IPU"], [[role, *item] for role, infos in groups for item in infos.items()])
+        if found.bounds:
+            rows = [[site, f"{room:,}"] for site, room in found.bounds.items()]
+            print_table(["node", "room for"], rows[:_MOST_BOUNDS], "\nLengths that depend on the data, costliest first:")
         if found.plan.float32:
             click.echo(f"\n{report.float32_nodes(found.plan)}")
         click.echo(f"\n{model} has no problems.\n{report.summary(found.plan)}")

@@ -57,6 +57,17 @@ def _constants(ctx: click.Context, param: click.Parameter, values: tuple[str, ..
     return constants or None
 
 
+def _bounds(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, int] | None:
+    bounds: dict[str, int] = {}
+    for value in values:
+        name, _, text = (part.strip() for part in value.rpartition("="))
+        if not (name and text.isdecimal() and int(text)):
+            raise click.BadParameter(f"{value!r} is not of the form NonZero_3=500")
+        if bounds.setdefault(name, int(text)) != int(text):
+            raise click.BadParameter(f"{name!r} is given two bounds")
+    return bounds or None
+
+
 def model_path(model: Path) -> Path:
     """The file or folder that MODEL names, without a factory's name."""
     return Path(re.sub(r"(?<=\.py):\w*$", "", str(model)))
@@ -89,6 +100,15 @@ def model_argument(function: Callable[..., None]) -> Callable[..., None]:
         callback=_constants,
         help="Fix the value of an input, which is then not fed; repeat it for each.",
     )(function)
+    function = click.option(
+        "--bound",
+        "bounds",
+        metavar="NAME=N",
+        multiple=True,
+        callback=_bounds,
+        help="The most items of a node or tensor whose shape depends on the data. It implies --bounded.",
+    )(function)
+    function = click.option("--bounded", is_flag=True, help="Accept shapes that depend on the data.")(function)
     return click.argument("model", type=click.Path(path_type=Path), callback=_model)(function)
 
 

@@ -14,6 +14,7 @@ from ipu.cli import model_options, options
 from ipu.cli.output import json_option, note, print_json, print_table
 from ipu.cli.owning import own_file
 from ipu.cli.plan_options import Chosen, plan_options
+from ipu.compiler.importer.model import bounds_of
 from ipu.compiler.importer.sources import lower_source
 from ipu.compiler.losses import with_loss
 from ipu.compiler.planning import report
@@ -78,8 +79,9 @@ def compile_model(
         source: Any = compiler.load(model, trust_ops=trust_ops) if model.is_dir() else model
         settings.update(chosen.arguments(source.subgraph(source.main).target if model.is_dir() else None))
         if settings["training"] and not model.is_dir():  # --loss names an output, where `compile` takes a tensor
-            given = (settings.pop(name) for name in ("shapes", "constants"))
-            source = lower_source(source, None, *given, check=settings["check"], trains=True).require()
+            shapes, constants, *limits = (settings.pop(name) for name in ("shapes", "constants", "bounded", "bounds"))
+            given: Any = {"check": settings["check"], "trains": True, "bounds": bounds_of(*limits)}
+            source = lower_source(source, None, shapes, constants, **given).require()
             settings["training"] = with_loss(source, settings["training"])
         bundle = compiler.compile(source, **settings)
     used = len(bundle.plan.ipus)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zipfile
 from contextlib import closing
 from pathlib import Path
-from typing import Generator, Iterable, Iterator, Mapping
+from typing import Collection, Generator, Iterable, Iterator, Mapping
 
 import click
 import numpy as np
@@ -68,19 +68,27 @@ class Batches:
             rows = np.arange(index * self.size, (index + 1) * self.size) if self.size else index
             yield {**self.arrays, **{key: self.arrays[key][np.minimum(rows, self.length - 1)] for key in self.varying}}
 
-    def join(self, results: Iterable[Arrays], outputs: Mapping[str, Info]) -> dict[str, np.ndarray]:
-        """Outputs with a first axis of rows come back as rows. Any other is stacked, one for each micro-batch."""
-        size = self.size
-        by_rows = {key for key, info in outputs.items() if size and info.shape[:1] == (size,)}
+    def join(self, results: Iterable[Arrays], outputs: Mapping[str, Info], ragged: Collection[str] = ()) -> dict[str, np.ndarray]:
+        """Outputs with a first axis of rows come back as rows. Any other is stacked, one for each micro-batch.
+
+        A `ragged` one, whose shape depends on the data, is then padded with zeros, and "KEY.shape" has the true shapes.
+        """
+        size, shapes = self.size, {key: [] for key in ragged}  # type: ignore[var-annotated]
+        by_rows = {key for key, info in outputs.items() if size and info.shape[:1] == (size,) and key not in ragged}
         for key in outputs.keys() - by_rows if size and self.length % size else ():
             raise ShapeError(
                 f"The output {key!r} ({outputs[key]}) has no axis of {size} rows, so padding could not be taken out "
                 f"of it. Give a multiple of {size} rows instead of {self.length}."
             )
-        stacks = {key: np.empty((len(self), *info.shape), info.dtype) for key, info in outputs.items()}
+        stacks = {key: np.zeros((len(self), *info.shape), info.dtype) for key, info in outputs.items()}
         for index, result in enumerate(results):
             for key, stack in stacks.items():
-                stack[index] = result[key]
+                stack[(index, *map(slice, result[key].shape))] = result[key]
+            for key, found in shapes.items():
+                found.append(result[key].shape)
+        for key, found in shapes.items():
+            stacks[key] = stacks[key][(slice(None), *map(slice, np.max(found, 0) if found else ()))]
+            stacks.update({f"{key}.shape": np.array(found, np.int32)} if self.varying else {})
         for key in by_rows:
             stacks[key] = stacks[key].reshape(len(self) * (size or 1), *outputs[key].shape[1:])[: self.length]
         return stacks if self.varying else {key: stack[0, ...] for key, stack in stacks.items()}
@@ -145,13 +153,16 @@ def command(
     batches = Batches(_select(read_arrays(source) if source else {}, chosen, source), info)
     outputs = {key or tensor: info[tensor] for key, tensor in leaves(chosen.fetches) if tensor}
 
+    padded = getattr(chosen.extents(name), "lengths", ())
+    ragged = [key or tensor for key, tensor in leaves(chosen.fetches) if tensor in padded]
+
     def results() -> Generator[Arrays, None, None]:
         with Session(loaded, device=device, ipus=ipus, replicas=replicas, subgraph=name) as session:
             for result in track(session.stream(batches), "Running", len(batches)):
                 yield dict(zip(outputs, (value for _, value in leaves(result) if value is not None)))
 
     with closing(results()) as running:
-        arrays = batches.join(running, outputs)
+        arrays = batches.join(running, outputs, ragged)
     _write(output, arrays)
     if as_json:
         shapes = {key: {"dtype": array.dtype.name, "shape": array.shape} for key, array in arrays.items()}

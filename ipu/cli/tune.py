@@ -83,7 +83,8 @@ def _own_flags(loss: str | None, options: dict[str, Any], ops: Sequence[Path], i
     pairs = [("--loss", loss)] * bool(loss) + [("--ops", folder) for folder in ops]
     pairs += [("--constant", f"{name}={value!r}") for name, value in (options["constants"] or {}).items()]
     pairs += [("--keep-float32", name) for name in options["keep_float32"] if is_half]
-    return [str(word) for pair in pairs for word in pair]
+    pairs += [("--bound", f"{name}={items}") for name, items in (options["bounds"] or {}).items()]
+    return [str(word) for pair in pairs for word in pair] + ["--bounded"] * options["bounded"]
 
 
 @click.command("tune")

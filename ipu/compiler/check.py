@@ -9,6 +9,7 @@ from typing import Any, Iterator, Mapping
 
 from ipu.compiler.bundle.advice import shortfall
 from ipu.compiler.compilation import compile
+from ipu.compiler.importer.model import bounds_of
 from ipu.compiler.importer.problems import Problem
 from ipu.compiler.importer.pytorch import is_shapes, is_torch
 from ipu.compiler.importer.sources import lower_source
@@ -29,6 +30,7 @@ class Findings:
         warnings: what does not stop the model but should be known.
         unchecked: how many nodes come after a problem that hides their shapes, and so were checked by op alone.
         plan: the split, if there is no problem.
+        bounds: for each node that makes a length from the data, the room that it has.
     """
 
     inputs: dict[str, Info]
@@ -37,6 +39,7 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     unchecked: int = 0
     plan: Plan | None = None
+    bounds: dict[str, int] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -50,6 +53,8 @@ def check(
     ipus: int | str = "auto",
     constants: Mapping[str, Any] | None = None,
     check: bool = True,
+    bounded: bool = False,
+    bounds: Mapping[str, int] | None = None,
     **options: Any,
 ) -> Findings:
     """Import and plan an ONNX or a torch model, as `compile` takes them, listing problems instead of raising.
@@ -59,9 +64,12 @@ def check(
     """
     examples, shapes = (shapes, None) if is_torch(source) and not is_shapes(shapes) else (None, shapes)
     with _noting_warnings() as doubts:
-        lowered = lower_source(source, examples, shapes, constants, check=check, trains=bool(options.get("training")))
+        given: Any = {"check": check, "trains": bool(options.get("training")), "bounds": bounds_of(bounded, bounds)}
+        lowered = lower_source(source, examples, shapes, constants, **given)
     outputs, inputs = ({name: x.info for name, x in group.items()} for group in lowered.graph.subgraphs["default"])
     found = Findings(inputs, outputs, lowered.problems, [*map(str, lowered.notes), *doubts], lowered.unchecked)
+    if extents := lowered.graph.imported.extents:
+        found.bounds = {site: room for site, (room, _) in extents.sites.items()}
     if found.problems:
         return found
     with _noting_warnings() as caught:

@@ -39,6 +39,8 @@ def compile(
     check: bool = True,
     settings: Settings | None = None,
     replicas: int = 1,
+    bounded: bool = False,
+    bounds: Mapping[str, int] | None = None,
 ) -> Bundle:
     """Make a model ready for PopART, split over IPUs. The source is not changed, and its weights are not copied.
 
@@ -60,15 +62,21 @@ def compile(
         check: compare the import of a torch module with the module, and refuse a value that is shown to be wrong.
         settings: how PopART is to use memory. A Bundle keeps its own unless these are given.
         replicas: how many the plan is for. They share the host's links, and can shard an optimizer's state.
+        bounded: accept shapes that depend on the data. A Session returns each result at its true size.
+        bounds: the most items for some nodes or tensors, each a name, a scope or a pattern. It implies `bounded`.
     """
     if not isinstance(source, (Bundle, Graph)):
+        from ipu.compiler.importer.model import bounds_of
         from ipu.compiler.importer.sources import lower_source
 
-        source = lower_source(source, fetches, shapes, constants, check=check, trains=training is not None).require()
+        options: Any = {"check": check, "trains": training is not None, "bounds": bounds_of(bounded, bounds)}
+        source = lower_source(source, fetches, shapes, constants, **options).require()
         fetches = shapes = None
         training = with_loss(source, training) if training and not training.loss else training
     elif constants:
         raise CompileError(f"The inputs of a {type(source).__name__} are fixed; `constants` is for imported models.")
+    elif bounds:
+        raise CompileError(f"The shapes of a {type(source).__name__} are fixed; `bounds` is for imported models.")
     bundle = prepare(
         source,
         fetches,

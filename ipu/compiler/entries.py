@@ -13,6 +13,7 @@ from ipu.compiler.planning.plan import size
 from ipu.compiler.planning.stages import check_numbering
 from ipu.errors import CompileError
 from ipu.ir import graph as ir
+from ipu.ir.extents import Extents
 from ipu.nested import leaves, map_leaves
 
 LARGE_STREAM_BYTES = 2**27
@@ -37,13 +38,28 @@ def extract(
     check_numbering(graph.module.graph)
     twins, module, signatures = ir.Twins(), ir.Module({}), {}
     for name, (fetches, feeds) in offered.items():
-        entry, fetched = _entry(graph, fetches, keep, twins)
+        extents = _extents(graph, fetches)
+        entry, (fetched, _) = _entry(graph, (fetches, [extents.report] if extents else []), keep, twins)
         module.entries[name] = entry
         for value in (value for node in entry.walk() for value in node.outputs if value.info is ir.UNKNOWN and value):
             graph.builder.typed(value)  # raises with the reason
-        signatures[name] = Signature(fetched, _feeds(graph, feeds, entry))
+        signatures[name] = Signature(fetched, _feeds(graph, feeds, entry), extents)
     module.variables = [twins[value] for value in graph.module.variables if value in twins]
     return module, signatures
+
+
+def _extents(graph: Graph, fetches: Any) -> Extents | None:
+    """Those of a bounded import, for the outputs that are fetched."""
+    if graph.imported.extents is None:
+        return None
+    fetched = [find(graph, x) for _, x in leaves(fetches) if not isinstance(x, Operation)]
+    for node in graph.module.graph.needed(fetched):
+        for name in (value.name for value in node.reads if value.name in graph.imported.extents.lengths):
+            raise CompileError(
+                f"{node.label!r} computes on {name!r}, whose shape depends on the data, so it would take padding for "
+                "values. Put that step into the model before it is imported."
+            )
+    return graph.imported.extents.renamed({x: x for x in (graph.imported.extents.report, *(x.name for x in fetched))})
 
 
 def find(graph: Graph, tensor: Any) -> ir.Value:

@@ -94,6 +94,8 @@ def _blame_float16(
     graph, names = wide.source.graph, wide.signatures["default"].fetches
     trials = Trials(graph, [inputs], graph.outputs)
     arrays = {value.name: array for value, array in zip(graph.outputs, trials.expected[0])}
+    extents = wide.signatures["default"].extents
+    arrays = extents.trimmed(arrays) if extents else arrays
     unconverted = _compared(reference, expected, {name: arrays[names[name]] for name in expected})
     if any(output.error > result.tolerance for output in unconverted):
         return None, []

@@ -13,6 +13,7 @@ from ipu.compiler.bundle import Subgraph
 from ipu.compiler.compilation import prepare
 from ipu.compiler.training import compile_training
 from ipu.errors import Error
+from ipu.ir.extents import Extents
 from ipu.ir.record import assignments
 from ipu.runtime.device import Device
 from ipu.runtime.executable import Executable
@@ -38,6 +39,7 @@ class Entry(NamedTuple):
     turn: int  # its number among the entry points of its program
     feeder: Feeder
     fetches: Any  # nested names of anchors
+    extents: Extents | None = None
 
 
 class Entries:
@@ -83,7 +85,8 @@ class Entries:
             )
         executable.start()
         for turn, name in enumerate(subgraph.signatures):
-            self.started[name] = Entry(executable, turn, self._feeder(subgraph, name), subgraph.anchors(name))
+            feeder = self._feeder(subgraph, name)
+            self.started[name] = Entry(executable, turn, feeder, subgraph.anchors(name), subgraph.extents(name))
 
     def _feeder(self, subgraph: Subgraph, name: str) -> Feeder:
         offered = {value.name: value.info for value in subgraph.source.entries[name].inputs}

@@ -121,10 +121,11 @@ class Session:
         arrays = type(feeds) is dict and type(next(iter(feeds.values()), None)) is np.ndarray
         if not arrays or feed_dict or self._infeeds or self._entries is None or name in self._entries.hosts:
             return self._run_anything(name, feeds, feed_dict)
-        executable, turn, feeder, fetches = self._entries.started[name]
+        executable, turn, feeder, fetches, extents = self._entries.started[name]
         with self._lock:
             self._check_open()
-            return map_leaves(executable.run_one(feeder(feeds), turn).get, fetches)
+            results = executable.run_one(feeder(feeds), turn)
+            return map_leaves((extents.finished(results) if extents else results).get, fetches)
 
     def _run_anything(self, name: str, feeds: Any, feed_dict: Any) -> Any:
         wanted, fetches = [leaf for _, leaf in leaves(feeds, whole=HostOp)], None
@@ -180,10 +181,11 @@ class Session:
             yield each
             self._check_open()
 
-    def _run(self, entry: Entry, step: Step) -> list[dict[str, np.ndarray]]:
+    def _run(self, entry: Entry, step: Step) -> Iterable[dict[str, np.ndarray]]:
         with self._lock:
             self._check_open()
-            return entry.executable.run(step)
+            results = entry.executable.run(step)
+        return map(entry.extents.finished, results) if entry.extents else results  # those before a fault still count
 
     @property
     def _executables(self) -> list[Executable]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ipu.compiler import compile
 from ipu.compiler.importer.inputs import Shapes, constant_inputs, fed_inputs
-from ipu.compiler.importer.model import Lowered, lower
+from ipu.compiler.importer.model import Lowered, bounds_of, lower
 from ipu.compiler.importer.pytorch import call_of, is_torch, lower_torch
 from ipu.compiler.importer.reading import Source, read_model
 from ipu.compiler.importer.values import plain_dtype
@@ -32,6 +32,8 @@ def verify(
     seed: int = 0,
     constants: Mapping[str, Any] | None = None,
     check: bool = True,
+    bounded: bool = False,
+    bounds: Mapping[str, int] | None = None,
     **options: Any,
 ) -> Verification:
     """Run an ONNX or a torch model as it is and as compiled. `options`, such as `precision`, go to `compile`.
@@ -40,11 +42,11 @@ def verify(
     be any example inputs. `tolerance` is a share of each tensor's largest value: by default 1e-3, or 2e-2 if anything
     is computed in float16. With `calibration`, the conversion aims at the same tolerance.
     """
-    rng = np.random.default_rng(seed)
+    rng, bounds = np.random.default_rng(seed), bounds_of(bounded, bounds)
     if is_torch(source):
-        lowered, inputs, reference = _from_torch(source, feeds, shapes or {}, constants, check, rng)
+        lowered, inputs, reference = _from_torch(source, feeds, shapes or {}, constants, check, bounds, rng)
     else:
-        lowered, inputs, reference = _from_onnx(source, feeds or {}, shapes or {}, constants or {}, rng)
+        lowered, inputs, reference = _from_onnx(source, feeds or {}, shapes or {}, constants or {}, bounds, rng)
     if options.get("calibration") is not None:
         options["tolerance"] = tolerance
     bundle = compile(lowered.graph, **options)
@@ -54,10 +56,10 @@ def verify(
 
 
 def _from_onnx(
-    source: Source, feeds: Mapping[str, Any], shapes: Shapes, constants: Mapping[str, Any], rng: np.random.Generator
+    source: Source, feeds: Mapping[str, Any], shapes: Shapes, constants: Mapping[str, Any], bounds: Mapping[str, int] | None, rng: np.random.Generator
 ) -> tuple[Lowered, Arrays, Reference]:
     original, given = read_model(source), {name: np.asarray(value) for name, value in feeds.items()}
-    lowered = lower(original, {**{name: x.shape for name, x in given.items()}, **shapes}, constants)
+    lowered = lower(original, {**{name: x.shape for name, x in given.items()}, **shapes}, constants, bounds=bounds)
     fed, graph = lowered.require().subgraphs["default"][1], original.proto.graph
     dtypes = {x.name: plain_dtype(x.type.tensor_type.elem_type) for x in fed_inputs(graph) if x.name in fed}
     inputs = _complete(dtypes, lowered, given, rng)
@@ -66,11 +68,11 @@ def _from_onnx(
 
 
 def _from_torch(
-    source: Any, feeds: Any, shapes: Shapes, constants: Mapping[str, Any] | None, check: bool, rng: np.random.Generator
+    source: Any, feeds: Any, shapes: Shapes, constants: Mapping[str, Any] | None, check: bool, bounds: Mapping[str, int] | None, rng: np.random.Generator
 ) -> tuple[Lowered, Arrays, Reference]:
     """An example that came with the source is used, unless it is one value throughout."""
     by_name = feeds is None or (isinstance(feeds, Mapping) and all(isinstance(x, np.ndarray) for x in feeds.values()))
-    call = call_of(source, None if by_name else feeds, constants, {**shapes, **((by_name and feeds) or {})})
+    call = call_of(source, None if by_name else feeds, constants, {**shapes, **((by_name and feeds) or {})}, bounds)
     lowered = lower_torch(call, check=check)
     lowered.require()
     examples = call.arrays()

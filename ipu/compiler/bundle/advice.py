@@ -11,6 +11,7 @@ from ipu.compiler.planning.memory import RUNTIME_BYTES, VERDICTS
 from ipu.compiler.planning.plan import Plan, size
 from ipu.errors import CompileError
 from ipu.ir.dtypes import FLOAT16, FLOAT32
+from ipu.ir.extents import Extents
 from ipu.ir.graph import Module
 from ipu.sdk import TILES
 
@@ -41,6 +42,16 @@ def shortfall(plan: Plan) -> str:
         f"{size(plan.capacity / TILES)}. {_PARTS[part]} {size(nbytes)} of it."
         f"{excess * (needed > room > plan.capacity)} The largest tensors at its peak, {ipu.peak}, are:{tensors}"
     )
+
+
+def bounds_advice(extents: Extents) -> str:
+    lines = [
+        f"\n  {site!r} has room for {length:,}, which makes a tensor of {size(nbytes)}"
+        for site, (length, nbytes) in list(extents.sites.items())[:3]
+    ]
+    return "\nA lower bound, with `bounds=` or --bound NODE=N, shrinks all that follows a node:" * bool(
+        lines
+    ) + "".join(lines)
 
 
 def advice(source: Module, target: Target, plan: Plan, replan: Callable[[Module, Target], Plan], by_hand: bool) -> str:

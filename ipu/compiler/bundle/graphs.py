@@ -11,6 +11,7 @@ from ipu.compiler.bundle import manifest
 from ipu.compiler.bundle.subgraph import Signature
 from ipu.ir import serde
 from ipu.ir.dtypes import Info, as_dtype
+from ipu.ir.extents import Extents
 from ipu.ir.graph import Graph, Module
 from ipu.nested import leaves, map_leaves
 
@@ -51,4 +52,5 @@ def read_signature(record: Mapping[str, Any], graph: Graph) -> Signature:
     unknown = {name for _, name in leaves(fetches)} - {None, *(value.name for value in graph.outputs)}
     if unknown:
         raise ValueError(f"the files disagree about the tensor {min(unknown)}")
-    return Signature(fetches, feeds)
+    extents = record.get("extents")
+    return Signature(fetches, feeds, extents and Extents.from_json(extents, {value.name for value in graph.outputs}))

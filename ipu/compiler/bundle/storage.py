@@ -87,9 +87,12 @@ def _save(bundle: Contents, folder: Path) -> None:
         places, partial = _lay_out([*(each.module for each in bundle.programs), *sources.values()]), claim(WEIGHTS_FILE)
         records = [_save_program(each, _stem(index), places, write) for index, each in enumerate(bundle.programs)]
         for index, (name, subgraph) in enumerate(bundle.subgraphs.items()):
-            signature = map(manifest.encode_tree, subgraph.signatures[name])
+            *signature, extents = subgraph.signatures[name]
             source = write_module(sources[name], f"{_stem(index)}.source", places, write)
-            records[index].update(zip(("fetches", "feeds"), signature), name=name, source=source)
+            records[index].update(
+                zip(("fetches", "feeds"), map(manifest.encode_tree, signature)), name=name, source=source
+            )
+            records[index].update({"extents": extents.to_json()} if extents else {})
         with naming_failures(folder / WEIGHTS_FILE), partial.open("wb") as file:
             files[WEIGHTS_FILE] = manifest.describe(_written(places, file))
         target = bundle.programs[0].target

@@ -11,13 +11,14 @@ import onnx
 
 from ipu.collector import uncollected
 from ipu.compiler import passes
-from ipu.compiler.bundle.advice import advice, shortfall
+from ipu.compiler.bundle.advice import advice, bounds_advice, shortfall
 from ipu.compiler.passes.target import Target
 from ipu.compiler.planning.execution import Execution
 from ipu.compiler.planning.plan import OverflowEstimate, Plan, PlanError
 from ipu.compiler.planning.planner import estimate
 from ipu.compiler.planning.stages import marked_split, stage_of
 from ipu.ir import serde
+from ipu.ir.extents import Extents
 from ipu.ir.flat import Model
 from ipu.ir.graph import Module
 from ipu.ir.weights import InFile, Weight, spill
@@ -31,6 +32,7 @@ class Signature(NamedTuple):
 
     fetches: Any
     feeds: Any
+    extents: Extents | None = None
 
 
 class Program(NamedTuple):
@@ -98,7 +100,8 @@ class Subgraph:
         def replan(module: Module, target: Target) -> Plan:
             return compiled(module.copy(), target).plan
 
-        return advice(self.source.copy(self.signatures), self.target, plan or self.plan, replan, self.by_hand)
+        found = advice(self.source.copy(self.signatures), self.target, plan or self.plan, replan, self.by_hand)
+        return found + "".join(bounds_advice(x.extents) for x in self.signatures.values() if x.extents)
 
     @cached_property
     def plan(self) -> Plan:
@@ -130,6 +133,11 @@ class Subgraph:
     def anchors(self, entry: str) -> Any:
         """An entry point's nested fetches, as names in the program."""
         return map_leaves(self.output_names(list(self.signatures).index(entry)).get, self.signatures[entry].fetches)
+
+    def extents(self, entry: str) -> Extents | None:
+        """Those of an entry point, in terms of the program."""
+        own = self.signatures[entry].extents
+        return own and own.renamed(self.output_names(list(self.signatures).index(entry)))
 
     @property
     def fetches(self) -> Any:

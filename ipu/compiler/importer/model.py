@@ -12,6 +12,7 @@ import onnx
 from ipu import builder as bF
 from ipu.builder.graph import Imported
 from ipu.builder.tensor import emit, parameter
+from ipu.compiler.importer.bounded import Bounds, Padded, Sizes
 from ipu.compiler.importer.inputs import InputShapes, Shapes, constant_inputs, fed_inputs
 from ipu.compiler.importer.problems import Problem, Refusal, UnsupportedModel, grouped
 from ipu.compiler.importer.reading import Original, Source, SourceNode, all_nodes, opset_of, read_model
@@ -46,26 +47,39 @@ class Outside(NamedTuple):
     Attributes:
         reads: for some of its names, what gives the value.
         writes: for some of its outputs, what assigns it to a variable.
+        assumed: for some of its outputs, what to say if it is true. Each tells that Python read another size
+            from the example.
     """
 
     reads: Mapping[str, Callable[[], Value]] = {}
     writes: Mapping[str, Callable[[bF.Tensor], bF.Tensor]] = {}
     training: bool = False
+    assumed: Mapping[str, str] = {}
 
 
 NOTHING_OUTSIDE = Outside()
 
 
 def import_onnx(
-    source: Source, shapes: Shapes | None = None, *, constants: Mapping[str, Any] | None = None
+    source: Source,
+    shapes: Shapes | None = None,
+    *,
+    constants: Mapping[str, Any] | None = None,
+    bounded: bool = False,
+    bounds: Mapping[str, int] | None = None,
 ) -> bF.Graph:
     """Lower an ONNX file or ModelProto to the ops that PopART has.
 
     The graph's "default" subgraph has the model's inputs and outputs under their own names. `shapes` fixes the
     open sizes of inputs, and `constants` the values of some, which are then not fed. If the model cannot be
-    lowered, one error lists every reason.
+    lowered, one error lists every reason. `bounded` and `bounds` are as for `ipu.compile`.
     """
-    return lower(read_model(source), shapes, constants).require()
+    return lower(read_model(source), shapes, constants, bounds=bounds_of(bounded, bounds)).require()
+
+
+def bounds_of(bounded: bool, bounds: Mapping[str, int] | None) -> Mapping[str, int] | None:
+    """The two options as one, which is None unless shapes may depend on the data."""
+    return bounds or ({} if bounded else None)
 
 
 def lower(
@@ -74,19 +88,27 @@ def lower(
     constants: Mapping[str, Any] | None = None,
     *,
     outside: Outside = NOTHING_OUTSIDE,
+    bounds: Mapping[str, int] | None = None,
 ) -> Lowered:
     """Import a model, collecting its problems instead of raising."""
     fixed = constant_inputs(original.proto.graph, constants or {})
     shapes = {**(shapes or {}), **{name: array.shape for name, array in fixed.items()}}
-    ledger = Ledger(keeps_loops=True, training=outside.training)
-    try:
+
+    def attempt(keeps_loops: bool) -> tuple[Lowered, Ledger]:
+        ledger = Ledger(keeps_loops, outside.training, None if bounds is None else Bounds(bounds))
         lowered = _lower(original, shapes, fixed, outside, ledger)
+        if bounds is not None and ledger.bounds.can_tighten:
+            ledger = Ledger(keeps_loops, outside.training, Bounds(bounds, ledger.bounds))
+            lowered = _lower(original, shapes, fixed, outside, ledger)
+        return lowered, ledger
+
+    try:
+        lowered, ledger = attempt(keeps_loops=True)
     except TooLarge as error:
         raise CompileError(f"{original.name} is too large to import: {error}.") from None
     if lowered.problems and ledger.kept_loops:  # a later node may need a result of the loop now, as a shape
         with suppress(TooLarge):
-            unrolled = _lower(original, shapes, fixed, outside, Ledger(keeps_loops=False, training=outside.training))
-            return min(unrolled, lowered, key=lambda x: len(x.problems))
+            return min(attempt(keeps_loops=False)[0], lowered, key=lambda x: len(x.problems))
     return lowered
 
 
@@ -112,12 +134,15 @@ def _lower(
                 ledger.problems.append(Problem(node.op_type, reason, remedy, (node.name or node.output[0],)))
         fetches, updates = {}, []
         for name, value in zip(names, values):
-            if not isinstance(value, Missing):
+            if not (isinstance(value, Missing) or name in outside.assumed):
                 with ledger.noting("Output", name):
                     if name in outside.writes:
                         updates.append(outside.writes[name](output_tensor(value)))
                     else:
-                        fetches[name] = output_tensor(value)
+                        is_open = isinstance(value, (Padded, Sizes))
+                        fetches[name] = ledger.bounds.report.output(value) if is_open else output_tensor(value)
+        if ledger.bounds:
+            ledger.bounds.report.close([(outside.assumed[k], x) for k, x in zip(names, values) if k in outside.assumed])
     return finished(source, graph, fetches, feeds, ledger, updates, walk.tensors)
 
 
@@ -132,7 +157,8 @@ def finished(
 ) -> Lowered:
     """The import, with its "default" subgraph. `updates` are made whenever an output is computed."""
     built.module.graph.effects = [x.ir for x in updates]
-    live = _tidy(built.module, fetches, feeds, ledger)
+    report = ledger.bounds and ledger.bounds.report.tensor
+    live = _tidy(built.module, fetches if report is None else {**fetches, "bounded/report": report}, feeds, ledger)
     graph = bF.Graph(built.module)  # which knows the new names
     graph.frozen = built.frozen & {value.name for value in graph.module.variables}
 
@@ -141,6 +167,12 @@ def finished(
 
     graph.add_subgraph("default", *({name: moved(x) for name, x in group.items()} for group in (fetches, feeds)))
     graph.imported = Imported({name: x.ir.name for name, x in fetches.items()})
+    if ledger.bounds and not ledger.problems:
+        ledger.problems += ledger.bounds.problems(ledger.bounds.sites(live))
+    if report is not None:
+        extents = ledger.bounds.report.extents(ledger.bounds.sites(live))
+        untrainable = CompileError(f"{source} has shapes that depend on the data, so it cannot be trained.")
+        graph.imported = graph.imported._replace(extents=extents, in_training=untrainable)
     kept = {name: (moved(x), node) for name, (x, node) in (tensors or {}).items() if x.ir in live}
     return Lowered(source, graph, grouped(ledger.problems), grouped(ledger.notes), ledger.unchecked, kept)
 

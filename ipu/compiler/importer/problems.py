@@ -6,6 +6,7 @@ from typing import Iterable, NamedTuple
 
 from ipu.errors import CompileError
 
+BOUNDED = "`bounded=True` or --bounded accepts shapes that depend on the data."
 _PLACES_SHOWN = 5
 
 

@@ -41,19 +41,24 @@ class Rule:
             parameter = self.inputs[min(index, len(self.inputs) - 1)]
             if index >= len(self.inputs) and parameter.kind != parameter.VAR_POSITIONAL:
                 raise ValueError(f"it has {len(inputs)} inputs, and takes at most {len(self.inputs)}")
-            args.append(_argument(parameter, value))
+            args.append(argument(parameter, value))
         return args, {**attrs, "context": context} if "context" in self.parameters else attrs
 
 
-def _argument(parameter: inspect.Parameter, value: Value) -> Any:
+def kind_of(parameter: inspect.Parameter) -> Any:
+    """Its annotation, without Optional."""
     kind = parameter.annotation
+    return get_args(kind)[0] if kind != Value and get_origin(kind) is Union else kind
+
+
+def argument(parameter: inspect.Parameter, value: Value) -> Any:
+    kind = kind_of(parameter)
     if kind == Value:
         return value
     if value is None:
         if parameter.default is parameter.empty:
             raise ValueError(f"its input `{parameter.name}` is left out")
         return parameter.default
-    kind = get_args(kind)[0] if get_origin(kind) is Union else kind  # Optional
     if kind is Tensor:
         return tensor_of(value)
     array = array_of(value, parameter.name)

@@ -34,7 +34,8 @@ class Incomplete(Exception):
 class Ledger:
     """What cannot be lowered, and how large the model has grown."""
 
-    def __init__(self, keeps_loops: bool, training: bool = False) -> None:
+    def __init__(self, keeps_loops: bool, training: bool = False, bounds: Any = None) -> None:
+        self.bounds = bounds  # the Bounds of an import that accepts shapes which depend on the data
         self.training = training  # whether the graph is only for a Session that trains
         self.problems: list[Problem] = []
         self.notes: list[Problem] = []  # differences from ONNX that the user should know of

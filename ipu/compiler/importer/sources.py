@@ -22,11 +22,12 @@ def lower_source(
     *,
     check: bool = True,
     trains: bool = False,
+    bounds: Mapping[str, int] | None = None,
 ) -> Lowered:
     if is_torch(source):
         if shapes and example_inputs is not None:
             raise CompileError("Give a torch module example inputs or `shapes`, not both.")
-        return lower_torch(call_of(source, example_inputs, constants, shapes), check=check, trains=trains)
+        return lower_torch(call_of(source, example_inputs, constants, shapes, bounds), check=check, trains=trains)
     if not isinstance(source, (str, os.PathLike, onnx.ModelProto)):
         raise CompileError(
             f"Cannot compile a {type(source).__name__}. Give a bF.Graph, an ONNX path or ModelProto, a torch module "
@@ -34,4 +35,4 @@ def lower_source(
         )
     if example_inputs is not None:
         raise CompileError("An ONNX model's fetches are its outputs, so give none.")
-    return lower(read_model(source), shapes, constants)
+    return lower(read_model(source), shapes, constants, bounds=bounds)

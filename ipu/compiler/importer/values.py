@@ -11,7 +11,7 @@ import onnx
 
 from ipu import builder as bF
 from ipu.builder import Tensor
-from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.problems import BOUNDED, Refusal
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import onnx_code
 from ipu.ir.graph import Graph
@@ -23,6 +23,7 @@ PLAIN_TYPES = {
     onnx_code(name): np.dtype(name)
     for name in ("bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
 }
+_SIZES = ("k", "starts", "ends", "shape", "start", "limit", "condition", "repeats", "split", "pads", "trip count")
 _RETYPE = "Export the model in float32 or float16."
 
 
@@ -111,7 +112,7 @@ class Missing:
     """Stands for the output of a node that was refused."""
 
 
-# A list is an ONNX sequence, and None an optional that is empty.
+# A list is an ONNX sequence, and None an optional that is empty. A bounded import adds two kinds of its own.
 Value = Union[Known, Tensor, List[Any], Missing, None]
 
 
@@ -128,7 +129,8 @@ def array_of(value: Value, role: str) -> np.ndarray:
     if not isinstance(value, Known):
         raise Refusal(
             f"its `{role}` depends on the data, and an IPU needs it fixed when the model is compiled",
-            "Make it a constant or compute it from shapes alone; or cut the model here and finish on the host.",
+            "Make it a constant or compute it from shapes alone; or cut the model here and finish on the host."
+            + f" {BOUNDED}" * (role in _SIZES),
         )
     return value.array
 
@@ -145,9 +147,9 @@ def settle(result: Any, name: str) -> Value:
 def type_of(value: Value) -> onnx.TypeProto:
     if isinstance(value, list):
         return onnx.helper.make_sequence_type_proto(type_of(value[0] if value else None))
-    if isinstance(value, (Known, Tensor)):
-        return onnx.helper.make_tensor_type_proto(onnx_code(value.dtype), value.shape)
-    return onnx.TypeProto()
+    if value is None or isinstance(value, Missing):
+        return onnx.TypeProto()
+    return onnx.helper.make_tensor_type_proto(onnx_code(value.dtype), value.shape)
 
 
 def fixed_shape(tensor: onnx.TypeProto.Tensor) -> tuple[int, ...] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections import ChainMap, Counter
 from contextlib import nullcontext, suppress
 from typing import Any, Iterable, Mapping, Sequence
@@ -12,12 +13,12 @@ import onnx
 
 from ipu import builder as bF
 from ipu.builder.tensor import emit_many
-from ipu.compiler.importer import rules
+from ipu.compiler.importer import bounded, rules
 from ipu.compiler.importer.folding import fold, infer_outputs, info_of
 from ipu.compiler.importer.functions import body_of, schema_with_body
 from ipu.compiler.importer.problems import Refusal
 from ipu.compiler.importer.reading import SourceNode, opset_of, reads, running_order, subgraphs
-from ipu.compiler.importer.registry import rule_for
+from ipu.compiler.importer.registry import Rule, rule_for
 from ipu.compiler.importer.scope import Context, Incomplete, Ledger, Scope, TooLarge
 from ipu.compiler.importer.values import Known, Missing, Value, settle, tensor_of
 from ipu.ir.dtypes import Info
@@ -84,10 +85,22 @@ class Walk:
             return self._call(function, context, proto, inputs)
         rule = rule_for(f"{node.domain}.{node.op}".lstrip("."), context.opset)
         schema = None if rule else schema_with_body(node, context.opset)
-        supported = rule or schema or _is_custom(node)
         if any(isinstance(value, Missing) for value in inputs):
             self.ledger.unchecked += 1
+            supported = rule or schema or _is_custom(node) or (self.ledger.bounds and node.op in bounded.CARRIERS)
             raise Incomplete if supported else rules.refusal(node)
+        ordinary = functools.partial(self._ordinary, context, proto, rule, schema)
+        if self.ledger.bounds is None:
+            return ordinary(inputs)
+        dims = (
+            dim for name in node.outputs if name in self._declared for dim in self._declared[name].tensor_type.shape.dim
+        )
+        return bounded.lower(context, inputs, ordinary, [dim.dim_param for dim in dims if dim.dim_param])
+
+    def _ordinary(
+        self, context: Context, proto: onnx.NodeProto, rule: Rule | None, schema: Any, inputs: list[Value]
+    ) -> Sequence[Any]:
+        node = context.node
         folded = None if node.domain else self._fold(context, inputs)
         if folded is not None:
             return folded
@@ -99,7 +112,7 @@ class Walk:
             return results if isinstance(results, tuple) else [results]
         if schema:
             return self._call(body_of(schema, node, inputs, context.opset), context, proto, inputs)
-        if supported:
+        if _is_custom(node):
             return _pass_through(context, inputs)
         raise rules.refusal(node)
 

@@ -32,14 +32,14 @@ class Model(NamedTuple):
     is_imported: bool = True
 
 
-def open_model(source: Any, example_inputs: Any, shapes: Shapes, constants: Mapping[str, Any], trains: bool) -> Model:
+def open_model(source: Any, example_inputs: Any, shapes: Shapes, constants: Mapping[str, Any], trains: bool, bounds: Mapping[str, int] | None = None) -> Model:
     """An input's first axis is the batch if it is as long as the first input's, or if an ONNX file leaves it open."""
     if isinstance(source, (Graph, Bundle)):
         if shapes or constants:
             raise ShapeError(f"The inputs of a {type(source).__name__} are fixed, so it takes no shapes or constants.")
         return Model(lambda batch, check: source, _rows(prepare(source)), False)
     if is_torch(source):
-        call = call_of(source, example_inputs, constants, shapes)
+        call = call_of(source, example_inputs, constants, shapes, bounds)
         sizes = {name: tuple(x.shape) for name, x in call.inputs.items()}
         rows = next((shape[0] for shape in sizes.values() if shape), None)
 
@@ -56,7 +56,7 @@ def open_model(source: Any, example_inputs: Any, shapes: Shapes, constants: Mapp
 
     def lowered(batch: int, check: bool) -> Graph:
         return lower(
-            original, {**shapes, **{name: (batch, *rest) for name, rest in others.items()}}, constants
+            original, {**shapes, **{name: (batch, *rest) for name, rest in others.items()}}, constants, bounds=bounds
         ).require()
 
     return Model(lowered, None if others else _rows(prepare(lowered(1, False))))

@@ -12,7 +12,7 @@ from ipu.builder import Tensor
 from ipu.builder.ops.elementwise import widen
 from ipu.compiler.importer.aten.arithmetic import common_type
 from ipu.compiler.importer.aten.registry import as_type, aten, ranked, wide
-from ipu.compiler.importer.rules.indexing import scatter_rows
+from ipu.compiler.importer.rules.indexing import compacted, coordinates, scatter_rows
 from ipu.ir.dtypes import Info
 
 
@@ -110,22 +110,6 @@ def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
 @aten("repeat_interleave.Tensor")
 def repeated_places(counts: Tensor, *, output_size: int | None, out: Info) -> Tensor:
     return _search(bF.cumsum(counts.reshape([-1])), bF.arange(out.size), True)
-
-
-def compacted(mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """The places of the first `length` true elements of a flattened mask, padded with 0, and how many are true."""
-    mask = mask.reshape([-1])
-    counts = bF.cumsum(mask)
-    rows = bF.where(mask & (counts <= length), counts - 1, length)
-    places = scatter_rows(bF.zeros([length + 1, 1], "int32"), rows, bF.arange(mask.size)[:, None], "add")
-    return places[:length, 0], counts[-1]
-
-
-def coordinates(places: Tensor, shape: tuple[int, ...]) -> list[Tensor]:
-    found: list[Tensor] = []
-    for size in shape[:0:-1]:
-        places, found = places // size, [places % size, *found]
-    return [places, *found]
 
 
 @aten("nonzero_static")

@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from ipu import builder as bF
-from ipu.compiler.importer.model import Lowered
+from ipu.compiler.importer.model import Lowered, bounds_of
 from ipu.errors import import_extra
 
 TORCHSCRIPT_OPSET = 17  # the newest that torch 2.0.1 writes in full
@@ -17,7 +17,7 @@ _TORCH_FILE = re.compile(r"\.(pt2|PT2|py(:\w*)?)$")
 
 
 def import_torch(
-    module: Any, example_inputs: Any = None, *, constants: Mapping[str, Any] | None = None, check: bool = True
+    module: Any, example_inputs: Any = None, *, constants: Mapping[str, Any] | None = None, check: bool = True, bounded: bool = False, bounds: Mapping[str, int] | None = None
 ) -> bF.Graph:
     """Lower a torch module for inputs shaped like `example_inputs`.
 
@@ -33,18 +33,20 @@ def import_torch(
     Args:
         constants: values for some of `forward`'s parameters, which are then not fed.
         check: compare the graph with the module, and refuse it if a value is shown to be wrong.
+        bounded, bounds: as for `ipu.compile`.
     """
-    return lower_torch(call_of(module, example_inputs, constants), check=check, trains=True).require()
+    call = call_of(module, example_inputs, constants, bounds=bounds_of(bounded, bounds))
+    return lower_torch(call, check=check, trains=True).require()
 
 
 def call_of(
-    source: Any, example_inputs: Any, constants: Mapping[str, Any] | None, others: Mapping[str, Any] | None = None
+    source: Any, example_inputs: Any, constants: Mapping[str, Any] | None, others: Mapping[str, Any] | None = None, bounds: Mapping[str, int] | None = None
 ) -> Any:
     """The module with its inputs. `others` are arrays or shapes for some of them."""
     import_extra("torch", "torch")
     from ipu.compiler.importer.pytorch.calling import Call
 
-    return Call(source, example_inputs, constants or {}, others or {})
+    return Call(source, example_inputs, constants or {}, others or {}, bounds)
 
 
 def lower_torch(call: Any, **options: bool) -> Lowered:

@@ -55,6 +55,10 @@ def agree(expected: np.ndarray, found: np.ndarray, allowed: Any) -> np.ndarray:
         )
 
 
+def meets_ties(op: str, args: Any) -> bool:
+    return op in _RANKING and args[0].unique().numel() < args[0].numel()
+
+
 class Follower(Tracker):
     """Keeps a run in step with the graph. `blamed` has the culprit behind each storage that has left it."""
 
@@ -79,7 +83,7 @@ class Follower(Tracker):
                 self._blamed.pop(storage_of(x), None) if is_whole else None
             else:
                 name = name_of(op)
-                is_tie = name in _RANKING and not x.is_floating_point() and args[0].unique().numel() < args[0].numel()
+                is_tie = not x.is_floating_point() and meets_ties(name, args)
                 is_too_large = x.dtype == torch.int64 and int(x.abs().max()) >= 2**31
                 self._blamed[storage_of(x)] = inherited or Culprit(name, current_line(), is_tie, is_too_large)
         return result

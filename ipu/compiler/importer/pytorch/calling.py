@@ -20,6 +20,7 @@ from ipu.compiler.importer.inputs import constant_array
 from ipu.compiler.importer.pytorch.borrowing import held_tensors
 from ipu.compiler.importer.pytorch.sources import Arguments, open_source
 from ipu.errors import CompileError, ShapeError
+from ipu.torch import roi_masks
 
 _OLDEST_FOR_META = "2.3"  # before it, a storage is a new Python object each time it is asked for
 
@@ -30,10 +31,11 @@ class Call:
     Attributes:
         inputs: the example of each tensor that is fed, by name.
         meta: for a module with weights on the meta device, the mode in which `module`, a stand-in, runs.
+        bounds: the user's, unless shapes may not depend on the data.
     """
 
     def __init__(
-        self, source: Any, example_inputs: Any, constants: Mapping[str, Any], others: Mapping[str, Any]
+        self, source: Any, example_inputs: Any, constants: Mapping[str, Any], others: Mapping[str, Any], bounds: Mapping[str, int] | None = None
     ) -> None:
         """`others` are arrays or shapes, by input. They change the source's own example, or else are it."""
         module, self.name, own = open_source(source)
@@ -57,7 +59,7 @@ class Call:
         self._fixed.update((name, _fixed(name, constants[name], given[name])) for name in constants if name in given)
         self._order, self._keywords = [*given], own.kwargs if isinstance(own, Arguments) else {}
         self.inputs = {name: _on_cpu(x) for name, x in given.items() if name not in self._fixed}
-        self.module, self.meta = module, None
+        self.module, self.meta, self.bounds = module, None, bounds
         if any(torch.nn.parameter.is_lazy(x) for _, x in held_tensors(module)):
             self._initialise()
         if any(x.is_meta for _, x in held_tensors(module)):
@@ -103,6 +105,8 @@ class Call:
             stack.enter_context(torch.device("cpu"))
         if self.meta and hollow:
             stack.enter_context(self.meta)
+        if self.bounds is not None:
+            stack.enter_context(roi_masks(warns=True))
         return stack
 
     def slots(self, names: Iterable[str]) -> list[tuple[Any, str]]:

@@ -24,9 +24,9 @@ from ipu.errors import CompileError, Error
 from ipu.ir.record import record_of
 
 _SHARES = {torch.bfloat16: 1e-1, torch.float16: 2e-2, torch.float32: 1e-3}  # by the least precise type in the run
-_UNREMARKABLE = 30  # times the share. A difference from rounding alone is mentioned only above this.
+UNREMARKABLE = 30  # times the share. A difference from rounding alone is mentioned only above this.
 RANDOM = "it draws random numbers"
-_REMEDY = "Write it with other ops. `check=False` or --no-check imports it as it is."
+REMEDY = "Write it with other ops. `check=False` or --no-check imports it as it is."
 
 
 class Inconclusive(Exception):
@@ -54,7 +54,9 @@ class Comparison:
 
     @functools.cached_property
     def _probe(self) -> tuple[Probe, dict[str, np.ndarray]]:
-        probe = Probe(self._graph.module.graph, list(self._outputs.values()))
+        extents = self._graph.imported.extents
+        report = [self._graph.builder.typed(extents.report)] if extents else []
+        probe = Probe(self._graph.module.graph, [*self._outputs.values(), *report])
         return probe, dict(probe.variables)
 
     def problem(self, *, thorough: bool) -> Problem | None:
@@ -87,13 +89,16 @@ class Comparison:
         feeds = [dict(zip(self._eager.call.inputs, map(array_from, batch))) for batch in batches]
         return [probe(each) for each in (feeds if self._has_state else feeds[-1:])][-1]
 
-    def _compare(self, batches: Sequence[Batch], run: Run, which: str) -> Problem | None:
+    def _results(self, batches: Sequence[Batch], which: str) -> dict[Any, np.ndarray]:
         try:
             probe, start = self._probe
             probe.variables = dict(start)
-            results = self._ours(probe, batches)
+            return self._ours(probe, batches)
         except Error as error:
             raise Inconclusive(f"the graph does not run on {which}: {error}") from None
+
+    def _compare(self, batches: Sequence[Batch], run: Run, which: str) -> Problem | None:
+        results = self._results(batches, which)
         found = {name: results[value] for name, value in self._outputs.items()}
         if not (wrong := self._wrong(run, found, self._share)):
             self.runs.append(run)
@@ -103,7 +108,7 @@ class Comparison:
         culprit = self._culprit(batches, found)
         if culprit is None or culprit.is_tie:
             self.runs.append(run)
-            if culprit or self._wrong(run, found, self._share * _UNREMARKABLE):
+            if culprit or self._wrong(run, found, self._share * UNREMARKABLE):
                 cause = (
                     f"`{culprit.op}` at {culprit.line} meets equal values"
                     if culprit
@@ -112,9 +117,9 @@ class Comparison:
                 self.doubts.append(f"its {wrong!r} differs from torch's on {which}, but only because {cause}")
             return None
         reason = (
-            f"on {which}, the import differs from torch from here on. {_difference(wrong, run, found, self._share)}"
+            f"on {which}, the import differs from torch from here on. {describe_difference(wrong, run, found, self._share)}"
         )
-        remedy = "An IPU's integers have 32 bits. Keep the values below 2**31." if culprit.is_too_large else _REMEDY
+        remedy = "An IPU's integers have 32 bits. Keep the values below 2**31." if culprit.is_too_large else REMEDY
         if not self._has_state and not same_outputs(*self._eager.runs([batches[0]] * 2)):
             remedy = "The module keeps state from call to call. Hold that in a tensor, with `register_buffer`."
         return Problem(culprit.op, reason, remedy, (culprit.line,) if culprit.line else ())
@@ -161,7 +166,7 @@ def _undefined(run: Run) -> set[str]:
     return {name for name, x in run.outputs.items() if x.is_floating_point() and x.isnan().any()}
 
 
-def _difference(name: str, run: Run, found: dict[str, np.ndarray], share: float) -> str:
+def describe_difference(name: str, run: Run, found: dict[str, np.ndarray], share: float) -> str:
     if name not in found or name not in run.outputs:
         return f"Only one of the two has an output {name!r}"
     expected, ours = array_from(run.outputs[name]), found[name]

@@ -8,7 +8,7 @@ from typing import Any, Callable
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ipu.compiler.importer.pytorch.watching import in_function
+from ipu.compiler.importer.pytorch.watching import Site, current_line, in_function
 from ipu.ir.graph import GRAPHCORE
 from ipu.torch import traced_node
 
@@ -16,11 +16,16 @@ _GIVE_FLOATS = "exp expm1 log log1p log2 log10 sqrt rsqrt reciprocal sigmoid erf
 
 
 class Faithful(TorchFunctionMode):  # type: ignore[misc]
-    """Also marks where gradients stop, if the exporter `traces`."""
+    """Also marks where gradients stop, if the exporter `traces`.
 
-    def __init__(self, *, traces: bool) -> None:
+    Attributes:
+        assumed: where Python took a number from a traced tensor, a bool that tells if it is another than now.
+    """
+
+    def __init__(self, *, traces: bool, assumes: bool = False) -> None:
         super().__init__()
-        self._traces = traces
+        self._traces, self._assumes = traces, assumes
+        self.assumed: list[tuple[Site, Any]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
@@ -29,10 +34,18 @@ class Faithful(TorchFunctionMode):  # type: ignore[misc]
         if not self._traces:
             return function(*args, **kwargs)
         result = _FORMS[name](function, *args, **kwargs) if name in _FORMS and args else function(*args, **kwargs)
+        if self._assumes and name in ("__len__", "__bool__", "__int__", "__index__", "__float__", "item"):
+            self.assumed.append((Site(current_line(), name), _differs(name, args[0], result)))
         stops = name == "detach" or not (torch.is_grad_enabled() or in_function() or name.endswith("_"))
         if stops and isinstance(result, torch.Tensor) and any(getattr(x, "requires_grad", False) for x in args):
             return _detached(result)
         return result
+
+
+def _differs(how: str, x: Any, number: Any) -> Any:
+    if how == "__bool__":
+        return ~x.bool() if number else x.bool()
+    return (x.size(0) if how == "__len__" else x) != number
 
 
 def _detached(x: Any) -> Any:

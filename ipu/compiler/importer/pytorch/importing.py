@@ -15,8 +15,9 @@ from ipu import builder as bF
 from ipu.compiler.importer.aten import sentinels
 from ipu.compiler.importer.aten.origins import users_line
 from ipu.compiler.importer.model import Lowered
-from ipu.compiler.importer.problems import Problem
+from ipu.compiler.importer.problems import BOUNDED, Problem
 from ipu.compiler.importer.pytorch import branches, gradients, tracing, unseen
+from ipu.compiler.importer.pytorch.bounded_checking import BoundedComparison
 from ipu.compiler.importer.pytorch.calling import Call
 from ipu.compiler.importer.pytorch.checking import RANDOM, Comparison, Inconclusive
 from ipu.compiler.importer.pytorch.parameters import Copies, overlapping
@@ -47,12 +48,23 @@ def lower_call(call: Call, *, check: bool = True, trains: bool = False, only_tra
             raise CompileError(f"{call.name} returns no tensor. Return one, or a tuple, a dict or a dataclass of them.")
         with _quiet():
             lowered = _lower(eager, run, copies, check, doubts)
-            if trains and not only_training and not lowered.problems:
+            if lowered.problems and call.bounds == {}:  # as a mixture of experts, it may import without them
+                lowered, doubts = _without_bounds(eager, run, copies, check) or (lowered, doubts)
+            if trains and not (only_training or lowered.problems or lowered.graph.imported.extents):
                 in_training = _for_training(eager, run, lowered.graph, copies, check, doubts)
                 lowered.graph.imported = lowered.graph.imported._replace(in_training=in_training)
     if doubts and not lowered.problems:
         warnings.warn(_unchecked(call.name, doubts), stacklevel=4)
     return lowered
+
+
+def _without_bounds(eager: Eager, run: Run, copies: Copies, check: bool) -> tuple[Lowered, list[str]] | None:
+    eager.call.bounds, doubts = None, []  # type: ignore[var-annotated]
+    try:
+        lowered = _lower(eager, run, copies, check, doubts)
+    except CompileError:
+        return None
+    return None if lowered.problems or lowered.notes else (lowered, doubts)
 
 
 def _unchecked(what: str, doubts: list[str]) -> str:
@@ -140,7 +152,7 @@ def _lower(eager: Eager, run: Run, copies: Copies, check: bool, doubts: list[str
             raise Inconclusive("its results are padded to a fixed size")
         if run.uncomputed:
             raise Inconclusive(f"torch cannot compute {', '.join(run.uncomputed)}")
-        comparison = Comparison(eager, lowered.graph, run)
+        comparison = (BoundedComparison if lowered.graph.imported.extents else Comparison)(eager, lowered.graph, run)
         agreed = comparison.runs
         problem = comparison.problem(thorough=bool(baked) or attempt.assumes)
         doubts += comparison.doubts
@@ -172,7 +184,8 @@ def _routes(eager: Eager, run: Run, copies: Copies) -> Iterator[Callable[[], Att
         return Attempt(lowered, stand.baked, insists)
 
     scripted = any(isinstance(part, torch.jit.ScriptModule) for part in eager.call.module.modules())
-    is_for_tracing = scripted or any(hasattr(function, "symbolic") for function in run.functions)
+    is_bounded = eager.call.bounds is not None and run.resizes  # such shapes are followed in ONNX's ops
+    is_for_tracing = scripted or is_bounded or any(hasattr(function, "symbolic") for function in run.functions)
     if is_for_tracing:
         yield lambda: Attempt(*tracing.trace(eager, run, copies, dynamo=False))
     if run.uncomputed:
@@ -207,6 +220,7 @@ def _first_success(eager: Eager, run: Run, copies: Copies) -> Attempt:
     cause = " ".join(str(errors[0]).strip().split("\n\n")[0].split())[:500]
     lines = sorted({site.line for site, reads in run.reads.items() if any(read.varies for read in reads)})
     reads = f" Python reads a tensor's value at {', '.join(lines)}: use torch.where for a branch." * bool(lines)
+    reads += f" {BOUNDED}" * (run.resizes and eager.call.bounds is None)
     raise CompileError(
         f"{eager.call.name} could not be exported by torch{_place(errors[0])}: {cause}\n"
         f"Write that part with torch's ops on tensors of fixed shapes, or move it out of the module to the host.{reads}"

@@ -44,7 +44,7 @@ def trace(eager: Eager, run: Run, copies: Copies, *, dynamo: bool) -> tuple[Lowe
     """The import, and where a value that varies has become a constant."""
     call = eager.call
     with eager.borrowed() as loan:
-        content, warned = _in_child(functools.partial(_export, call, run, dynamo))
+        content, warned, sites = _in_child(functools.partial(_export, call, run, dynamo))
         model = onnx.ModelProto.FromString(content)
         for node in (node for node in all_nodes(model) if node.op_type == "Dropout"):
             del node.output[1:]  # the mask, which torch 2.0 lists and never reads
@@ -64,12 +64,25 @@ def trace(eager: Eager, run: Run, copies: Copies, *, dynamo: bool) -> tuple[Lowe
             return variables.read(name) if variables.is_variable(name) else known(variables.constant(name))
 
         writes = {name + _NEW: functools.partial(variables.write, name) for name in sorted(run.changed)}
-        outside = Outside({name: functools.partial(read, name) for name in held}, writes, eager.training)
-        lowered = lower(Original(model, call.name), outside=outside)
+        assumed = {x.name: _assumption(site) for x, site in zip(model.graph.output[::-1], sites[::-1])}
+        outside = Outside({name: functools.partial(read, name) for name in held}, writes, eager.training, assumed)
+        lowered = lower(Original(model, call.name), outside=outside, bounds=call.bounds)
     varying = {site for site, reads in run.reads.items() if any(x.varies for x in reads)}
     explicit = {site for site in varying if site.how in READS and not dynamo}
     unexplained = warned - {site.line for site in explicit}
     return lowered, explicit | {site for site in varying if site.line in unexplained}
+
+
+def _assumption(site: Site) -> str:
+    if site.how == "__bool__":
+        return (
+            f"Python branches on a length at {site.line}, and the graph holds only the example's way. "
+            "Let the same ops serve any length, or put the branch into a function under torch.jit.script."
+        )
+    return (
+        f"Python takes a length as a number at {site.line}, and the graph holds only the example's. "
+        "Use `x.shape[0]` for `len(x)`, and give it to torch's ops as it is."
+    )
 
 
 def _in_child(function: Callable[[], Any]) -> Any:
@@ -107,10 +120,13 @@ def _in_child(function: Callable[[], Any]) -> Any:
     return outcome
 
 
-def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str]]:
-    """A model with the parameters and buffers among its inputs, and the lines at which the tracer lost a value."""
+def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str], list[Site]]:
+    """A model with the parameters and buffers among its inputs, and the lines at which the tracer lost a value.
+
+    Last come the places where Python read a size. For each, one of the model's last outputs tells if it differs.
+    """
     module, tensors, changed = call.module, tuple(call.examples()), sorted(run.changed)
-    slots = call.slots(changed)
+    slots, sites = call.slots(changed), []
     for path, part in module.named_modules():  # the tracer copies what the state dict lacks into the graph
         for name, x in part.named_buffers(path, recurse=False):
             if name in changed or (call.meta and call.meta.origin(x)):
@@ -120,8 +136,10 @@ def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str]]:
         before = [held[key] for held, key in slots]
         for (held, key), x in zip(slots, before):
             held[key] = x.clone()
-        with Faithful(traces=not dynamo):
+        with Faithful(traces=not dynamo, assumes=call.bounds is not None) as faithful:
             results = [*call(tensors).values(), *(held[key] for held, key in slots)]
+        of_sizes = [(site, x) for site, x in faithful.assumed if site not in run.reads and isinstance(x, torch.Tensor)]
+        sites[:], results = [site for site, _ in of_sizes], [*results, *(x.clone() for _, x in of_sizes)]
         for (held, key), x in zip(slots, before):
             held[key] = x
         return results
@@ -139,14 +157,14 @@ def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str]]:
             graph, known = program.model.graph, flat.state_dict()
             for name in [name for name in graph.initializers if name in known]:
                 graph.inputs.append(graph.initializers.pop(name))
-            return program.model_proto.SerializeToString(), set()
+            return program.model_proto.SerializeToString(), set(), []
         flat.training = True  # of the wrapper alone. Otherwise torch 2.0 merges weights whose values are equal.
         if isinstance(module, torch.jit.ScriptModule):  # torch 2.0 exports one only inside another
             flat = torch.jit.trace(flat, tensors, check_trace=False)
         options = {"export_params": False, "do_constant_folding": False, "keep_initializers_as_inputs": True}
         options.update({"dynamo": False} if HAS_DYNAMO else {}, training=torch.onnx.TrainingMode.PRESERVE)
         torch.onnx.export(flat, tensors, file, opset_version=TORCHSCRIPT_OPSET, **names, **options)
-    return file.getvalue(), lost
+    return file.getvalue(), lost, sites
 
 
 def _widen_bfloat16(model: onnx.ModelProto) -> None:

@@ -27,6 +27,7 @@ from ipu.compiler.importer.pytorch.calling import Call
 TESTS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 READS = (*TESTS, "item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__")
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty")
+_RESIZING = ("nms", "masked_select", "unique", "unique_dim", "local_scalar_dense")
 _DROPS = re.compile("dropout|attention|^(lstm|gru|rnn)")  # functions whose only randomness is dropout
 _TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 _ORIGINS: Any = weakref.WeakKeyDictionary()
@@ -59,6 +60,7 @@ class Run:
         changed: the names of the parameters and buffers that it wrote to or replaced.
         functions: the autograd Functions that it called, each with a line that does.
         selects: whether it chose rows by a mask that varies.
+        resizes: whether it ran an op whose result's shape may depend on values that vary.
         remembered: the plain attributes to which it gave another number, or a tensor that varies.
         uncounted: the lines where `one_hot` counted its classes in a tensor that varies.
         noise: how many of torch's random ops it ran, those of dropout aside.
@@ -72,6 +74,7 @@ class Run:
     functions: dict[type, str] = field(default_factory=dict)
     dtypes: set[Any] = field(default_factory=set)
     selects: bool = False
+    resizes: bool = False
     remembered: list[str] = field(default_factory=list)
     uncounted: list[str] = field(default_factory=list)
     noise: int = 0
@@ -173,6 +176,7 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         self.run.dtypes.update(x.dtype for x in tensors_in(result))
         masks = [x for x in tensors_in(args[1]) if x.dtype == torch.bool] if name == "index" else []
         self.run.selects |= self.varies(args if name == "nonzero" else masks)
+        self.run.resizes |= self.run.selects or (varies and name.strip("_2") in _RESIZING)
         return result
 
     def compute(self, op: Any, args: Any, kwargs: Any, varies: bool) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.problems import BOUNDED, Refusal
 from ipu.compiler.importer.reading import SourceNode
 from ipu.compiler.importer.rules import (  # noqa: F401
     attention,
@@ -22,8 +22,8 @@ from ipu.compiler.importer.rules import (  # noqa: F401
 )
 
 _DATA_DEPENDENT = {
-    "NonZero": "Replace the mask's selection with Where, or take a fixed number of items with TopK.",
-    "Unique": "Cut the model before it, and finish on the host.",
+    "NonZero": "Or replace the mask's selection with Where, or take a fixed number of items with TopK.",
+    "Unique": "Or cut the model before it, and finish on the host.",
 }
 
 
@@ -37,5 +37,5 @@ def refusal(node: SourceNode) -> Refusal:
             "If it is your custom op, call ipu.custom_ops.load(folder) first.",
         )
     if node.op in _DATA_DEPENDENT:
-        return Refusal("the shape of its result depends on the data", _DATA_DEPENDENT[node.op])
+        return Refusal("the shape of its result depends on the data", f"{BOUNDED} {_DATA_DEPENDENT[node.op]}")
     return Refusal("PopART lacks this op, and no rule lowers it", "Write it with other ops, or as a custom op.")

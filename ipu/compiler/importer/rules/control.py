@@ -11,7 +11,7 @@ from ipu import builder as bF
 from ipu.builder import Tensor
 from ipu.builder.ops.control import LOOP_PARAMETERS, emit_if, emit_loop, trace
 from ipu.builder.tensor import emit
-from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.problems import BOUNDED, Refusal
 from ipu.compiler.importer.registry import Context, Ints, lowering
 from ipu.compiler.importer.rules.sequences import join
 from ipu.compiler.importer.values import Known, Value, array_of, settle, tensor_of
@@ -44,7 +44,7 @@ def _either(context: Context, condition: Value, *branches: Callable[[], List[Val
         if a.shape != b.shape:
             raise Refusal(
                 f"its result has the shape {list(a.shape)} or {list(b.shape)}, depending on the data",
-                "Give both cases one shape, or export the model with the condition fixed.",
+                f"{BOUNDED} Or give both cases one shape, or export the model with the condition fixed.",
             )
     with bF.name_scope(context.label):
         chosen = _named(emit_if(bF.reshape(tensor_of(condition), []), *graphs), context) if graphs[0].outputs else []
@@ -143,7 +143,7 @@ def loop(trips: Value, condition: Value, *carried: Value, context: Context, body
         elif collected or count >= _NO_LIMIT:
             raise Refusal(
                 "its number of steps depends on the data",
-                "Export it with a fixed number of steps, or export one step and loop on the host.",
+                f"{BOUNDED} Or export a fixed number of steps, or one step and loop on the host.",
             )
         else:
             going, *results = _either(

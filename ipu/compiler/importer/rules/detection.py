@@ -1,13 +1,13 @@
 """RoiAlign and NonMaxSuppression."""
 
-from typing import Optional, Union
+from typing import Optional, Tuple, Union
 
 import numpy as np
 
 from ipu import builder as bF
 from ipu.builder import Tensor
 from ipu.builder.roi_align import pyramid_align
-from ipu.compiler.importer.problems import Problem
+from ipu.compiler.importer.problems import BOUNDED, Problem
 from ipu.compiler.importer.registry import Context, choose, lowering
 from ipu.compiler.importer.rules.indexing import scatter_rows
 
@@ -54,27 +54,46 @@ def non_max_suppression(
     center_point_box: int = 0,
 ) -> Union[Tensor, np.ndarray]:
     """ONNX's rows of (batch, class, box) in ONNX's order, then rows of -1 up to the most there could be."""
-    batch, classes, count = scores.shape
-    most = min(max_output_boxes_per_class, count)
+    most = min(max_output_boxes_per_class, scores.shape[2])
     if most < 1:
         return np.zeros([0, 3], np.int64)
-    if center_point_box:
+    rows, _ = selected_rows(boxes, scores, most, iou_threshold, score_threshold, center_point_box)
+    reason = f"its result is padded with rows of -1 to the fixed shape [{len(rows)}, 3]"
+    remedy = f"Drop those rows, and whatever the model gathers with them, on the host. Or: {BOUNDED}"
+    context.scope.ledger.notes.append(Problem("NonMaxSuppression", reason, remedy, (context.label,)))
+    return rows
+
+
+def selected_rows(
+    boxes: Tensor,
+    scores: Tensor,
+    most: int,
+    threshold: float,
+    score_threshold: Optional[float],
+    has_centres: int,
+    groups: Optional[Tensor] = None,
+) -> Tuple[Tensor, Tensor]:
+    """The rows, and how many are real. Only boxes of one of the `groups` [batch, boxes] suppress each other."""
+    batch, classes, _ = scores.shape
+    if has_centres:
         centres, halves = boxes[..., :2], boxes[..., 2:] / 2
         boxes = bF.concat([centres - halves, centres + halves], -1)
+
+    def for_each_class(x: Tensor) -> Tensor:
+        return bF.broadcast_to(x[:, None], [batch, classes, *x.shape[1:]]).flatten(0, 1)
+
     kept = bF.batched_nms(
         bF.flatten(scores, 0, 1),
-        bF.broadcast_to(boxes[:, None], [batch, classes, count, 4]).flatten(0, 1),
-        threshold=iou_threshold,
+        for_each_class(boxes),
+        None if groups is None else for_each_class(groups),
+        threshold=threshold,
         max_detections=most,
         score_threshold=score_threshold,
     )
     total = batch * classes * most
-    reason = f"its result is padded with rows of -1 to the fixed shape [{total}, 3]"
-    remedy = "Drop those rows, and whatever the model gathers with them, on the host."
-    context.scope.ledger.notes.append(Problem("NonMaxSuppression", reason, remedy, (context.label,)))
-
     owners = np.stack(np.unravel_index(np.arange(total) // most, (batch, classes)), 1)
     rows = bF.concat([owners, kept.indices.reshape([total, 1])], 1)
     # Each kept row moves up to follow the one before it, and all others go to a spare row.
     targets = bF.cumsum(kept.count, exclusive=True)[:, None] + np.arange(most)
-    return scatter_rows(bF.full([total + 1, 3], -1), bF.where(kept.indices < 0, total, targets), rows, "none")[:total]
+    rows = scatter_rows(bF.full([total + 1, 3], -1), bF.where(kept.indices < 0, total, targets), rows, "none")
+    return rows[:total], bF.sum(kept.count)

@@ -1,7 +1,7 @@
 """Gathers and scatters. PopART reads indices as unsigned, so negative ones are wrapped first."""
 
 import math
-from typing import Optional, Tuple
+from typing import List, Optional, Tuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ipu.builder.ops.indexing import wrap_indices
 from ipu.builder.tensor import emit
 from ipu.compiler.importer.registry import Context, choose, lowering
 from ipu.compiler.importer.rules.elementwise import where
-from ipu.compiler.importer.rules.shapes import along, on_axis
+from ipu.compiler.importer.rules.shapes import along, iota, on_axis
 from ipu.compiler.importer.values import check_size
 from ipu.ir.graph import GRAPHCORE
 from ipu.ir.inference import normalize_axis
@@ -73,6 +73,22 @@ def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Te
     inputs = widen(updates), indices, widen(x)
     combined = emit("ScatterReduce", *inputs, domain=GRAPHCORE, axis=0, axis_size=x.shape[0], reduction=name)
     return bF.cast(combined, x.dtype)
+
+
+def compacted(mask: Tensor, length: int) -> Tuple[Tensor, Tensor]:
+    """The places of the first `length` true elements of a flattened mask, padded with 0, and how many are true."""
+    mask = mask.reshape([-1])
+    counts = bF.cumsum(mask)
+    rows = bF.where(mask & (counts <= length), counts - 1, length)
+    places = scatter_rows(bF.zeros([length + 1, 1], "int32"), rows, iota(mask.size)[:, None], "add")
+    return places[:length, 0], counts[-1]
+
+
+def coordinates(places: Tensor, shape: Tuple[int, ...]) -> List[Tensor]:
+    found: List[Tensor] = []
+    for size in shape[:0:-1]:
+        places, found = places // size, [places % size, *found]
+    return [places, *found]
 
 
 @lowering("ScatterND")

@@ -74,17 +74,21 @@ def _simplify(x: Tensor, axes: List[str], needed: Set[str]) -> Tuple[Tensor, Lis
     return bF.squeeze(x), [letter for letter, size in zip(axes, x.shape) if size != 1]
 
 
-@lowering("Einsum")
-def einsum(*inputs: Tensor, equation: str) -> Tensor:
-    """Contract from the left, each pair as one batched matrix product."""
+def einsum_terms(equation: str, ranks: List[int]) -> Tuple[List[List[str]], List[str]]:
+    """The axes of each input, and those of the result."""
     left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = [_letters(term, x.ndim) for term, x in zip(left.split(","), inputs)]
-    if left.count(",") + 1 != len(inputs) or any(len(axes) != x.ndim for axes, x in zip(terms, inputs)):
+    terms = [_letters(term, rank) for term, rank in zip(left.split(","), ranks)]
+    if left.count(",") + 1 != len(ranks) or list(map(len, terms)) != ranks:
         raise ValueError(f"the equation {equation!r} does not fit its inputs' ranks")
     every = [letter for axes in terms for letter in axes]
     right = right if arrow else "..." + "".join(sorted(c for c in every if c.isalpha() and every.count(c) == 1))
-    output = _letters(right, len(right.replace(".", "")) + len({c for c in every if c.isdigit()}))
+    return terms, _letters(right, len(right.replace(".", "")) + len({c for c in every if c.isdigit()}))
 
+
+@lowering("Einsum")
+def einsum(*inputs: Tensor, equation: str) -> Tensor:
+    """Contract from the left, each pair as one batched matrix product."""
+    terms, output = einsum_terms(equation, [x.ndim for x in inputs])
     y, held = _simplify(inputs[0], terms[0], set(output).union(*terms[1:]))
     for position, x in enumerate(inputs[1:], start=1):
         later = set(output).union(*terms[position + 1 :])

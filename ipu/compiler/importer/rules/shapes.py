@@ -12,6 +12,8 @@ from ipu.compiler.importer.registry import Context, Ints, choose, lowering
 from ipu.compiler.importer.values import Known, Value, check_size, plain_dtype, tensor_of
 from ipu.ir.inference import broadcast_shapes, normalize_axis
 
+_BLOCK = 4096
+
 
 def along(axis: int, item: Any) -> Tuple[Any, ...]:
     """The key that applies `item` to one axis."""
@@ -21,6 +23,13 @@ def along(axis: int, item: Any) -> Tuple[Any, ...]:
 def on_axis(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
     """A vector shaped to broadcast along one axis of a tensor."""
     return values.reshape([-1] + [1] * (rank - axis - 1))
+
+
+def iota(count: int) -> Tensor:
+    """`arange`. A long one is the sum of two short constants, which keeps it out of the model's file."""
+    if count <= _BLOCK:
+        return bF.arange(count)
+    return (bF.arange(0, count, _BLOCK)[:, None] + bF.arange(_BLOCK)).reshape([-1])[:count]
 
 
 def _shape(x: Value) -> Tuple[int, ...]:

@@ -1,0 +1,76 @@
+"""NonMaxSuppression and RoiAlign."""
+
+import itertools
+import math
+from typing import Any, Optional, Tuple
+
+from ipu.builder import Tensor
+from ipu.compiler.importer.bounded.origins import Origins
+from ipu.compiler.importer.bounded.padded import Padded, as_padded
+from ipu.compiler.importer.bounded.registry import Step, carrying, unsupported
+from ipu.compiler.importer.rules.detection import selected_rows
+from ipu.compiler.importer.values import Known
+
+
+@carrying("RoiAlign")
+def roi_align(step: Step, x: Padded, rois: Padded, batch_indices: Padded) -> Padded:
+    if any(x.open_axes):
+        raise unsupported("another axis than the batch")
+    count = step.same([rois.dims[0], batch_indices.dims[0]])
+    y = step.plain(x, *(each.with_dim(0, count).filled(0, peeks=True) for each in (rois, batch_indices)))
+    return Padded(y, [count, *y.shape[1:]])
+
+
+@carrying("NonMaxSuppression", always=True)
+def non_max_suppression(
+    step: Step,
+    boxes: Padded,
+    scores: Padded,
+    max_output_boxes_per_class: int = 0,
+    iou_threshold: float = 0.0,
+    score_threshold: Optional[float] = None,
+    *,
+    center_point_box: int = 0,
+) -> Any:
+    most = min(max_output_boxes_per_class, scores.tensor.shape[2])
+    if most < 1 or not scores.tensor.size:
+        return step.ordinary([boxes.plain, scores.plain])[0]
+    batch, count = step.same([boxes.dims[0], scores.dims[0]]), step.same([boxes.dims[1], scores.dims[2]])
+    corners, classes = (None if center_point_box else _class_offsets(step.origins, boxes)) or (boxes.tensor, None)
+    corners = Padded(corners, [batch, count, 4]).tensor
+    classes = None if classes is None else Padded(classes, [batch, count]).tensor
+    values = Padded(scores.tensor, [batch, scores.dims[1], count]).filled(-math.inf)
+    most = step.bounds.enough(step.context, min(most, values.shape[2]))
+    rows, kept = selected_rows(corners, values, most, iou_threshold, score_threshold, center_point_box, classes)
+    return Padded(rows, [step.bounds.found(step.context, kept, len(rows), most), 3])
+
+
+def _operands(origins: Origins, value: Any, op: str) -> Any:
+    origin = origins.made_by(value, op)
+    return itertools.permutations(origin.inputs) if origin else ()
+
+
+def _class_offsets(origins: Origins, boxes: Padded) -> Optional[Tuple[Tensor, Tensor]]:
+    """The boxes and the classes, if these are `boxes + classes[:, None] * (boxes.max() + 1)`.
+
+    That keeps classes apart for an NMS that has none, at the cost of the coordinates' low bits.
+    """
+    for corners, offsets in _operands(origins, boxes.origin, "Add"):
+        for classes, spacing in _operands(origins, offsets, "Mul"):
+            cast = origins.made_by(classes, "Cast")
+            if not cast or cast.inputs[0].dtype.kind not in "iu" or not _is_beyond(origins, spacing, corners):
+                continue
+            plain, shifts, numbers = map(as_padded, (corners, offsets, cast.inputs[0]))
+            rows = boxes.dims[1]
+            is_by_row = plain.dims[-2:] == (rows, 4) and shifts.dims[-2:] == (rows, 1)
+            if is_by_row and boxes.dims[0] == 1 and numbers.tensor.size == shifts.tensor.size:
+                return plain.tensor.reshape([1, -1, 4]), numbers.tensor.reshape([1, -1])
+    return None
+
+
+def _is_beyond(origins: Origins, spacing: Any, corners: Any) -> bool:
+    for largest, margin in _operands(origins, spacing, "Add"):
+        origin = origins.made_by(largest, "ReduceMax")
+        if origin and isinstance(margin, Known) and all(dim == 1 for dim in spacing.shape):
+            return origins.source(origin.inputs[0]) is origins.source(corners) and margin.array.item() >= 1
+    return False
