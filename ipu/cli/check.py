@@ -45,7 +45,9 @@ def _print(model: Path, found: Findings) -> None:
         print_table(["", "name", "on the IPU"], [[role, *item] for role, infos in groups for item in infos.items()])
         if found.bounds:
             rows = [[site, f"{room:,}"] for site, room in found.bounds.items()]
-            print_table(["node", "room for"], rows[:_MOST_BOUNDS], "\nLengths that depend on the data, costliest first:")
+            print_table(
+                ["node", "room for"], rows[:_MOST_BOUNDS], "\nLengths that depend on the data, costliest first:"
+            )
         if found.plan.float32:
             click.echo(f"\n{report.float32_nodes(found.plan)}")
         click.echo(f"\n{model} has no problems.\n{report.summary(found.plan)}")

@@ -68,7 +68,9 @@ class Batches:
             rows = np.arange(index * self.size, (index + 1) * self.size) if self.size else index
             yield {**self.arrays, **{key: self.arrays[key][np.minimum(rows, self.length - 1)] for key in self.varying}}
 
-    def join(self, results: Iterable[Arrays], outputs: Mapping[str, Info], ragged: Collection[str] = ()) -> dict[str, np.ndarray]:
+    def join(
+        self, results: Iterable[Arrays], outputs: Mapping[str, Info], ragged: Collection[str] = ()
+    ) -> dict[str, np.ndarray]:
         """Outputs with a first axis of rows come back as rows. Any other is stacked, one for each micro-batch.
 
         A `ragged` one, whose shape depends on the data, is then padded with zeros, and "KEY.shape" has the true shapes.
@@ -83,7 +85,7 @@ class Batches:
         stacks = {key: np.zeros((len(self), *info.shape), info.dtype) for key, info in outputs.items()}
         for index, result in enumerate(results):
             for key, stack in stacks.items():
-                stack[(index, *map(slice, result[key].shape))] = result[key]
+                stack[index, ...][tuple(map(slice, result[key].shape))] = result[key]
             for key, found in shapes.items():
                 found.append(result[key].shape)
         for key, found in shapes.items():

@@ -8,6 +8,7 @@ from typing import Any
 __all__ = [
     "find_photos",
     "read_photo",
+    "paste_masks",
     "open_dataset",
     "Dataset",
     "Annotation",
@@ -37,6 +38,7 @@ __all__ = [
 _HOMES = {
     "find_photos": "photos",
     "read_photo": "pixels",
+    "paste_masks": "masks",
     "open_dataset": "datasets",
     "Dataset": "samples",
     "Annotation": "samples",

@@ -56,7 +56,12 @@ def verify(
 
 
 def _from_onnx(
-    source: Source, feeds: Mapping[str, Any], shapes: Shapes, constants: Mapping[str, Any], bounds: Mapping[str, int] | None, rng: np.random.Generator
+    source: Source,
+    feeds: Mapping[str, Any],
+    shapes: Shapes,
+    constants: Mapping[str, Any],
+    bounds: Mapping[str, int] | None,
+    rng: np.random.Generator,
 ) -> tuple[Lowered, Arrays, Reference]:
     original, given = read_model(source), {name: np.asarray(value) for name, value in feeds.items()}
     lowered = lower(original, {**{name: x.shape for name, x in given.items()}, **shapes}, constants, bounds=bounds)
@@ -68,7 +73,13 @@ def _from_onnx(
 
 
 def _from_torch(
-    source: Any, feeds: Any, shapes: Shapes, constants: Mapping[str, Any] | None, check: bool, bounds: Mapping[str, int] | None, rng: np.random.Generator
+    source: Any,
+    feeds: Any,
+    shapes: Shapes,
+    constants: Mapping[str, Any] | None,
+    check: bool,
+    bounds: Mapping[str, int] | None,
+    rng: np.random.Generator,
 ) -> tuple[Lowered, Arrays, Reference]:
     """An example that came with the source is used, unless it is one value throughout."""
     by_name = feeds is None or (isinstance(feeds, Mapping) and all(isinstance(x, np.ndarray) for x in feeds.values()))

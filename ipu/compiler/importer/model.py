@@ -11,13 +11,12 @@ import onnx
 
 from ipu import builder as bF
 from ipu.builder.graph import Imported
-from ipu.builder.tensor import emit, parameter
 from ipu.compiler.importer.bounded import Bounds, Padded, Sizes
 from ipu.compiler.importer.inputs import InputShapes, Shapes, constant_inputs, fed_inputs
-from ipu.compiler.importer.problems import Problem, Refusal, UnsupportedModel, grouped
+from ipu.compiler.importer.problems import Problem, UnsupportedModel, grouped
 from ipu.compiler.importer.reading import Original, Source, SourceNode, all_nodes, opset_of, read_model
 from ipu.compiler.importer.scope import Ledger, Scope, TooLarge
-from ipu.compiler.importer.values import Known, Missing, Value, tensor_of
+from ipu.compiler.importer.values import Known, Missing, Value, output_tensor
 from ipu.compiler.importer.walk import Walk
 from ipu.errors import CompileError, DataError
 from ipu.ir import graph as ir
@@ -199,16 +198,6 @@ def _add_state(model: onnx.ModelProto, scope: Scope) -> None:
         value = scope.values.get(node.input[0]) if node.op_type == "CopyVarUpdate" else None
         if isinstance(value, Known):
             scope.values[value.name] = bF.variable(value.contents, value.name)
-
-
-def output_tensor(value: Value) -> bF.Tensor:
-    if value is None or isinstance(value, list):
-        raise Refusal("it is a sequence or an optional", "Export the model with plain tensors as outputs.")
-    if isinstance(value, Known) and not value.size:  # PopART drops empty constants, but slices to nothing
-        ones = bF.constant(np.ones((1,) * len(value.shape), value.dtype))
-        whole = bF.broadcast_to(ones, [max(size, 1) for size in value.shape])
-        return emit("Slice", whole, parameter([0] * whole.ndim), parameter(value.shape))
-    return tensor_of(value)
 
 
 def _tidy(module: ir.Module, fetches: dict[str, bF.Tensor], feeds: dict[str, bF.Tensor], ledger: Ledger) -> set[Any]:

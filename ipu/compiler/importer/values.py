@@ -11,6 +11,7 @@ import onnx
 
 from ipu import builder as bF
 from ipu.builder import Tensor
+from ipu.builder.tensor import emit, parameter
 from ipu.compiler.importer.problems import BOUNDED, Refusal
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import onnx_code
@@ -133,6 +134,16 @@ def array_of(value: Value, role: str) -> np.ndarray:
             + f" {BOUNDED}" * (role in _SIZES),
         )
     return value.array
+
+
+def output_tensor(value: Value) -> bF.Tensor:
+    if value is None or isinstance(value, list):
+        raise Refusal("it is a sequence or an optional", "Export the model with plain tensors as outputs.")
+    if isinstance(value, Known) and not value.size:  # PopART drops empty constants, but slices to nothing
+        ones = bF.constant(np.ones((1,) * len(value.shape), value.dtype))
+        whole = bF.broadcast_to(ones, [max(size, 1) for size in value.shape])
+        return emit("Slice", whole, parameter([0] * whole.ndim), parameter(value.shape))
+    return tensor_of(value)
 
 
 def settle(result: Any, name: str) -> Value:

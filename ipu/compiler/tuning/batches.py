@@ -32,7 +32,14 @@ class Model(NamedTuple):
     is_imported: bool = True
 
 
-def open_model(source: Any, example_inputs: Any, shapes: Shapes, constants: Mapping[str, Any], trains: bool, bounds: Mapping[str, int] | None = None) -> Model:
+def open_model(
+    source: Any,
+    example_inputs: Any,
+    shapes: Shapes,
+    constants: Mapping[str, Any],
+    trains: bool,
+    bounds: Mapping[str, int] | None = None,
+) -> Model:
     """An input's first axis is the batch if it is as long as the first input's, or if an ONNX file leaves it open."""
     if isinstance(source, (Graph, Bundle)):
         if shapes or constants:

@@ -12,8 +12,8 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 from ipu.compiler.bundle import Bundle, Subgraph
 from ipu.compiler.bundle.advice import shortfall
 from ipu.compiler.compilation import compile
-from ipu.compiler.importer.model import bounds_of
 from ipu.compiler.importer.inputs import Shapes
+from ipu.compiler.importer.model import bounds_of
 from ipu.compiler.planning.chips import DEFAULT_CHIP, Chip, find_chip
 from ipu.compiler.planning.memory import VERDICTS
 from ipu.compiler.planning.plan import OverflowEstimate, Plan, PlanError, step_seconds
@@ -82,7 +82,9 @@ def tune(
             raise PlanError(f"{name} must be a positive number, not {value!r}.")
     if isinstance(source, Bundle):
         training = _training_of(source, training)
-    model = open_model(source, example_inputs, shapes or {}, constants or {}, training is not None, bounds_of(bounded, bounds))
+    model = open_model(
+        source, example_inputs, shapes or {}, constants or {}, training is not None, bounds_of(bounded, bounds)
+    )
     if model.fixed and micro_batch not in (None, model.fixed):
         raise PlanError(f"The model's micro-batch is fixed at {model.fixed}. Export it with an open first axis.")
     if model.fixed:

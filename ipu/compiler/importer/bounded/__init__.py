@@ -22,8 +22,10 @@ __all__ = ["CARRIERS", "Bounds", "Padded", "Sizes", "lower"]
 
 Ordinary = Callable[[list], Sequence[Any]]
 # Ops that hand their inputs on without looking at them.
-_HANDING_ON = ("Identity", "SequenceConstruct", "SequenceAt", "SequenceLength", "SequenceInsert", "SequenceErase")
-_HANDING_ON += ("Optional", "OptionalGetElement", "OptionalHasElement", "ai.graphcore.Call")  # type: ignore[assignment]
+_HANDING_ON = (
+    "Identity SequenceConstruct SequenceAt SequenceLength SequenceInsert SequenceErase Optional OptionalGetElement "
+    "OptionalHasElement ai.graphcore.Call"
+).split()
 
 
 def lower(context: Context, inputs: list[Any], ordinary: Ordinary, aliases: Sequence[str]) -> Sequence[Any]:
@@ -52,8 +54,8 @@ def _results(context: Context, inputs: list[Any], ordinary: Ordinary) -> Sequenc
     carrier = CARRIERS.get(name)
     if name in _HANDING_ON or not (is_open(inputs) or (carrier and _makes_a_size(carrier, name, inputs))):
         return ordinary(inputs)
-    if any(isinstance(x, Sizes) for x in inputs) and (results := arithmetic.compute(node, inputs, context.opset)):
-        return results
+    if any(isinstance(x, Sizes) for x in inputs) and (computed := arithmetic.compute(node, inputs, context.opset)):
+        return computed
     step = Step(context, inputs, context.scope.ledger.bounds, ordinary)
     if carrier is None:
         if rule_for(name, context.opset) is None and not node.domain:
@@ -80,7 +82,7 @@ def _makes_a_size(carrier: Carrier, name: str, inputs: Sequence[Any]) -> bool:
 
 def _apply(carrier: Carrier, step: Step) -> Sequence[Any]:
     context, (_, *parameters) = step.context, carrier.rule.inputs
-    args = []
+    args: list[Any] = []
     for index, value in enumerate(step.inputs):
         parameter = parameters[min(index, len(parameters) - 1)]
         kind = None if value is None else kind_of(parameter)

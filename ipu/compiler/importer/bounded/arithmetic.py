@@ -27,6 +27,11 @@ def _not(x: Dim) -> Dim:
     return sizes.subtract(1, x)
 
 
+def _clip(x: Dim, low: Dim | None = None, high: Dim | None = None) -> Dim:
+    x = x if low is None else sizes.maximum(x, low)
+    return x if high is None else sizes.minimum(x, high)
+
+
 _COMPARISONS: dict[str, Callable[..., Dim]] = {
     "Equal": sizes.equal,
     "Less": sizes.less,
@@ -35,14 +40,19 @@ _COMPARISONS: dict[str, Callable[..., Dim]] = {
     "GreaterOrEqual": lambda a, b: _not(sizes.less(a, b)),
 }
 _ELEMENTWISE: dict[str, Callable[..., Dim]] = {
-    **{"Add": sizes.add, "Sub": sizes.subtract, "Mul": sizes.multiply, "Div": sizes.divide, "Where": sizes.select},
-    **{"Not": _not, "And": sizes.minimum, "Or": sizes.maximum, **_COMPARISONS},
+    **_COMPARISONS,
+    "Add": sizes.add,
+    "Sub": sizes.subtract,
+    "Mul": sizes.multiply,
+    "Div": sizes.divide,
+    "Where": sizes.select,
+    "Not": _not,
+    "And": sizes.minimum,
+    "Or": sizes.maximum,
     "Neg": lambda x: sizes.multiply(x, -1),
     "Min": lambda *dims: sizes.fold(sizes.minimum, dims, 0),
     "Max": lambda *dims: sizes.fold(sizes.maximum, dims, 0),
-    "Clip": lambda x, low=None, high=None: sizes.minimum(
-        x if low is None else sizes.maximum(x, low), MOST if high is None else high
-    ),
+    "Clip": _clip,
 }
 _REDUCTIONS: dict[str, Callable[[Sequence[Dim]], Dim]] = {
     "ReduceProd": sizes.product,
@@ -68,7 +78,7 @@ def compute(node: SourceNode, inputs: Sequence[Any], opset: int) -> list[Any] | 
         return None
     first, arrays = inputs[0], list(map(_items, inputs))
     if node.op in _ELEMENTWISE and not node.attrs:
-        dtype = bool if node.op in _COMPARISONS else inputs[node.op == "Where"].dtype
+        dtype = np.dtype(bool) if node.op in _COMPARISONS else inputs[node.op == "Where"].dtype
         return [sizes_value(np.frompyfunc(_ELEMENTWISE[node.op], len(arrays), 1)(*arrays), dtype)]
     if node.op == "Cast" and (dtype := plain_dtype(node.attrs["to"])) in (bool, np.int32, np.int64):
         is_set = np.frompyfunc(lambda x: _not(sizes.equal(x, 0)), 1, 1)

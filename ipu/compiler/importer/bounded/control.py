@@ -3,7 +3,7 @@
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import Any, Callable, List, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import onnx
@@ -68,7 +68,8 @@ def _packed(step: Step, values: Sequence[Padded], layout: Layout) -> List[Tensor
 
 def _unpacked(step: Step, packed: Sequence[Tensor], layout: Layout, like: Sequence[Padded]) -> List[Any]:
     supply = iter(packed)
-    step.report.fault, found = next(supply), {}
+    found: Dict[Any, Any] = {}
+    step.report.fault = next(supply)
     for dim in _varying(layout):
         cases = dim.cases
         site = max((x for x in cases if isinstance(x, Size)), key=high_of, default=None)
@@ -175,7 +176,8 @@ class _Loop:
     def kept(self, state: List[Any], most: int) -> Optional[List[Any]]:
         """One Loop, or None if its state keeps growing."""
         step, starts = self.step, list(map(as_padded, state))
-        layout, fault = [list(x.dims) for x in starts], step.report.fault
+        layout: Layout = [list(x.dims) for x in starts]
+        fault = step.report.fault
         for _ in range(_WIDENINGS):
             step.report.fault = fault
             given = _packed(step, starts, layout)

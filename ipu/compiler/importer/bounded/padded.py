@@ -51,7 +51,7 @@ class Padded:
     @property
     def plain(self) -> Any:
         """For the op's ordinary rule."""
-        return self.origin if isinstance(self.origin, Known) else self.tensor
+        return self.origin if isinstance(self.origin, Known) else settle(self.tensor, "")
 
     def with_dim(self, axis: int, dim: Dim, tensor: Tensor | None = None) -> Padded:
         return Padded(self.tensor if tensor is None else tensor, [*self.dims[:axis], dim, *self.dims[axis + 1 :]])

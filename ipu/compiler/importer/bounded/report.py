@@ -10,6 +10,7 @@ from ipu.builder.tensor import emit
 from ipu.compiler.importer.bounded import sizes
 from ipu.compiler.importer.bounded.padded import Padded, Sizes, as_padded
 from ipu.compiler.importer.bounded.sizes import MOST, Dim, Size
+from ipu.compiler.importer.values import output_tensor
 from ipu.ir.extents import Extents, Fault
 
 
@@ -32,7 +33,7 @@ class Report:
     def output(self, value: Padded | Sizes) -> Tensor:
         """A tensor of its own, since two results may be one tensor cut to different lengths."""
         x = as_padded(value)
-        tensor = emit("Identity", x.tensor)
+        tensor = emit("Identity", x.filled(0)) if x.tensor.size else output_tensor(x.plain)
         self._outputs.update({tensor.ir: x.dims} if x.open_axes else {})
         return tensor
 

@@ -17,7 +17,13 @@ _TORCH_FILE = re.compile(r"\.(pt2|PT2|py(:\w*)?)$")
 
 
 def import_torch(
-    module: Any, example_inputs: Any = None, *, constants: Mapping[str, Any] | None = None, check: bool = True, bounded: bool = False, bounds: Mapping[str, int] | None = None
+    module: Any,
+    example_inputs: Any = None,
+    *,
+    constants: Mapping[str, Any] | None = None,
+    check: bool = True,
+    bounded: bool = False,
+    bounds: Mapping[str, int] | None = None,
 ) -> bF.Graph:
     """Lower a torch module for inputs shaped like `example_inputs`.
 
@@ -40,7 +46,11 @@ def import_torch(
 
 
 def call_of(
-    source: Any, example_inputs: Any, constants: Mapping[str, Any] | None, others: Mapping[str, Any] | None = None, bounds: Mapping[str, int] | None = None
+    source: Any,
+    example_inputs: Any,
+    constants: Mapping[str, Any] | None,
+    others: Mapping[str, Any] | None = None,
+    bounds: Mapping[str, int] | None = None,
 ) -> Any:
     """The module with its inputs. `others` are arrays or shapes for some of them."""
     import_extra("torch", "torch")

@@ -35,7 +35,12 @@ class Call:
     """
 
     def __init__(
-        self, source: Any, example_inputs: Any, constants: Mapping[str, Any], others: Mapping[str, Any], bounds: Mapping[str, int] | None = None
+        self,
+        source: Any,
+        example_inputs: Any,
+        constants: Mapping[str, Any],
+        others: Mapping[str, Any],
+        bounds: Mapping[str, int] | None = None,
     ) -> None:
         """`others` are arrays or shapes, by input. They change the source's own example, or else are it."""
         module, self.name, own = open_source(source)

@@ -116,9 +116,8 @@ class Comparison:
                 )
                 self.doubts.append(f"its {wrong!r} differs from torch's on {which}, but only because {cause}")
             return None
-        reason = (
-            f"on {which}, the import differs from torch from here on. {describe_difference(wrong, run, found, self._share)}"
-        )
+        difference = describe_difference(wrong, run, found, self._share)
+        reason = f"on {which}, the import differs from torch from here on. {difference}"
         remedy = "An IPU's integers have 32 bits. Keep the values below 2**31." if culprit.is_too_large else REMEDY
         if not self._has_state and not same_outputs(*self._eager.runs([batches[0]] * 2)):
             remedy = "The module keeps state from call to call. Hold that in a tensor, with `register_buffer`."

@@ -20,7 +20,7 @@ from ipu.compiler.importer.aten.registry import rule_for
 from ipu.compiler.importer.aten.selections import symbols
 from ipu.compiler.importer.aten.tensors import dtype_of
 from ipu.compiler.importer.aten.walk import Walk
-from ipu.compiler.importer.model import Lowered, finished, output_tensor
+from ipu.compiler.importer.model import Lowered, finished
 from ipu.compiler.importer.pytorch.calling import Call
 from ipu.compiler.importer.pytorch.parameters import Copies, Variables
 from ipu.compiler.importer.pytorch.substitutes import substitute, substitute_layers
@@ -36,7 +36,7 @@ from ipu.compiler.importer.pytorch.watching import (
     writes,
 )
 from ipu.compiler.importer.scope import Ledger
-from ipu.compiler.importer.values import Known, Missing
+from ipu.compiler.importer.values import Known, Missing, output_tensor
 from ipu.ir.names import PREFIX
 
 _KEPT = ("aten::nonzero", "aten::empty", "aten::empty_like", "aten::sym_size", "aten::arange", "aten::linspace")

@@ -20,6 +20,7 @@ import onnx
 import torch
 from onnx import TensorProto
 
+from ipu import builder as bF
 from ipu.compiler.importer.aten.tensors import dtype_of, known
 from ipu.compiler.importer.model import Lowered, Outside, lower
 from ipu.compiler.importer.pytorch import TORCHSCRIPT_OPSET, mend_exporter
@@ -57,13 +58,19 @@ def trace(eager: Eager, run: Run, copies: Copies, *, dynamo: bool) -> tuple[Lowe
                 info.type.tensor_type.elem_type = (
                     TensorProto.DOUBLE if example.is_floating_point() else TensorProto.INT64
                 )
-        variables = Variables(call, copies, loan, run.changed, training=eager.training)
+
+        @functools.lru_cache(maxsize=1)
+        def variables(builder: Any) -> Variables:  # a model may be lowered more than once
+            return Variables(call, copies, loan, run.changed, training=eager.training)
 
         def read(name: str) -> Any:
-            name = name[len(PREFIX) :]
-            return variables.read(name) if variables.is_variable(name) else known(variables.constant(name))
+            name, own = name[len(PREFIX) :], variables(bF.get_builder())
+            return own.read(name) if own.is_variable(name) else known(own.constant(name))
 
-        writes = {name + _NEW: functools.partial(variables.write, name) for name in sorted(run.changed)}
+        def write(name: str, value: bF.Tensor) -> bF.Tensor:
+            return variables(bF.get_builder()).write(name, value)
+
+        writes = {name + _NEW: functools.partial(write, name) for name in sorted(run.changed)}
         assumed = {x.name: _assumption(site) for x, site in zip(model.graph.output[::-1], sites[::-1])}
         outside = Outside({name: functools.partial(read, name) for name in held}, writes, eager.training, assumed)
         lowered = lower(Original(model, call.name), outside=outside, bounds=call.bounds)
@@ -126,7 +133,8 @@ def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str], list[S
     Last come the places where Python read a size. For each, one of the model's last outputs tells if it differs.
     """
     module, tensors, changed = call.module, tuple(call.examples()), sorted(run.changed)
-    slots, sites = call.slots(changed), []
+    slots = call.slots(changed)
+    sites: list[Site] = []
     for path, part in module.named_modules():  # the tracer copies what the state dict lacks into the graph
         for name, x in part.named_buffers(path, recurse=False):
             if name in changed or (call.meta and call.meta.origin(x)):

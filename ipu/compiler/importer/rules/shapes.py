@@ -1,7 +1,7 @@
 """Constants, shapes, and ops that move elements without changing them."""
 
 import math
-from typing import Any, List, Optional, Tuple
+from typing import Any, List, Optional, Tuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ipu.compiler.importer.registry import Context, Ints, choose, lowering
 from ipu.compiler.importer.values import Known, Value, check_size, plain_dtype, tensor_of
 from ipu.ir.inference import broadcast_shapes, normalize_axis
 
+Vector = TypeVar("Vector", np.ndarray, Tensor)
 _BLOCK = 4096
 
 
@@ -20,7 +21,7 @@ def along(axis: int, item: Any) -> Tuple[Any, ...]:
     return (*[slice(None)] * axis, item)
 
 
-def on_axis(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
+def on_axis(values: Vector, axis: int, rank: int) -> Vector:
     """A vector shaped to broadcast along one axis of a tensor."""
     return values.reshape([-1] + [1] * (rank - axis - 1))
 
