@@ -13,7 +13,9 @@ from ipu.cli.options import device_option, ipus_option, precision_option, replic
 from ipu.cli.output import json_option, note, print_json, print_table, track
 from ipu.cli.owning import own_folder
 from ipu.data import find_photos, open_dataset
+from ipu.data.classes import is_nameless
 from ipu.data.photos import Photos
+from ipu.data.yolo_layout import read_class_names
 from ipu.errors import Error
 from ipu.files import refuse_overwrite
 from ipu.jobs.detection import PICTURES, RESULTS, DetectionJob, GroundTruth, Outcome
@@ -28,7 +30,15 @@ _MOST_ROWS = 50  # with more photographs, the table is by category instead
 @click.option("--annotations", type=click.Path(path_type=Path), help="A dataset: use its ids, and report AP.")
 @split_option
 @click.option(
-    "--model", default=DEFAULT_MODEL, show_default=True, help="A hub name[@revision], a folder or a training run."
+    "--model",
+    default=DEFAULT_MODEL,
+    show_default=True,
+    help="A hub name[@revision], a folder, a training run, an ONNX file or a bundle.",
+)
+@click.option(
+    "--classes",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Names for an ONNX file's or a bundle's labels: one on each line, or a data.yaml.",
 )
 @click.option("--size", type=int, help="The short side in pixels (DETR: 800). Smaller is faster and misses more.")
 @click.option(
@@ -46,6 +56,7 @@ def command(
     annotations: Path | None,
     split: str | None,
     model: str,
+    classes: Path | None,
     size: int | None,
     min_score: float,
     resume: bool,
@@ -67,12 +78,15 @@ def command(
     for path in photos.files.values():
         if pictures in path.resolve().parents:
             raise Error(f"{path} is inside {out / PICTURES}, where it could be overwritten. Choose another --out.")
-    refuse_overwrite(out / RESULTS, [*photos.files.values(), *([annotations] if annotations else [])])
+    refuse_overwrite(out / RESULTS, [*photos.files.values(), *filter(None, [annotations, classes])])
     truth = _ground_truth(annotations, split, photos)
     own_folder(out, [PICTURES])
     job = instances.current()
     local = job.replicas(replicas).local
-    with Detector(model, size=size, device=device, ipus=ipus, replicas=local, precision=precision) as detector:
+    names = classes and read_class_names(classes)
+    with Detector(
+        model, size=size, device=device, ipus=ipus, replicas=local, precision=precision, classes=names
+    ) as detector:
         settings = dict(
             model=model,
             weights=_written(Path(model)),
@@ -80,7 +94,10 @@ def command(
             precision=precision,
             min_score=min_score,
             annotated=bool(truth),
+            **({"classes": list(names.values())} if names else {}),
         )
+        if all(is_nameless(*item) for item in detector.categories.items()) and job.index == 0:
+            note(f"{model} does not name its classes, so they go by their numbers. --classes names them.")
         for doubt in truth.doubts(detector.categories) if truth and job.index == 0 else ():
             note(doubt)
         work = DetectionJob(detector, photos, out, settings, min_score, truth)
@@ -122,7 +139,13 @@ def _ground_truth(annotations: Path | None, split: str | None, photos: Photos) -
 
 def _written(model: Path) -> int | None:
     """When a model on disk last changed, so that --resume never mixes the results of two trainings."""
-    files = [model] if model.is_file() else [*model.glob("**/*.safetensors")] if model.is_dir() else []
+    files = (
+        [model]
+        if model.is_file()
+        else [*model.glob("**/*.safetensors"), *model.glob("manifest.json")]
+        if model.is_dir()
+        else []
+    )
     return max((path.stat().st_mtime_ns for path in files), default=None)
 
 

@@ -184,6 +184,25 @@ def _described(path: Path, written: dict[str, Any]) -> Layout:
     return Layout(path, list(dict.fromkeys(roots)), splits, classes, numbers, files)
 
 
+def read_class_names(path: Path) -> dict[int, str]:
+    """From a data.yaml, or from a file with a name on each line, where the first is class 0."""
+    names = _described(path, _yaml_settings(path)).names if path.suffix.lower() in (".yaml", ".yml") else None
+    if not (names := names or _listed_names(path)):
+        raise DataError(f"{path} names no class. Put a name on each line.")
+    return names
+
+
+def parse_class_names(text: str, source: Path) -> dict[int, str]:
+    """From what Ultralytics leaves in a model's metadata, as in "{0: 'person'}"."""
+    try:
+        names = yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        names = None
+    if not isinstance(names, (dict, list)):
+        raise DataError(f"{source}: its 'names' are neither a list nor a mapping. Give the names with --classes.")
+    return _classes(names, None, source)
+
+
 def _classes(names: Any, count: Any, path: Path) -> dict[int, str]:
     if names is None and count is None:
         raise DataError(f"{path} has neither 'names' nor 'nc', so it is not YOLO's description of a dataset.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple, TypeVar
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -12,10 +12,11 @@ from typing_extensions import Self
 
 from ipu import builder as bF
 from ipu import instances
-from ipu.compiler import compile
+from ipu.compiler import Bundle, compile
 from ipu.errors import DataError, Error
 from ipu.files import PathLike
 from ipu.infeed import prefetch
+from ipu.jobs.imported_detector import ImportedDetector, is_imported
 from ipu.models.architecture import Architecture
 from ipu.models.detr import Detr
 from ipu.runtime import Device, Session
@@ -49,6 +50,39 @@ def load_architecture(model: PathLike) -> Architecture:
     return Detr(config, open_weights(pinned(model, path)))
 
 
+class BuiltDetector:
+    """One of our own networks, with the methods of an ImportedDetector."""
+
+    def __init__(self, architecture: Architecture, size: int | None, classes: Mapping[int, str] | None) -> None:
+        if classes:
+            raise DataError("This model names its own classes. Names are for an ONNX file or a bundle.")
+        self.categories, self.size, self.fit = architecture.categories, size or architecture.size, architecture.fit
+        self._architecture = architecture
+
+    def build(self, canvas: Sequence[int]) -> tuple[bF.Graph, Any]:
+        with bF.Graph() as graph:
+            pixels = bF.placeholder("uint8", (1, *canvas, 3), "pixels")
+            return graph, self._architecture.detect(pixels, bF.placeholder("int32", (1, 2), "filled"))
+
+    def compile(self, canvas: Sequence[int], ipus: int | str | None, precision: str) -> Bundle:
+        return compile(*self.build(canvas), ipus=ipus, precision=precision)
+
+    def feeds(self, pixels: np.ndarray, filled: Sequence[int]) -> Any:
+        return {"pixels": pixels[None], "filled": np.array([filled], np.int32)}
+
+    def decode(self, found: Any, filled: Sequence[int]) -> tuple[np.ndarray, ...]:
+        """Boxes as fractions of the photograph, scores and categories."""
+        return tuple(values[0, : found.count[0]] for values in found[:3])
+
+
+class _Placed(NamedTuple):
+    key: Any
+    size: tuple[int, ...]  # of the photograph
+    canvas: tuple[int, int]
+    filled: tuple[int, int]
+    feeds: Any
+
+
 def _most_wanted(waiting: Mapping[tuple[int, ...], list[Any]], step: int) -> tuple[int, ...] | None:
     """The canvas on which a step of every instance does the most photographs. All of them get the same answer."""
     done: Counter[tuple[int, ...]] = Counter()
@@ -63,9 +97,10 @@ class Detector:
     """Finds objects in photographs. A canvas is compiled when the first photograph needs it.
 
     Args:
-        model: a name on the model hub, a folder, or a file of Faster R-CNN weights.
+        model: a name on the model hub, a folder, a file of Faster R-CNN weights, an ONNX file or a bundle.
         size: the short side that photographs are scaled to. Smaller is faster and misses more.
         revision: a branch, tag or commit on the hub, as in "owner/model@revision".
+        classes: the name of each label that an ONNX file or a bundle gives.
     """
 
     def __init__(
@@ -78,6 +113,7 @@ class Detector:
         replicas: int = 1,
         precision: str = "float32",
         revision: str | None = None,
+        classes: Mapping[int, str] | None = None,
     ) -> None:
         if isinstance(model, (str, os.PathLike)):
             model = at_revision(model, revision)
@@ -85,26 +121,22 @@ class Detector:
             raise DataError(f"The size must be from {MIN_SIZE} to {MAX_SIZE} pixels, not {size}.")
         self._device = device if isinstance(device, Device) else Device(device)
         self._owns_device = self._device is not device
-        self._architecture = load_architecture(model) if isinstance(model, (str, os.PathLike)) else model
-        self.categories = self._architecture.categories
-        self.size = size or self._architecture.size
+        if not isinstance(model, (str, os.PathLike)):
+            self._model: Any = BuiltDetector(model, size, classes)
+        elif is_imported(model):
+            self._model = ImportedDetector(model, size, classes)
+        else:
+            self._model = BuiltDetector(load_architecture(model), size, classes)
+        self.categories, self.size = self._model.categories, self._model.size
         self._ipus, self._replicas, self._precision = ipus, replicas, precision
         self._sessions: dict[tuple[int, ...], Session] = {}
         self._closings = 0
         if ipus == "auto":  # all canvases share one device, so the largest decides
-            widest = self._compile(self._architecture.fit(1, 100, self.size)[0])
+            widest = self._compile(self._model.fit(1, 100, self.size)[0])
             self._ipus = len(widest.plan.stages)
 
-    def _build(self, canvas: tuple[int, ...]) -> tuple[bF.Graph, Any]:
-        with bF.Graph() as graph:
-            pixels, filled = (
-                bF.placeholder("uint8", (1, *canvas, 3), "pixels"),
-                bF.placeholder("int32", (1, 2), "filled"),
-            )
-            return graph, self._architecture.detect(pixels, filled)
-
     def _compile(self, canvas: tuple[int, ...]) -> Any:
-        return compile(*self._build(canvas), ipus=self._ipus, precision=self._precision)
+        return self._model.compile(canvas, self._ipus, self._precision)
 
     def _session(self, canvas: tuple[int, ...]) -> Session:
         if canvas not in self._sessions:
@@ -114,17 +146,17 @@ class Detector:
     def _open(self, canvas: tuple[int, ...]) -> Session:
         return Session(self._compile(canvas), device=self._device, replicas=self._replicas)
 
-    def _place(self, key: Key, photo: np.ndarray) -> tuple[Key, tuple[int, ...], dict[str, np.ndarray]]:
+    def _place(self, key: Key, photo: np.ndarray) -> _Placed:
         if not isinstance(photo, np.ndarray):
             raise DataError(f"A photograph is an array, not a {type(photo).__name__}. See ipu.data.read_photo.")
         if photo.dtype != np.uint8 or photo.shape[2:] != (3,) or not photo.size:
             raise DataError(f"A photograph is uint8 [height, width, 3], not {photo.dtype}{list(photo.shape)}.")
-        canvas, (height, width) = self._architecture.fit(photo.shape[0], photo.shape[1], self.size)
-        pixels = np.zeros((1, *canvas, 3), np.uint8)
-        pixels[0, :height, :width] = np.asarray(
-            Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR)
+        canvas, filled = self._model.fit(photo.shape[0], photo.shape[1], self.size)
+        pixels = np.zeros((*canvas, 3), np.uint8)
+        pixels[: filled[0], : filled[1]] = np.asarray(
+            Image.fromarray(photo).resize(filled[::-1], Image.Resampling.BILINEAR)
         )
-        return key, photo.shape, {"pixels": pixels, "filled": np.array([[height, width]], np.int32)}
+        return _Placed(key, photo.shape[:2], canvas, filled, self._model.feeds(pixels, filled))
 
     def __call__(self, photo: np.ndarray) -> Boxes:
         """The objects in one photograph, uint8 [height, width, 3]."""
@@ -145,7 +177,7 @@ class Detector:
                 step = max((session.step_size for session in self._sessions.values()), default=1)
                 enough = step + _CHOICE * (job.count > 1)
                 while all(len(items) < enough for items in waiting.values()) and (item := next(placed, None)):
-                    waiting[item[2]["pixels"].shape[1:3]].append(item)
+                    waiting[item.canvas].append(item)
                 canvas = _most_wanted(waiting, step)
                 if canvas is None:
                     return
@@ -168,12 +200,10 @@ class Detector:
 
     def _run(self, canvas: tuple[int, ...], items: list[Any]) -> Iterator[tuple[Any, Boxes]]:
         """One step. An instance with nothing for this canvas runs it blank, or the others would wait forever."""
-        feeds = [feeds for _, _, feeds in items]
-        feeds = feeds or [{"pixels": np.zeros((1, *canvas, 3), np.uint8), "filled": np.array([canvas], np.int32)}]
-        results = list(self._session(canvas).stream(feeds))
-        for (key, (height, width, _), _), found in zip(items, results):
-            boxes, scores, categories = (values[0, : found.count[0]] for values in found[:3])
-            yield key, Boxes(boxes.clip(0, 1) * np.array([width, height] * 2, np.float32), scores, categories)
+        feeds = [item.feeds for item in items] or [self._model.feeds(np.zeros((*canvas, 3), np.uint8), canvas)]
+        for item, found in zip(items, list(self._session(canvas).stream(feeds))):
+            boxes, scores, categories = self._model.decode(found, item.filled)
+            yield item.key, Boxes(boxes.clip(0, 1) * np.array(item.size[::-1] * 2, np.float32), scores, categories)
 
     def close(self) -> None:
         self._closings += 1

@@ -16,6 +16,10 @@ import ipu.torch
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
 
 
+def grey(size):
+    return np.full((3, *size), 0.45, np.float32)
+
+
 def photograph(name, size):
     """float32 [3, height, width], from 0 to 1."""
     pixels = skimage.transform.resize(getattr(skimage.data, name)(), size, anti_aliasing=True)
@@ -66,18 +70,20 @@ class One(torch.nn.Module):
         return self.detector([image])[0]
 
 
-def _torchvision(name, size, classes, **options):
-    sizes = {} if name.startswith("ssd") else {"min_size": min(size), "max_size": max(size)}
-    return One(getattr(detection, name)(weights_backbone=None, num_classes=classes, **sizes, **options))
+def _torchvision(name, size, classes, backbone=None, **options):
+    """`name` is that of a function or, with a `backbone`, of a class."""
+    options.update(
+        {"score_thresh": 0.4} if name.lower().startswith("ssd") else {"min_size": min(size), "max_size": max(size)}
+    )
+    given = {"backbone": backbone()} if backbone else {"weights_backbone": None}
+    return One(getattr(detection, name)(num_classes=classes, **given, **options))
 
 
-MODELS = {
-    "Faster R-CNN": "fasterrcnn_resnet50_fpn",
-    "Mask R-CNN": "maskrcnn_resnet50_fpn",
-    "RetinaNet": "retinanet_resnet50_fpn",
-    "SSD": "ssd300_vgg16",
-    "YOLO": "yolo",
-}
+def small_pyramid(**options):
+    """A ResNet of one block for each stage, under a feature pyramid."""
+    body = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1, 1, 1, 1])
+    layers = {f"layer{number + 1}": str(number) for number in range(4)}
+    return detection.backbone_utils.BackboneWithFPN(body, layers, [64, 128, 256, 512], 16, **options)
 
 
 def seeded(name, size, classes=91, **options):
@@ -95,6 +101,8 @@ def seeded(name, size, classes=91, **options):
                 part.bn3.weight *= 0.2  # or rounding would grow with every block
             if path.endswith(("cls_logits", "cls_score")):
                 part.weight *= 4
+            if "classification_head.conv" in path and isinstance(part, torch.nn.Conv2d):
+                torch.nn.init.kaiming_normal_(part.weight, a=0.8)
         body.train()(photos if name == "yolo" else (photos - 0.45) * 4)
     return module.eval()
 

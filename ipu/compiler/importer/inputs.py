@@ -50,7 +50,7 @@ def constant_array(what: str, value: Any, dtype: Any, shape: tuple[int, ...] | N
     return np.broadcast_to(array.reshape(()), shape)
 
 
-def _declared(value: onnx.ValueInfoProto) -> list[int | str]:
+def declared_sizes(value: onnx.ValueInfoProto) -> list[int | str]:
     """Each size, or its symbol, or "?"."""
     dims = value.type.tensor_type.shape.dim
     return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?" for d in dims]
@@ -63,7 +63,7 @@ def _spell(shape: Sequence[int | str]) -> str:
 def open_batches(inputs: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> dict[str, Sequence[int]]:
     """The inputs whose first axis is open, as the first such input's is, each with the rest of its shape."""
     known, found = InputShapes(inputs, shapes), {}
-    declared = {value.name: _declared(value) for value in inputs}
+    declared = {value.name: declared_sizes(value) for value in inputs}
     batch = next((sizes[0] for sizes in declared.values() if sizes and isinstance(sizes[0], str)), None)
     for name, sizes in ((name, sizes) for name, sizes in declared.items() if sizes[:1] == [batch]):
         rest = [*shapes[name][1:]] if name in shapes else [known.symbols.get(size, size) for size in sizes[1:]]
@@ -84,14 +84,14 @@ class InputShapes:
         by_name = {value.name: value for value in inputs}
         for name, shape in shapes.items():
             if name not in by_name:
-                known = ", ".join(f"{value.name!r} [{_spell(_declared(value))}]" for value in inputs)
+                known = ", ".join(f"{value.name!r} [{_spell(declared_sizes(value))}]" for value in inputs)
                 raise ShapeError(f"A shape is given for {name!r}, but the model's inputs are {known or 'none'}.")
             self._fix(by_name[name], shape)
 
     def _fix(self, value: onnx.ValueInfoProto, shape: Sequence[int]) -> None:
         if np.ndim(shape) != 1 or not all(isinstance(size, (int, np.integer)) and size >= 0 for size in shape):
             raise ShapeError(f"The shape of {value.name!r} must be a list of sizes, not {shape!r}.")
-        declared = _declared(value)
+        declared = declared_sizes(value)
         clash = any(isinstance(old, int) and old != new for old, new in zip(declared, shape))
         if value.type.tensor_type.HasField("shape") and (clash or len(declared) != len(shape)):
             raise ShapeError(
@@ -107,7 +107,7 @@ class InputShapes:
         dtype = plain_dtype(value.type.tensor_type.elem_type)
         if value.name in self.given:
             return Info(self.given[value.name], dtype)
-        shape = [self.symbols.get(size, size) for size in _declared(value)]
+        shape = [self.symbols.get(size, size) for size in declared_sizes(value)]
         sizes = tuple(size for size in shape if isinstance(size, int))
         if len(sizes) < len(shape) or not value.type.tensor_type.HasField("shape"):
             raise Refusal(

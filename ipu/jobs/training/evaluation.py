@@ -18,7 +18,7 @@ class Validator(Detector):
     _sessions: dict[tuple[int, ...], Any]
 
     def _open(self, canvas: tuple[int, ...]) -> RewritableSession:
-        graph, found = self._build(canvas)
+        graph, found = self._model.build(canvas)
         bundle = prepare(graph, found, ipus=self._ipus, precision=self._precision, writable=True)
         session = RewritableSession(bundle, device=self._device, replicas=self._replicas)
         session.take_weights(graph)  # so that the first evaluation after resuming is like any other
@@ -27,7 +27,7 @@ class Validator(Detector):
     def refresh(self) -> None:
         """Take up the model's present weights. The graph is built again, since it folds norms into them."""
         for canvas, session in self._sessions.items():
-            session.take_weights(self._build(canvas)[0])
+            session.take_weights(self._model.build(canvas)[0])
 
 
 def evaluate(detector: Detector, dataset: Dataset) -> dict[str, float]:

@@ -38,16 +38,17 @@ class BoundedComparison(Comparison):
             self.doubts += [f"the example exceeds a bound: {failures[0].message[:-1]}"] * (len(batches) == 1)
             return None
         wrong = self._wrong(run, found, self._share)
-        if failures and (wrong or failures[0].kind == "shape"):
+        is_shown = bool(wrong) and self._is_steady(batches, run)
+        if failures and (is_shown or failures[0].kind == "shape"):
             reason, _, remedy = failures[-1].message.partition(". ")
             return Problem("Python", f"on {which}, {reason.rstrip('.')}", remedy or REMEDY, ())
-        if wrong and self._is_steady(batches, run):
+        if is_shown:
             reason = f"on {which}, the import differs from torch. {describe_difference(wrong, run, found, self._share)}"
             return Problem("Output", reason, REMEDY, ())
         if wrong:
             self.doubts.append(f"its {wrong!r} differs from torch's on {which}, where the module meets near ties")
         # Python went the other way, and the graph is right all the same. That way was only a shortcut.
-        cleared = [fault for fault in failures if "branches" in fault.message]
+        cleared = [fault for fault in failures if "branches" in fault.message and not wrong]
         faults = [fault for fault in self._extents.faults if fault not in cleared]
         self._graph.imported = self._graph.imported._replace(extents=self._extents._replace(faults=faults))
         self.runs.append(run)

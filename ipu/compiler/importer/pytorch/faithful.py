@@ -8,7 +8,7 @@ from typing import Any, Callable
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ipu.compiler.importer.pytorch.watching import Site, current_line, in_function
+from ipu.compiler.importer.pytorch.watching import Site, current_line, in_function, minds_tracing
 from ipu.ir.graph import GRAPHCORE
 from ipu.torch import traced_node
 
@@ -34,7 +34,11 @@ class Faithful(TorchFunctionMode):  # type: ignore[misc]
         if not self._traces:
             return function(*args, **kwargs)
         result = _FORMS[name](function, *args, **kwargs) if name in _FORMS and args else function(*args, **kwargs)
-        if self._assumes and name in ("__len__", "__bool__", "__int__", "__index__", "__float__", "item"):
+        if (
+            self._assumes
+            and name in ("__len__", "__bool__", "__int__", "__index__", "__float__", "item")
+            and not minds_tracing()
+        ):
             self.assumed.append((Site(current_line(), name), _differs(name, args[0], result)))
         stops = name == "detach" or not (torch.is_grad_enabled() or in_function() or name.endswith("_"))
         if stops and isinstance(result, torch.Tensor) and any(getattr(x, "requires_grad", False) for x in args):

@@ -120,6 +120,13 @@ def current_line(frames: Any = None) -> str:
     )
 
 
+def minds_tracing() -> bool:
+    """Whether the function that calls torch now asks if it is traced, and so has seen to its own sizes."""
+    line = current_line()
+    names = (x.f_code.co_names for x in _frames() if f"{x.f_code.co_filename}:{x.f_lineno}" == line)
+    return any(name.endswith(("is_tracing", "is_in_onnx_export")) for name in next(names, ()))
+
+
 def in_function() -> bool:
     """Whether this is the `forward` of an autograd Function, the only place with both kinds of gradient off."""
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
