@@ -16,7 +16,7 @@ from support.onnx_models import parse
 PICTURES = {
     "float[3, 32, 64]": "red = Gather(image, zero)",
     "float[batch, 3, height, width]": "one_ = Gather(image, zero) red = Gather(one_, zero)",
-    "uint8[1, 32, 64, 3]": "f = Cast <to = 1> (image) s = Div(f, full) o = Gather(s, zero) red = Gather <axis = 2> (o, zero)",
+    "uint8[1, 32, 64, 3]": "f = Cast<to=1>(image) s = Div(f, full) o = Gather(s, zero) red = Gather<axis=2>(o, zero)",
 }
 OUTPUTS = {
     "apart": (
@@ -130,6 +130,7 @@ def test_a_model_that_does_not_suit_says_why(tmp_path, made, words, message):
 
 
 def test_rows_in_another_order_are_not_taken_for_detections(tmp_path):
-    with Detector(model(tmp_path, outputs="fractional"), device="sim") as detector:
-        with pytest.raises(ipu.Error, match="a class that is not whole"):
-            detector(photo((1, 1, 200)))
+    detector = Detector(model(tmp_path, outputs="fractional"), device="sim")
+
+    with detector, pytest.raises(ipu.Error, match="a class that is not whole"):
+        detector(photo((1, 1, 200)))

@@ -108,10 +108,10 @@ def test_a_bound_is_set_by_node_tensor_dimension_op_or_pattern(name):
 def test_a_stream_gives_the_results_before_the_input_that_exceeds_a_bound():
     model = parse(POSITIVE.replace("y = Compress(x, mask)", "z = Compress(x, mask) w = Exp(z) y = Log(w)"))
     found = []
+    session = ipu.Session(ipu.compile(model, bounds={"choice": 4}, ipus=2), device="sim", replicas=2)
 
-    with ipu.Session(ipu.compile(model, bounds={"choice": 4}, ipus=2), device="sim", replicas=2) as session:
-        with pytest.raises(ipu.Error, match="more than 4 items"):
-            found.extend(len(result.y) for result in session.stream({"x": x} for x in (X, X - 3, abs(X), X)))
+    with session, pytest.raises(ipu.Error, match="more than 4 items"):
+        found.extend(len(result.y) for result in session.stream({"x": x} for x in (X, X - 3, abs(X), X)))
 
     assert found == [4, 2]
 
@@ -119,7 +119,8 @@ def test_a_stream_gives_the_results_before_the_input_that_exceeds_a_bound():
 def test_a_bound_that_is_exceeded_in_a_branch_is_reported():
     model = parse("""g (float[8] x, bool c) => (float[n] y) {
         zero = Constant <value = float {0}> ()
-        y = If(c) <then_branch = t () => (float[m] a) { mask = Greater(x, zero) chosen = Compress(x, mask) a = Neg(chosen) },
+        y = If(c) <then_branch = t () => (float[m] a)
+                       { k = Greater(x, zero) chosen = Compress(x, k) a = Neg(chosen) },
                    else_branch = e () => (float[8] b) { b = Identity(x) }>
     }""")
 
@@ -169,7 +170,8 @@ def test_a_loop_collects_as_many_items_as_it_takes_steps():
     model = parse(
         """g (float x) => (float last, float[n] halves) {
             going = Greater(x, one)
-            [halving] last, halves = Loop("", going, x) <body = b (int64 i, bool c, float v) => (bool d, float w, float s) {
+            [halving] last, halves = Loop("", going, x)
+            <body = b (int64 i, bool c, float v) => (bool d, float w, float s) {
                 w = Div(v, two)
                 d = Greater(w, one)
                 s = Identity(w)
@@ -212,7 +214,7 @@ def test_the_commands_keep_true_sizes_through_a_bundle(tmp_path):
     assert json.loads(run("check", tmp_path / "m.onnx", "--bound", "y=6", "--json"))["bounds"] == {"choice": 6}
     run("verify", tmp_path / "m.onnx", "--bounded")
     run("compile", tmp_path / "m.onnx", "--bounded", "-o", tmp_path / "bundle")
-    run("run", tmp_path / "bundle", tmp_path / "in.npz", "-o", tmp_path / "out.npz")
+    run("run", tmp_path / "bundle", "--input", tmp_path / "in.npz", "-o", tmp_path / "out.npz")
 
     with np.load(tmp_path / "out.npz") as saved:
         assert saved["y"].tolist() == [[3, 4, 5, 2], [1, 2, 0, 0]]

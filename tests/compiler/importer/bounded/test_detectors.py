@@ -17,7 +17,7 @@ PICTURES = [*(detectors.photograph(name, SIZE) for name in detectors.PHOTOGRAPHS
 
 
 def mask_rcnn():
-    options = {"rpn_post_nms_top_n_test": 200, "box_detections_per_img": 10, "box_score_thresh": 0.4}
+    options = {"rpn_post_nms_top_n_test": 200, "box_detections_per_img": 10, "box_score_thresh": 0.547}
     return detectors.seeded("MaskRCNN", SIZE, 4, backbone=detectors.small_pyramid, **options)
 
 
@@ -71,7 +71,7 @@ def test_a_module_imported_on_a_picture_of_nothing_still_detects():
 
 def test_a_module_without_the_flag_is_told_of_it():
     with pytest.raises(ipu.Error, match="--bounded"):
-        ipu.compile(yolo(), {"image": torch.tensor(PICTURES[0])})
+        ipu.compile(Function(lambda x: x[x > 0]), torch.randn(9))
 
 
 class Function(torch.nn.Module):
@@ -118,9 +118,10 @@ def test_a_branch_on_a_length_that_no_check_reached_fails_the_run():
         y = x[x > 0]
         return y + 1 if y.shape[0] == 1 else y
 
-    with ipu.Session(ipu.compile(Function(function), torch.linspace(-1, 2, 99), bounded=True), device="sim") as session:
-        with pytest.raises(ipu.Error, match="Python branches on a length"):
-            session.run({"x": np.eye(99, dtype=np.float32)[0]})
+    session = ipu.Session(ipu.compile(Function(function), torch.linspace(-1, 2, 99), bounded=True), device="sim")
+
+    with session, pytest.raises(ipu.Error, match="Python branches on a length"):
+        session.run({"x": np.eye(99, dtype=np.float32)[0]})
 
 
 def test_masks_are_pasted_as_torchvision_does():
