@@ -4,12 +4,15 @@ import itertools
 import math
 from typing import Any, Optional, Tuple
 
+from ipu import builder as bF
 from ipu.builder import Tensor
+from ipu.compiler.importer.bounded import sizes
 from ipu.compiler.importer.bounded.origins import Origins
 from ipu.compiler.importer.bounded.padded import Padded, as_padded
-from ipu.compiler.importer.bounded.registry import Step, carrying, unsupported
+from ipu.compiler.importer.bounded.registry import Dims, Step, carrying, unsupported
+from ipu.compiler.importer.bounded.sizes import Size
 from ipu.compiler.importer.rules.detection import selected_rows
-from ipu.compiler.importer.values import Known
+from ipu.compiler.importer.values import Known, Value
 
 
 @carrying("RoiAlign")
@@ -26,13 +29,14 @@ def non_max_suppression(
     step: Step,
     boxes: Padded,
     scores: Padded,
-    max_output_boxes_per_class: int = 0,
+    max_output_boxes_per_class: Optional[Dims] = None,
     iou_threshold: float = 0.0,
-    score_threshold: Optional[float] = None,
+    score_threshold: Value = None,
     *,
     center_point_box: int = 0,
 ) -> Any:
-    most = min(max_output_boxes_per_class, scores.tensor.shape[2])
+    (wanted,) = max_output_boxes_per_class or [0]
+    most = min(sizes.high_of(wanted), scores.tensor.shape[2])
     if most < 1 or not scores.tensor.size:
         return step.ordinary([boxes.plain, scores.plain])[0]
     batch, count = step.same([boxes.dims[0], scores.dims[0]]), step.same([boxes.dims[1], scores.dims[2]])
@@ -41,7 +45,12 @@ def non_max_suppression(
     classes = None if classes is None else Padded(classes, [batch, count]).tensor
     values = Padded(scores.tensor, [batch, scores.dims[1], count]).filled(-math.inf)
     most = step.bounds.enough(step.context, min(most, values.shape[2]))
-    rows, kept = selected_rows(corners, values, most, iou_threshold, score_threshold, center_point_box, classes)
+    least = score_threshold.array.item() if isinstance(score_threshold, Known) else None
+    if least is None and score_threshold is not None:
+        values = bF.where(values > as_padded(score_threshold).tensor.reshape([]), values, -math.inf)
+    is_limited = isinstance(wanted, Size) and not sizes.at_most(count, wanted)
+    limit = sizes.read(sizes.maximum(wanted, 0)) if is_limited else None
+    rows, kept = selected_rows(corners, values, most, iou_threshold, least, center_point_box, classes, limit)
     return Padded(rows, [step.bounds.found(step.context, kept, len(rows), most), 3])
 
 

@@ -17,7 +17,7 @@ from ipu.compiler.importer.pytorch.blame import meets_ties
 from ipu.compiler.importer.pytorch.checking import REMEDY, UNREMARKABLE, Comparison, describe_difference
 from ipu.compiler.importer.pytorch.samples import Batch
 from ipu.compiler.importer.pytorch.watching import Run, Tracker, name_of
-from ipu.ir.extents import Extents
+from ipu.ir.extents import Extents, Fault
 
 _JITTERS = (1e-5, 1e-4, 1e-4)  # of each input, well above what rounding does
 
@@ -39,8 +39,8 @@ class BoundedComparison(Comparison):
             return None
         wrong = self._wrong(run, found, self._share)
         is_shown = bool(wrong) and self._is_steady(batches, run)
-        if failures and (is_shown or failures[0].kind == "shape"):
-            reason, _, remedy = failures[-1].message.partition(". ")
+        if fatal := [fault for fault in failures if is_shown or not _is_branch(fault)]:
+            reason, _, remedy = fatal[-1].message.partition(". ")
             return Problem("Python", f"on {which}, {reason.rstrip('.')}", remedy or REMEDY, ())
         if is_shown:
             reason = f"on {which}, the import differs from torch. {describe_difference(wrong, run, found, self._share)}"
@@ -48,7 +48,7 @@ class BoundedComparison(Comparison):
         if wrong:
             self.doubts.append(f"its {wrong!r} differs from torch's on {which}, where the module meets near ties")
         # Python went the other way, and the graph is right all the same. That way was only a shortcut.
-        cleared = [fault for fault in failures if "branches" in fault.message and not wrong]
+        cleared = [fault for fault in failures if not wrong]
         faults = [fault for fault in self._extents.faults if fault not in cleared]
         self._graph.imported = self._graph.imported._replace(extents=self._extents._replace(faults=faults))
         self.runs.append(run)
@@ -64,6 +64,10 @@ class BoundedComparison(Comparison):
             if self._wrong(run, {k: array_from(x) for k, x in other.outputs.items()}, self._share * UNREMARKABLE):
                 return False
         return not ties
+
+
+def _is_branch(fault: Fault) -> bool:
+    return fault.kind == "python" and fault.message.startswith("Python branches")
 
 
 class _TieFinder(Tracker):

@@ -13,6 +13,7 @@ import pickle
 import signal
 import tempfile
 import warnings
+from contextlib import nullcontext
 from typing import Any, Callable
 
 import numpy as np
@@ -27,6 +28,7 @@ from ipu.compiler.importer.pytorch import TORCHSCRIPT_OPSET, mend_exporter
 from ipu.compiler.importer.pytorch.calling import Call
 from ipu.compiler.importer.pytorch.faithful import Faithful
 from ipu.compiler.importer.pytorch.parameters import Copies, Variables
+from ipu.compiler.importer.pytorch.traced_builtins import traced_builtins
 from ipu.compiler.importer.pytorch.watching import READS, Eager, Run, Site, current_line
 from ipu.compiler.importer.reading import Original, all_nodes, all_tensors
 from ipu.ir.dtypes import Info
@@ -88,7 +90,7 @@ def _assumption(site: Site) -> str:
         )
     return (
         f"Python takes a length as a number at {site.line}, and the graph holds only the example's. "
-        "Use `x.shape[0]` for `len(x)`, and give it to torch's ops as it is."
+        "Give it to torch's ops as it is, and work on the whole tensor instead of looping over its rows."
     )
 
 
@@ -144,7 +146,8 @@ def _export(call: Call, run: Run, dynamo: bool) -> tuple[bytes, set[str], list[S
         before = [held[key] for held, key in slots]
         for (held, key), x in zip(slots, before):
             held[key] = x.clone()
-        with Faithful(traces=not dynamo, assumes=call.bounds is not None) as faithful:
+        follows = call.bounds is not None and not dynamo
+        with Faithful(traces=not dynamo, assumes=follows) as faithful, traced_builtins() if follows else nullcontext():
             results = [*call(tensors).values(), *(held[key] for held, key in slots)]
         of_sizes = [(site, x) for site, x in faithful.assumed if site not in run.reads and isinstance(x, torch.Tensor)]
         sites[:], results = [site for site, _ in of_sizes], [*results, *(x.clone() for _, x in of_sizes)]

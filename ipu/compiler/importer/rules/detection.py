@@ -72,8 +72,12 @@ def selected_rows(
     score_threshold: Optional[float],
     has_centres: int,
     groups: Optional[Tensor] = None,
+    limit: Optional[Tensor] = None,
 ) -> Tuple[Tensor, Tensor]:
-    """The rows, and how many are real. Only boxes of one of the `groups` [batch, boxes] suppress each other."""
+    """The rows, and how many are real. Only boxes of one of the `groups` [batch, boxes] suppress each other.
+
+    A class keeps at most `limit` boxes, which the graph computes.
+    """
     batch, classes, _ = scores.shape
     if has_centres:
         centres, halves = boxes[..., :2], boxes[..., 2:] / 2
@@ -94,6 +98,9 @@ def selected_rows(
     owners = np.stack(np.unravel_index(np.arange(total) // most, (batch, classes)), 1)
     rows = bF.concat([owners, kept.indices.reshape([total, 1])], 1)
     # Each kept row moves up to follow the one before it, and all others go to a spare row.
-    targets = bF.cumsum(kept.count, exclusive=True)[:, None] + np.arange(most)
-    rows = scatter_rows(bF.full([total + 1, 3], -1), bF.where(kept.indices < 0, total, targets), rows, "none")
-    return rows[:total], bF.sum(kept.count)
+    counts = kept.count if limit is None else bF.minimum(kept.count, limit)
+    targets = bF.cumsum(counts, exclusive=True)[:, None] + np.arange(most)
+    rows = scatter_rows(
+        bF.full([total + 1, 3], -1), bF.where(counts[:, None] > np.arange(most), targets, total), rows, "none"
+    )
+    return rows[:total], bF.sum(counts)

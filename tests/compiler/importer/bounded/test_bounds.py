@@ -91,6 +91,21 @@ def test_class_offsets_become_the_ops_classes():
     assert_same(run_imported(model, crowd(), bounded=True), run_original(model, crowd()))
 
 
+def test_nms_takes_its_count_and_its_least_score_from_the_feeds():
+    model = parse(
+        """g (float[2, 60, 4] boxes, float[2, 3, 60] scores, int64[1] most, float[1] least) => (int64[n, 3] rows) {
+            rows = NonMaxSuppression(boxes, scores, most, threshold, least)
+        }""",
+        threshold=np.float32([0.3]),
+    )
+    feeds = {"boxes": np.stack([crowd()["boxes"]] * 2), "scores": np.random.default_rng(0).random((2, 3, 60), "f4")}
+
+    with ipu.Session(ipu.compile(model, bounded=True), device="sim") as session:
+        for most, least in [(0, 0), (3, 0), (99, 0.8), (99, 1)]:
+            feeds.update(most=np.array([most]), least=np.float32([least]))
+            assert_same(dict(session.run(feeds)), run_original(model, feeds))
+
+
 def test_without_the_flag_the_refusal_names_it():
     with pytest.raises(ipu.Error, match="`bounded=True` or --bounded"):
         ipu.compile(parse(POSITIVE))

@@ -95,7 +95,10 @@ class Function(torch.nn.Module):
         lambda x: x[: (x > 1).sum()],
         lambda x: torch.arange((x > 0).sum()),
         lambda x: torch.cat([x[x[:, 1] > 0], x[x[:, 1] <= 0]]),
-        lambda x: (y := x[x[:, 0] > 0]) / y.shape[0],
+        lambda x: (y := x[x[:, 0] > 0]) / len(y),
+        lambda x: (y := x[x > 0]).topk(min(20, len(y))).values,
+        lambda x: y * 2 if len(y := x[x > 0]) else x.new_zeros(0),
+        lambda x: (x[x > 0] > 1).any(),
     ],
 )
 def test_torch_ops_on_a_selection(function):
@@ -109,8 +112,8 @@ def test_torch_ops_on_a_selection(function):
 
 
 def test_a_length_that_python_takes_as_a_number_is_refused_with_its_line():
-    with pytest.raises(ipu.Error, match=r"test_detectors.py:\d+.*\s+Use `x.shape\[0\]`"):
-        ipu.compile(Function(lambda x: (y := x[x > 0]) / len(y)), torch.linspace(-1, 2, 30), bounded=True)
+    with pytest.raises(ipu.Error, match=r"test_detectors.py:\d+.*\s+Give it to torch's ops"):
+        ipu.compile(Function(lambda x: (y := x[x > 0]) / float(len(y))), torch.linspace(-1, 2, 30), bounded=True)
 
 
 def test_a_branch_on_a_length_that_no_check_reached_fails_the_run():
