@@ -83,7 +83,7 @@ def command(
     own_folder(out, [PICTURES])
     job = instances.current()
     local = job.replicas(replicas).local
-    names = classes and read_class_names(classes)
+    names = read_class_names(classes) if classes else None
     with Detector(
         model, size=size, device=device, ipus=ipus, replicas=local, precision=precision, classes=names
     ) as detector:

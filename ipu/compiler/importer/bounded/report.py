@@ -21,7 +21,7 @@ class Report:
         self._faults: dict[tuple[str, str], int] = {}
         self._outputs: dict[Any, Sequence[Dim]] = {}
         self._lengths: list[Size] = []
-        self._assumed: list[tuple[str, Size]] = []
+        self._assumed: list[tuple[str, Tensor]] = []
 
     def check(self, wrong: Dim | Tensor, kind: str, message: str) -> None:
         if isinstance(wrong, int) and not wrong:
@@ -39,9 +39,9 @@ class Report:
 
     def close(self, assumed: Sequence[tuple[str, Any]]) -> None:
         """`assumed` pairs a message with whether Python would have read another size than the example's."""
-        self._assumed = [(message, x.array.item()) for message, x in assumed if isinstance(x, Sizes)]
+        self._assumed = [(message, as_padded(x).tensor) for message, x in assumed if isinstance(x, (Sizes, Tensor))]
         self._lengths = list({d: None for dims in self._outputs.values() for d in dims if isinstance(d, Size)})
-        items = list(map(sizes.read, (*self._lengths, *(wrong for _, wrong in self._assumed))))
+        items = [*map(sizes.read, self._lengths), *(bF.cast(wrong, "int32").reshape([]) for _, wrong in self._assumed)]
         if items or self.fault is not None:
             self.tensor = bF.stack([*items, bF.constant(MOST) if self.fault is None else self.fault])
 

@@ -42,7 +42,7 @@ class BoundedComparison(Comparison):
         if fatal := [fault for fault in failures if is_shown or not _is_branch(fault)]:
             reason, _, remedy = fatal[-1].message.partition(". ")
             return Problem("Python", f"on {which}, {reason.rstrip('.')}", remedy or REMEDY, ())
-        if is_shown:
+        if wrong and is_shown:
             reason = f"on {which}, the import differs from torch. {describe_difference(wrong, run, found, self._share)}"
             return Problem("Output", reason, REMEDY, ())
         if wrong:
