@@ -82,6 +82,17 @@ std::string largestTensorOn(const GraphState &graph, std::size_t tile) {
 
 } // namespace
 
+Cost elementWiseCost(const poplar::Graph &graph, const poplar::Tensor &t) {
+  std::vector<std::size_t> elements(graph.getTarget().getNumTiles());
+  t.view().eachStretch([&](Tile tile, std::size_t offset, std::size_t count) {
+    if (tile == kUnmapped)
+      fail("element ", offset, " of tensor '", t.view().name(),
+           "' is not mapped to a tile, and PopLibs needs it to be");
+    elements[tile] += count;
+  });
+  return {1, 0, kSyncCycles + *std::max_element(elements.begin(), elements.end())};
+}
+
 std::string Step::culprit(std::size_t tile) const {
   if (set)
     for (const Vertex &vertex : set->vertices)

@@ -1,39 +1,10 @@
 // poplar::Graph: variables, their tiles, and vertices with their connections.
-#include "model.hpp"
+#include "engine.hpp"
 
-#include <cstdlib>
-#include <cxxabi.h>
 #include <poputil/TileMapping.hpp>
 
 namespace ipu_host {
 namespace {
-
-std::deque<VertexClass> &vertexClasses() {
-  static std::deque<VertexClass> classes;
-  return classes;
-}
-
-// "Add<unsigned int, 2u>" and "Add<unsigned,2>" name one class.
-std::string canonicalName(const std::string &name) {
-  std::string result;
-  for (const char c : name)
-    if (c != ' ' && !(c == 'u' && !result.empty() && std::isdigit(result.back())))
-      result += c;
-  for (std::size_t at; (at = result.find("unsignedint")) != std::string::npos;)
-    result.erase(at + 8, 3);
-  return result;
-}
-
-const VertexClass *findClass(const std::string &name) {
-  static const auto byName = [] {
-    std::map<std::string, const VertexClass *> classes;
-    for (const auto &type : vertexClasses())
-      classes[canonicalName(type.name)] = &type;
-    return classes;
-  }();
-  const auto found = byName.find(canonicalName(name));
-  return found == byName.end() ? nullptr : found->second;
-}
 
 template <class Items> std::string namesOf(const Items &items) {
   std::string names;
@@ -80,14 +51,6 @@ Tile checkedTile(const poplar::Target &target, unsigned tile, const std::string 
 
 } // namespace
 
-void addCodelet(const Codelet &codelet) {
-  char *name = abi::__cxa_demangle(codelet.type->name(), nullptr, nullptr, nullptr);
-  vertexClasses().push_back({name, codelet, {}});
-  std::free(name);
-}
-
-void addField(const Field &field) { vertexClasses().back().fields.push_back(field); }
-
 std::string Vertex::describe() const {
   return text("vertex ", type->name, tile == kUnmapped ? "" : text(" on tile ", tile), " in compute set '", set->name,
               "'");
@@ -99,12 +62,9 @@ namespace poplar {
 
 using namespace ipu_host;
 
-Graph::Graph(const Target &target) : impl(new GraphState{target, {}, {}}) {}
+Graph::Graph(const Target &target) : impl(new GraphState(target)) {}
 Graph::~Graph() = default;
 const Target &Graph::getTarget() const { return impl->target; }
-
-bool Graph::addCodelets(StringRef, CodeletFileType, StringRef) { return !std::exchange(impl->hasCodelets, true); }
-bool Graph::hasCodelet(StringRef codeletName) const { return impl->hasCodelets && findClass(codeletName); }
 
 Tensor Graph::addVariable(const Type &type, ArrayRef<std::size_t> shape, const DebugContext &debugContext) {
   const std::vector<std::size_t> dims(shape.begin(), shape.end());
@@ -132,15 +92,22 @@ Tensor Graph::addVariable(const Type &type, ArrayRef<std::size_t> shape, Variabl
 Tensor Graph::constant(const Type &type, ArrayRef<std::size_t> shape, const std::vector<double> &values,
                        const DebugContext &debugContext) {
   const auto t = addVariable(type, shape, debugContext);
-  Variable &variable = impl->variables.back();
-  if (values.size() != 1 && values.size() != t.numElements())
-    fail("constant '", variable.name, "' of shape ", shapeText(t.shape()), " is given ", values.size(), " values");
-  variable.readOnly = "a constant";
-  variable.memory = Buffer(t.numElements() * bytesOf(type), 0);
-  variable.allocated = true;
-  for (std::size_t i = 0; i < t.numElements(); ++i)
-    storeNumber(type, values[i % values.size()], variable.memory.data() + i * bytesOf(type));
+  initialise(t, values);
+  impl->variables.back().readOnly = "a constant";
   return t;
+}
+
+void Graph::initialise(const Tensor &t, const std::vector<double> &values) {
+  if (values.size() != 1 && values.size() != t.numElements())
+    fail(describe(t), " is given ", values.size(), " values");
+  const Type type = t.elementType();
+  std::size_t done = 0;
+  for (const Run &run : t.view().runs) {
+    if (!std::exchange(run.variable->allocated, true))
+      run.variable->memory = Buffer(run.variable->tiles.size() * bytesOf(type), junkFor(type));
+    for (std::size_t i = 0; i < run.count; ++i)
+      storeNumber(type, values[done++ % values.size()], run.data() + i * bytesOf(type));
+  }
 }
 
 Tensor Graph::clone(const Type &type, const Tensor &t, const DebugContext &debugContext, TensorCloneMethod) {
@@ -177,7 +144,9 @@ void Graph::setTileMapping(const Tensor &t, const TileToTensorMapping &mapping) 
 Graph::TileToTensorMapping Graph::getTileMapping(const Tensor &t, bool requireComplete) const {
   TileToTensorMapping mapping(getTarget().getNumTiles());
   t.view().eachStretch([&](Tile tile, std::size_t offset, std::size_t count) {
-    if (tile != kUnmapped)
+    if (tile != kUnmapped && !mapping[tile].empty() && mapping[tile].back().end() == offset)
+      mapping[tile].back() = {mapping[tile].back().begin(), offset + count};
+    else if (tile != kUnmapped)
       mapping[tile].emplace_back(offset, offset + count);
     else if (requireComplete)
       fail("getTileMapping: element ", offset, " of tensor '", t.view().name(), "' is not mapped to a tile");
@@ -201,20 +170,6 @@ std::vector<std::vector<Interval>> Graph::getSortedContiguousRegions(const Tenso
 ComputeSet Graph::addComputeSet(const DebugContext &debugContext) {
   impl->sets.push_back({debugContext.getPathName(), {}});
   return {&impl->sets.back()};
-}
-
-VertexRef Graph::addVertex(ComputeSet cs, StringRef vertexType) {
-  const std::string name = vertexType;
-  const VertexClass *type = findClass(name);
-  if (!cs.set)
-    fail("vertex ", name, " is added to a compute set that did not come from addComputeSet");
-  if (!type)
-    fail("there is no vertex class ", name,
-         ". A template needs `template class Name<type>;`. The codelets have: ", namesOf(vertexClasses()));
-  if (!impl->hasCodelets)
-    fail("vertex ", name, " is added before graph().addCodelets(IPU_CODELETS)");
-  cs.set->vertices.push_back({type, cs.set, std::vector<Binding>(type->fields.size()), kUnmapped, 0, {}});
-  return {&cs.set->vertices.back()};
 }
 
 VertexRef Graph::addVertex(ComputeSet cs, StringRef vertexType, ArrayRef<ConnectionDesc> connections) {
@@ -286,6 +241,14 @@ void Graph::setState(const FieldRef &ref, const std::vector<double> &values) {
     to.binding.state[ref.index] = values[0];
   else
     to.refuse("has no element ", ref.index, "; size it with setFieldSize");
+}
+
+std::size_t FieldData::size() const {
+  const auto of = findField(field);
+  if (of.field.access == Access::State)
+    return of.binding.state.size();
+  return of.field.list && field.index < 0 ? of.binding.edges.size()
+                                          : of.binding.edges.at(std::max(0L, field.index)).numElements();
 }
 
 void Graph::setPerfEstimate(const VertexRef &v, std::uint64_t cycles, std::uint64_t) { v.vertex->cycles = cycles; }

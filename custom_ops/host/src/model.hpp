@@ -28,10 +28,12 @@ template <class... Parts> [[noreturn]] void fail(const Parts &...parts) { throw 
 constexpr std::size_t ceilDiv(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
 std::size_t product(const std::vector<std::size_t> &shape, std::size_t begin = 0, std::size_t end = SIZE_MAX);
 std::string shapeText(const std::vector<std::size_t> &shape);
+std::string describe(const poplar::Tensor &t); // Its name, type and shape.
 
 std::size_t bytesOf(poplar::Type type);
 double loadNumber(poplar::Type type, const char *from);
 void storeNumber(poplar::Type type, double value, char *to);
+double rounded(poplar::Type type, double value);
 
 // Words and boxes are what gathers mostly move, and they move far quicker when the compiler knows their size.
 inline void copyBytes(char *to, const char *from, std::size_t bytes) {
@@ -130,12 +132,26 @@ struct ComputeSet {
   std::deque<Vertex> vertices;
 };
 
+using Codelets = std::map<std::string, VertexClass>;
+
 struct GraphState {
+  explicit GraphState(const poplar::Target &target) : target(target) {}
+  const VertexClass *findClass(const std::string &name) const;
+
   poplar::Target target;
   std::deque<Variable> variables;
   std::deque<ComputeSet> sets;
-  bool hasCodelets = false;
+  std::vector<const Codelets *> codelets;
+  std::deque<VertexClass> libraryClasses;
+  std::map<const VertexClass *, poplar::PerfEstimateFunc> estimators;
 };
+
+// From what addCodelets is given, to "+" and a library to load or "-" and an error. Null if the codelets are linked in.
+using CodeletCompiler = const char *(*)(const char *src, const char *flags);
+extern CodeletCompiler compileCodelets;
+
+poplar::VertexRef addVertexOf(const VertexClass &type, poplar::ComputeSet cs);
+void estimateVertices(GraphState &graph); // With the registered estimators.
 
 // What one execution of a step is estimated to take on the device.
 struct Cost {

@@ -1,6 +1,8 @@
 // poplar::program: each class records a Node for the engine to lower.
 #include "model.hpp"
 
+#include <cstdio>
+
 namespace ipu_host {
 namespace {
 
@@ -70,6 +72,16 @@ RepeatWhileTrue::RepeatWhileTrue(const Program &cond, Tensor predicate, const Pr
 
 If::If(Tensor predicate, const Program &trueBody, const Program &falseBody, const DebugContext &debugContext)
     : Program{makeNode(Kind::If, debugContext, {trueBody, falseBody}, {checkedPredicate(predicate)})} {}
+
+PrintTensor::PrintTensor(StringRef title, Tensor t, const DebugContext &) {
+  const auto print = [title = std::string(title), t](const auto &reads, const auto &) {
+    std::fprintf(stderr, "%s: {", title.c_str());
+    for (std::size_t i = 0, width = ipu_host::bytesOf(t.elementType()); i < t.numElements(); ++i)
+      std::fprintf(stderr, i ? ",%.9g" : "%.9g", ipu_host::loadNumber(t.elementType(), reads[0] + i * width));
+    std::fputs("}\n", stderr);
+  };
+  node = ipu_host::libraryProgram("PrintTensor", {{t}, {}, print, {}, 0}).node;
+}
 
 WriteUndef::WriteUndef(Tensor t, const DebugContext &debugContext)
     : Program{makeNode(Kind::Undefine, debugContext, {}, {t})} {}

@@ -17,6 +17,10 @@ std::string shapeText(const std::vector<std::size_t> &shape) {
   return "[" + joined + "]";
 }
 
+std::string describe(const poplar::Tensor &t) {
+  return text("tensor '", t.view().name(), "' (", t.elementType(), ' ', shapeText(t.shape()), ')');
+}
+
 void View::append(Run run) {
   if (run.count == 0)
     return;
@@ -66,6 +70,23 @@ Type Tensor::elementType() const { return view().type; }
 std::size_t Tensor::numElements() const { return view().size; }
 bool Tensor::isContiguous() const { return view().runs.size() <= 1; }
 
+std::string Tensor::shapeToString() const { return ipu_host::shapeText(dims); }
+
+bool Tensor::containsAliases() const {
+  std::map<std::pair<const void *, std::size_t>, std::size_t> ends; // of each run, by its variable and its start
+  for (const auto &run : view().runs)
+    ends[{run.variable, run.begin}] = run.begin + run.count;
+  const auto overlap = [](const auto &a, const auto &b) {
+    return a.first.first == b.first.first && a.second > b.first.second;
+  };
+  return ends.size() < view().runs.size() || std::adjacent_find(ends.begin(), ends.end(), overlap) != ends.end();
+}
+
+bool Tensor::containsConstant() const {
+  return std::any_of(view().runs.begin(), view().runs.end(),
+                     [](const auto &run) { return run.variable->readOnly == "a constant"; });
+}
+
 std::size_t Tensor::dim(unsigned i) const {
   if (i >= rank())
     fail(describeTensor(*this), " has no dimension ", i);
@@ -111,6 +132,14 @@ Tensor Tensor::reshape(ArrayRef<std::size_t> shape) const {
   if (product(wanted) != numElements())
     fail(describeTensor(*this), " cannot be reshaped to ", ipu_host::shapeText(wanted));
   return {wanted, elements};
+}
+
+Tensor Tensor::reshapePartial(unsigned beginIndex, unsigned endIndex, ArrayRef<std::size_t> newDims) const {
+  if (beginIndex > endIndex || endIndex > rank())
+    fail(describeTensor(*this), " has no dimensions [", beginIndex, ", ", endIndex, ")");
+  auto shape = dims;
+  shape.insert(shape.erase(shape.begin() + beginIndex, shape.begin() + endIndex), newDims.begin(), newDims.end());
+  return reshape(shape);
 }
 
 Tensor Tensor::flatten() const { return reshape({numElements()}); }
@@ -170,6 +199,39 @@ Tensor Tensor::dimShuffle(ArrayRef<unsigned> permutation) const {
     result->append(view(), offset, block);
   }
   return {shape, result};
+}
+
+Tensor Tensor::dimShufflePartial(ArrayRef<unsigned> source, ArrayRef<unsigned> destination) const {
+  if (source.size() != destination.size())
+    fail("dimShufflePartial of ", describeTensor(*this), " needs a destination for each source");
+  std::vector<unsigned> permutation(rank(), rank());
+  for (std::size_t i = 0; i < source.size(); ++i) {
+    dim(destination[i]); // Throws if there is none.
+    permutation[destination[i]] = source[i];
+  }
+  unsigned next = 0;
+  for (auto &d : permutation) {
+    while (std::count(source.begin(), source.end(), next))
+      ++next;
+    d = d == rank() ? next++ : d;
+  }
+  return dimShuffle(permutation);
+}
+
+Tensor Tensor::subSample(unsigned stride, unsigned dimension) const {
+  if (stride == 0)
+    fail(describeTensor(*this), " cannot be subsampled with a stride of 0");
+  std::vector<Tensor> parts{slice(0, 0, dimension)};
+  for (std::size_t i = 0; i < dim(dimension); i += stride)
+    parts.push_back(slice(i, i + 1, dimension));
+  return concat(parts, dimension);
+}
+
+Tensor Tensor::reverse(unsigned dimension) const {
+  std::vector<Tensor> parts{slice(0, 0, dimension)};
+  for (std::size_t i = dim(dimension); i-- > 0;)
+    parts.push_back(slice(i, i + 1, dimension));
+  return concat(parts, dimension);
 }
 
 Tensor Tensor::broadcast(unsigned N, unsigned dimension) const {

@@ -2,6 +2,7 @@
 #include "model.hpp"
 
 #include <cstring>
+#include <poplar/Engine.hpp>
 
 namespace ipu_host {
 namespace {
@@ -51,6 +52,12 @@ std::size_t bytesOf(poplar::Type type) { return infoOf(type).bytes; }
 double loadNumber(poplar::Type type, const char *from) { return infoOf(type).load(from); }
 void storeNumber(poplar::Type type, double value, char *to) { infoOf(type).store(value, to); }
 
+double rounded(poplar::Type type, double value) {
+  char bytes[4];
+  storeNumber(type, value, bytes);
+  return loadNumber(type, bytes);
+}
+
 } // namespace ipu_host
 
 namespace poplar {
@@ -58,5 +65,13 @@ namespace poplar {
 StringRef Type::toString() const { return ipu_host::infoOf(*this).name; }
 std::ostream &operator<<(std::ostream &stream, const Type &type) { return stream << ipu_host::infoOf(type).name; }
 std::size_t Target::getTypeSize(const Type &type) const { return ipu_host::bytesOf(type); }
+
+void copyFloatToDeviceHalf(const Target &, const float *src, void *dst, std::size_t numElements) {
+  std::copy_n(src, numElements, static_cast<half *>(dst));
+}
+
+void copyDeviceHalfToFloat(const Target &, const void *src, float *dst, std::size_t numElements) {
+  std::copy_n(static_cast<const half *>(src), numElements, dst);
+}
 
 } // namespace poplar

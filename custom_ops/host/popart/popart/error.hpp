@@ -1,8 +1,7 @@
 #pragma once
 
-#include <sstream>
+#include <popart/logging.hpp>
 #include <stdexcept>
-#include <string>
 
 namespace popart {
 
@@ -10,19 +9,13 @@ namespace popart {
 class error : public std::runtime_error {
 public:
   template <class... Args>
-  explicit error(const std::string &message, const Args &...args) : std::runtime_error(fill(message, args...)) {}
+  explicit error(const std::string &message, const Args &...args)
+      : std::runtime_error(logging::format(message, args...)) {}
+};
 
-private:
-  static std::string fill(const std::string &message) { return message; }
-  template <class T, class... Rest>
-  static std::string fill(const std::string &message, const T &first, const Rest &...rest) {
-    const auto hole = message.find("{}");
-    if (hole == std::string::npos)
-      return message;
-    std::ostringstream text;
-    text << message.substr(0, hole) << first << fill(message.substr(hole + 2), rest...);
-    return text.str();
-  }
+class internal_error : public error {
+public:
+  using error::error;
 };
 
 } // namespace popart

@@ -7,8 +7,9 @@
 namespace popart {
 
 namespace Domain {
+constexpr const char *ai_onnx = "ai.onnx";
 constexpr const char *ai_graphcore = "ai.graphcore";
-}
+} // namespace Domain
 
 struct NumInputs {
   NumInputs(int count = 0) : min(count), max(count) {}

@@ -11,6 +11,7 @@ public:
   TensorInfo() = default;
   TensorInfo(DataType type, const Shape &shape) : type(type), dims(shape) {}
   void set(DataType newType, const Shape &newShape) { *this = {newType, newShape}; }
+  void set(DataType newType) { type = newType; }
   DataType dataType() const { return type; }
   const Shape &shape() const { return dims; }
   std::vector<size_t> shape_szt() const { return {dims.begin(), dims.end()}; }

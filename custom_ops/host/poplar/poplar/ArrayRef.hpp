@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <initializer_list>
 #include <vector>
@@ -11,6 +12,7 @@ public:
   ArrayRef() = default;
   ArrayRef(const T *first, std::size_t count) : first(first), count(count) {}
   ArrayRef(const std::vector<T> &items) : ArrayRef(items.data(), items.size()) {}
+  template <std::size_t N> ArrayRef(const std::array<T, N> &items) : ArrayRef(items.data(), N) {}
   ArrayRef(const std::initializer_list<T> &items) : ArrayRef(items.begin(), items.size()) {}
 
   const T *data() const { return first; }

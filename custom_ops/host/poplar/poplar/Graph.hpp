@@ -1,14 +1,20 @@
 #pragma once
 
+#include <cassert>
 #include <cstdint>
+#include <limits>
 #include <memory>
+#include <poplar/DataStream.hpp>
 #include <poplar/DebugContext.hpp>
 #include <poplar/GraphElements.hpp>
 #include <poplar/OptionFlags.hpp>
+#include <poplar/PerfEstimateFunc.hpp>
 #include <poplar/Program.hpp>
 #include <poplar/Target.hpp>
 #include <poplar/Tensor.hpp>
 #include <poplar/TensorCloneMethod.hpp>
+#include <poplar/VariableMappingMethod.hpp>
+#include <tuple>
 #include <type_traits>
 #include <vector>
 
@@ -20,7 +26,6 @@ template <class T> using IfNumber = typename std::enable_if<std::is_arithmetic<T
 namespace poplar {
 
 enum class CodeletFileType { PreprocessedAsmSource, AsmSource, CSource, CppSource, IrSource, Object, Auto };
-enum class VariableMappingMethod { NONE, LINEAR };
 
 class Graph {
 public:
@@ -44,7 +49,8 @@ public:
   ~Graph();
   const Target &getTarget() const;
 
-  // The codelets are linked into the library, so any `src` makes all of them available.
+  // A folder's codelets are linked into its library, and any `src` makes all of them available. For a library that
+  // was built by other means, `src` is a source file, which is compiled now, or what popc made of one.
   bool addCodelets(StringRef src, CodeletFileType type = CodeletFileType::Auto, StringRef compileFlags = "");
   bool hasCodelet(StringRef codeletName) const;
 
@@ -95,14 +101,27 @@ public:
   template <class T> void setInitialValue(FieldRef field, const std::vector<T> &val) {
     setState(field, std::vector<double>(val.begin(), val.end()));
   }
+  template <class T, class = ipu_host::IfNumber<T>> void setInitialValue(const Tensor &t, T val) {
+    initialise(t, {static_cast<double>(val)});
+  }
+  template <class T> void setInitialValue(const Tensor &t, ArrayRef<T> values) {
+    initialise(t, std::vector<double>(values.begin(), values.end()));
+  }
   // One worker's cycles for a Vertex, and the whole tile's for a MultiVertex.
   void setPerfEstimate(const VertexRef &v, std::uint64_t cycles, std::uint64_t flops = 0);
+  void registerPerfEstimator(StringRef vertexTypeName, PerfEstimateFunc f);
+
+  void createHostRead(StringRef, const Tensor &) { ipu_host::lacks("poplar::Graph::createHostRead"); }
+  void createHostWrite(StringRef, const Tensor &) { ipu_host::lacks("poplar::Graph::createHostWrite"); }
+  DataStream addDeviceToHostFIFO(StringRef, const Type &, std::size_t) { ipu_host::lacks("poplar::DataStream"); }
+  DataStream addHostToDeviceFIFO(StringRef, const Type &, std::size_t) { ipu_host::lacks("poplar::DataStream"); }
 
   ipu_host::GraphState &state() const { return *impl; }
 
 private:
   Tensor constant(const Type &type, ArrayRef<std::size_t> shape, const std::vector<double> &values,
                   const DebugContext &debugContext);
+  void initialise(const Tensor &t, const std::vector<double> &values);
   void connectNumber(const FieldRef &field, double value);
   void setState(const FieldRef &field, const std::vector<double> &values);
 

@@ -2,12 +2,15 @@
 
 #include <cstdint>
 #include <cstring>
+#include <limits>
 
 // IEEE binary16. Arithmetic goes through float, and storing rounds to nearest even.
 class half {
 public:
   half() = default;
   half(float value) : bits(narrow(value)) {}
+  // A scalar field converts both to half and to float, which would make `half(field)` ambiguous.
+  template <class Field, class = typename Field::HalfField> explicit half(const Field &field) : half(*field) {}
 
   operator float() const {
     // Moved into place, the bits are the value times 2^-112, subnormals included.
@@ -39,3 +42,18 @@ private:
 
   std::uint16_t bits;
 };
+
+namespace std {
+
+template <> struct numeric_limits<half> {
+  static constexpr bool is_specialized = true, is_signed = true, is_integer = false, has_infinity = true;
+  static constexpr int digits = 11;
+  static half min() { return 1.0f / (1 << 14); }
+  static half max() { return 65504.0f; }
+  static half lowest() { return -65504.0f; }
+  static half epsilon() { return 1.0f / (1 << 10); }
+  static half infinity() { return numeric_limits<float>::infinity(); }
+  static half quiet_NaN() { return numeric_limits<float>::quiet_NaN(); }
+};
+
+} // namespace std

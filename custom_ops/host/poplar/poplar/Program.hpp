@@ -52,6 +52,12 @@ public:
   If(Tensor predicate, const Program &trueBody, const Program &falseBody, const DebugContext &debugContext = {});
 };
 
+// Writes the elements to stderr.
+class PrintTensor : public Program {
+public:
+  PrintTensor(StringRef title, Tensor t, const DebugContext &debugContext = {});
+};
+
 // Declares that the contents of `t` are dead, so that Poplar can reuse its memory up to here.
 class WriteUndef : public Program {
 public:

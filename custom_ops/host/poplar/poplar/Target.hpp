@@ -5,6 +5,8 @@
 
 namespace poplar {
 
+enum class TargetType { IPU, IPU_MODEL, CPU };
+
 // One Mk2 IPU, with any number of tiles.
 class Target {
 public:
@@ -16,6 +18,10 @@ public:
   unsigned getBytesPerTile() const { return 638976; }
   unsigned getExchangeBytesPerCycle() const { return 4; }
   unsigned getDataPathWidth() const { return 64; }
+  unsigned getAtomicStoreGranularity() const { return 4; }
+  unsigned getFloatVectorWidth() const { return 2; }
+  unsigned getHalfVectorWidth() const { return 4; }
+  TargetType getTargetType() const { return TargetType::IPU; }
   std::size_t getTypeSize(const Type &type) const;
   unsigned getVectorWidth(const Type &type) const { return 8 / getTypeSize(type); }
 

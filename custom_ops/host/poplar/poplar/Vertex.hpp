@@ -3,6 +3,7 @@
 
 #include <ipu_host/scalar.hpp>
 #include <poplar/HalfFloat.hpp>
+#include <type_traits>
 
 namespace ipu_host {
 
@@ -34,11 +35,27 @@ private:
   Edge edge;
 };
 
-template <class T> class Reference {
+// half is built in on the device. Here it is a class, and a field must reach float in one conversion.
+template <class Field, class T> struct Widening {};
+template <class Field> struct Widening<Field, half> {
+  using HalfField = Field;
+  operator float() const { return *static_cast<const Field &>(*this); }
+};
+
+template <class T> class Reference : public Widening<Reference<T>, std::remove_const_t<T>> {
 public:
+  Reference() = default;
+  Reference(const Reference &) = default;
   T &operator*() const { return *static_cast<T *>(edge.first); }
   T *operator->() const { return &**this; }
   operator T &() const { return **this; }
+  // Assigning writes the element, and never reconnects the field.
+  T &operator=(const Reference &other) { return **this = *other; }
+  template <class U> T &operator=(const U &value) { return **this = static_cast<T>(value); }
+  template <class U> T &operator+=(const U &value) { return **this += value; }
+  template <class U> T &operator-=(const U &value) { return **this -= value; }
+  template <class U> T &operator*=(const U &value) { return **this *= value; }
+  template <class U> T &operator/=(const U &value) { return **this /= value; }
 
 private:
   Edge edge;
@@ -58,8 +75,14 @@ template <class T, VectorLayout L = VectorLayout::SPAN, unsigned MinAlign = 1, b
 class Vector : public ipu_host::Span<T, hasSize(L)> {};
 
 template <class T> class Input : public ipu_host::Reference<const T> {};
-template <class T> class Output : public ipu_host::Reference<T> {};
-template <class T> class InOut : public ipu_host::Reference<T> {};
+template <class T> class Output : public ipu_host::Reference<T> {
+public:
+  using ipu_host::Reference<T>::operator=;
+};
+template <class T> class InOut : public ipu_host::Reference<T> {
+public:
+  using ipu_host::Reference<T>::operator=;
+};
 
 template <class T, VectorLayout L, unsigned A, bool I>
 class Input<Vector<T, L, A, I>> : public ipu_host::Span<const T, hasSize(L)> {};

@@ -1,11 +1,14 @@
-// Slicing at offsets known only at run time. The stand-in slices one row at a time, along dimension 0.
+// Slicing at offsets known only at run time. One that is out of range fails the run, unless an option allows it.
 #pragma once
 
 #include <poplar/Graph.hpp>
+#include <poputil/DebugInfo.hpp>
 
 namespace popops {
 
-class SlicePlan {};
+struct SlicePlan {
+  bool planned = false;
+};
 
 namespace embedding {
 SlicePlan plan(const poplar::Graph &graph, const poplar::Type &dataType, const std::size_t numEntries,
@@ -20,6 +23,10 @@ poplar::Tensor createSliceableTensor(poplar::Graph &graph, const poplar::Type &t
                                      const std::vector<size_t> &dims, const std::vector<size_t> &sizes,
                                      const SlicePlan &plan, const poplar::OptionFlags &options,
                                      const poplar::DebugContext &debugContext = {});
+poplar::Tensor createSliceableTensorFromSlice(poplar::Graph &graph, const poplar::Tensor &s,
+                                              const std::vector<std::size_t> &dims,
+                                              const std::vector<std::size_t> &numSlices,
+                                              const poplar::DebugContext &debugContext = {});
 
 poplar::Tensor dynamicSlice(poplar::Graph &graph, const poplar::Tensor &t, const poplar::Tensor &offset,
                             const std::vector<std::size_t> &dims, const std::vector<std::size_t> &sizes,
@@ -29,5 +36,18 @@ poplar::Tensor multiSlice(poplar::Graph &graph, const poplar::Tensor &t, const p
                           const std::vector<std::size_t> &dims, const std::vector<std::size_t> &sizes,
                           poplar::program::Sequence &prog, const SlicePlan &plan, const poplar::OptionFlags &options,
                           const poplar::DebugContext &debugContext = {});
+
+void dynamicUpdate(poplar::Graph &graph, const poplar::Tensor &t, const poplar::Tensor &s, const poplar::Tensor &offset,
+                   const std::vector<std::size_t> &dims, const std::vector<std::size_t> &sizes,
+                   poplar::program::Sequence &prog, const poplar::DebugContext &debugContext = {},
+                   const poplar::OptionFlags &options = {});
+void multiUpdate(poplar::Graph &graph, const poplar::Tensor &t, const poplar::Tensor &s, const poplar::Tensor &offsets,
+                 const std::vector<std::size_t> &dims, const std::vector<std::size_t> &sizes,
+                 poplar::program::Sequence &prog, const SlicePlan &plan, const poplar::OptionFlags &options,
+                 const poplar::DebugContext &debugContext = {});
+void multiUpdateAdd(poplar::Graph &graph, const poplar::Tensor &t, const poplar::Tensor &s,
+                    const poplar::Tensor &offsets, const poplar::Tensor &scale, const std::vector<std::size_t> &dims,
+                    const std::vector<std::size_t> &sizes, poplar::program::Sequence &prog, const SlicePlan &plan,
+                    const poplar::OptionFlags &options, const poplar::DebugContext &debugContext = {});
 
 } // namespace popops

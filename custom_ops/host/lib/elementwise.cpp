@@ -1,10 +1,8 @@
-// popops::map, cast and zero. An expression is evaluated in double, and rounded to its type at every node.
-#include "model.hpp"
-
-#include <cstring>
+// popops::map and cast. An expression is evaluated in double, and rounded to its type at every node.
 #include <popops/Cast.hpp>
 #include <popops/ElementWise.hpp>
-#include <popops/Zero.hpp>
+
+#include "../src/model.hpp"
 
 namespace ipu_host {
 namespace {
@@ -49,9 +47,7 @@ double evaluate(const Expr &e, const LibraryCall::Arguments &tensors, std::size_
   const double exact = e.function ? e.function(in[0], in[1], in[2]) : e.number;
   if (!e.type.isFloatingPoint() && std::fabs(exact) > std::ldexp(1.0, 53))
     fail("popops::map: the ", e.type, " result ", exact, " is too large for the host stand-in to wrap exactly");
-  char rounded[4];
-  storeNumber(e.type, exact, rounded);
-  return loadNumber(e.type, rounded);
+  return rounded(e.type, exact);
 }
 
 std::vector<poplar::Tensor> broadcastTogether(std::vector<poplar::Tensor> ts) {
@@ -95,18 +91,6 @@ poplar::Tensor addMap(poplar::Graph &graph, Expr e, const std::vector<poplar::Te
 }
 
 } // namespace
-
-Cost elementWiseCost(const poplar::Graph &graph, const poplar::Tensor &t) {
-  std::vector<std::size_t> elements(graph.getTarget().getNumTiles());
-  t.view().eachStretch([&](Tile tile, std::size_t offset, std::size_t count) {
-    if (tile == kUnmapped)
-      fail("element ", offset, " of tensor '", t.view().name(),
-           "' is not mapped to a tile, and PopLibs needs it to be");
-    elements[tile] += count;
-  });
-  return {1, 0, kSyncCycles + *std::max_element(elements.begin(), elements.end())};
-}
-
 } // namespace ipu_host
 
 namespace popops {
@@ -128,16 +112,6 @@ void mapInPlace(poplar::Graph &graph, const expr::Expr &expr, const std::vector<
 poplar::Tensor cast(poplar::Graph &graph, const poplar::Tensor &src, const poplar::Type &dstType,
                     poplar::program::Sequence &prog, const poplar::DebugContext &debugContext) {
   return addMap(graph, expr::Cast(expr::PlaceHolder(1), dstType), {src}, false, prog, {debugContext, "cast"});
-}
-
-void zero(poplar::Graph &graph, const poplar::Tensor &t, poplar::program::Sequence &prog,
-          const poplar::DebugContext &debugContext) {
-  const auto run = [bytes = t.numElements() * bytesOf(t.elementType())](const LibraryCall::Arguments &,
-                                                                        const LibraryCall::Arguments &writes) {
-    std::memset(writes[0], 0, bytes);
-  };
-  const poplar::DebugContext name(debugContext, "zero");
-  prog.add(libraryProgram(name.getPathName(), {{}, {t}, run, elementWiseCost(graph, t), 0}));
 }
 
 } // namespace popops

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <popart/op/varupdate.hpp>
+
+namespace popart {
+
+class SGD0VarUpdateOp : public VarUpdateWithUpdaterOp {
+public:
+  using VarUpdateWithUpdaterOp::VarUpdateWithUpdaterOp;
+};
+
+} // namespace popart

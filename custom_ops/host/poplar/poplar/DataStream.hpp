@@ -1,0 +1,7 @@
+#pragma once
+
+namespace poplar {
+
+class DataStream {};
+
+} // namespace poplar

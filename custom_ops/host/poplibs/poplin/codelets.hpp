@@ -1,0 +1,9 @@
+#pragma once
+
+#include <poplar/Graph.hpp>
+
+namespace poplin {
+
+inline void addCodelets(poplar::Graph &) {}
+
+} // namespace poplin

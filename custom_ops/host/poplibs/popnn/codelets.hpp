@@ -1,0 +1,9 @@
+#pragma once
+
+#include <poplar/Graph.hpp>
+
+namespace popnn {
+
+inline void addCodelets(poplar::Graph &) {}
+
+} // namespace popnn
