@@ -144,7 +144,7 @@ def lstm(b, x, **attributes):
         (lambda b, x: lstm(b, x, hidden_size=2), "hidden_size does not match"),
         (lambda b, x: b.aiGraphcore.scatterreduce([x, x], 1, axis=3), "axis 3 is out of range"),
         (lambda b, x: b.aiGraphcore.scatterreduce([x, x], 0), "axis_size must be above 0"),
-        (lambda b, x: b.aiGraphcore.multiconv, "aiGraphcore.multiconv is not in the simulator"),
+        (lambda b, x: b.aiGraphcore.histogram, "aiGraphcore.histogram is not in the simulator"),
     ],
 )
 def test_refusals(build, message):
@@ -280,8 +280,3 @@ def test_weights_to_host_changes_what_weights_from_host_sends_only_without_cachi
     made.weightsToHost()
     made.weightsFromHost()
     assert [first, run(made, {})[y].item()] == expected
-
-
-def test_synthetic_data_is_refused():
-    with pytest.raises(popart.popart_exception, match="syntheticDataMode.*changes results"):
-        apply(lambda b, x: b.aiOnnx.neg([x]), f32(1), syntheticDataMode=popart.SyntheticDataMode.Zeros)

@@ -6,6 +6,7 @@ import logging
 from typing import Any
 
 from ipu.builder.opsets import ReductionType, ScatterReduction
+from ipu.builder.records.collectives import CommGroup, CommGroupType
 from ipu.engine.errors import (
     NotSimulated,
     OutOfMemoryException,
@@ -46,27 +47,37 @@ from ipu.sim.popart.optimizers import (
     WeightDecayMode,
 )
 from ipu.sim.popart.options import (
-    AccumulateOuterFragmentSchedule,
-    AccumulateOuterFragmentSettings,
-    BatchSerializationMethod,
-    BatchSerializationSettings,
-    BatchSerializationTransformContext,
+    Instrumentation,
     MeanReductionStrategy,
     MergeVarUpdateType,
-    Patterns,
-    PatternsLevel,
     RecomputationType,
     RecomputeType,
-    ReplicatedTensorSharding,
     SessionOptions,
     SubgraphCopyingStrategy,
     SyntheticDataMode,
+    VirtualGraphMode,
+)
+from ipu.sim.popart.patterns import Patterns, PatternsLevel
+from ipu.sim.popart.session import InferenceSession
+from ipu.sim.popart.settings import (
+    AccumulateOuterFragmentSchedule,
+    AccumulateOuterFragmentSettings,
+    AutomaticLossScalingSettings,
+    BatchSerializationBatchSchedule,
+    BatchSerializationMethod,
+    BatchSerializationSettings,
+    BatchSerializationTransformContext,
+    ExecutionPhaseIOSchedule,
+    ExecutionPhaseSchedule,
+    ExecutionPhaseSettings,
+    GradientTensorTrackingMethod,
+    ReplicatedCollectivesSettings,
+    ReplicatedTensorSharding,
     TensorLocation,
     TensorLocationSettings,
     TensorStorage,
-    VirtualGraphMode,
+    TileSet,
 )
-from ipu.sim.popart.session import InferenceSession
 from ipu.sim.popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
 from ipu.sim.popart.training import PREFIXES, TrainingSession
 
@@ -74,7 +85,9 @@ from ipu.sim.popart.training import PREFIXES, TrainingSession
 __all__ = [
     "Builder", "TensorInfo", "InputShapeInfo", "ReductionType", "ScatterReduction", "InitType", "getLogger",
     "MergeVarUpdateType", "ReplicatedTensorSharding", "SubgraphCopyingStrategy", "SyntheticDataMode",
-    "TensorLocation", "TensorLocationSettings", "TensorStorage",
+    "TensorLocation", "TensorLocationSettings", "TensorStorage", "TileSet", "CommGroup", "CommGroupType",
+    "ExecutionPhaseIOSchedule", "ExecutionPhaseSchedule", "ExecutionPhaseSettings", "ReplicatedCollectivesSettings",
+    "BatchSerializationBatchSchedule", "Instrumentation",
     "AnchorReturnType", "AnchorReturnTypeId", "DataFlow", "PyStepIO", "PyStepIOCallback", "PyWeightsIO",
     "DeviceConnectionType", "DeviceInfo", "DeviceManager", "DeviceSelectionCriterion", "DeviceType", "SyncPattern",
     "MeanReductionStrategy", "Patterns", "PatternsLevel", "RecomputationType", "RecomputeType", "SessionOptions",
@@ -82,7 +95,7 @@ __all__ = [
     "TrainingSession", "AccumulateOuterFragmentSchedule", "AccumulateOuterFragmentSettings", "ClipNormSettings",
     "Optimizer", "OptimizerValue", "SGD", "ConstSGD", "SGDAccumulatorAndMomentum", "Adam", "AdamMode", "Adaptive",
     "BatchSerializationMethod", "BatchSerializationSettings", "BatchSerializationTransformContext",
-    "AdaptiveMode", "WeightDecayMode", "DataType",
+    "AdaptiveMode", "WeightDecayMode", "DataType", "AutomaticLossScalingSettings", "GradientTensorTrackingMethod",
     "OutOfMemoryException", "popart_exception", "popart_internal_exception", "popart_runtime_error",
     "poplar_application_runtime_error", "poplar_exception", "poplar_recoverable_runtime_error", "poplar_runtime_error",
     "poplar_system_runtime_error", "poplar_unknown_runtime_error", "poplar_unrecoverable_runtime_error",

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from contextlib import nullcontext, suppress
-from typing import Any, ContextManager, Iterable, Mapping
+from typing import Any, ContextManager, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
 
 from ipu.builder import builder
+from ipu.builder.attributes import PARTIALS
 from ipu.builder.opsets import Opset
 from ipu.engine.errors import NotSimulated, as_popart_exception, require
 from ipu.errors import ShapeError
@@ -79,6 +80,9 @@ class Builder(builder.Builder):
     def lacking(self, method: str) -> Exception:
         return NotSimulated(f"popart.Builder.{method} is not in the simulator")
 
+    def reporting(self) -> ContextManager[None]:
+        return as_popart_exception()
+
     def _hint(self, *args: Any, **kwargs: Any) -> ContextManager[None]:
         """Stands for advice to the compiler, given by a call or by a `with` block, that cannot change a result."""
         return nullcontext()
@@ -100,6 +104,12 @@ class Builder(builder.Builder):
 
     getInt64NodeAttribute = getFloatNodeAttribute = getStringNodeAttribute = _attribute
     getInt64VectorNodeAttribute = getFloatVectorNodeAttribute = getStringVectorNodeAttribute = _attribute
+
+    def getAllNodeAttributeNames(self, nodeOutputNames: str | Iterable[str]) -> list[str]:
+        return list(self._attributes(nodeOutputNames))
+
+    def getPartialsType(self, nodeOutputName: str) -> str:
+        return self._attributes(nodeOutputName).get(PARTIALS, "FLOAT")
 
     def removeNodeAttribute(self, attributeName: str, nodeOutputNames: str | Iterable[str]) -> None:
         self._attribute(attributeName, nodeOutputNames)
@@ -132,9 +142,23 @@ class Builder(builder.Builder):
     def getModelProto(self) -> bytes:
         return serialize(self.module)
 
-    def add_node(self, *args: Any, **kwargs: Any) -> list[str]:
+    def add_node(
+        self,
+        op: str,
+        inputs: Sequence[str],
+        attrs: Mapping[str, Any],
+        outputs: int = 1,
+        domain: str = "",
+        name: str = "",
+        lenient: bool = False,
+    ) -> list[str]:
         with as_popart_exception():
-            return super().add_node(*args, **kwargs)
+            try:
+                return super().add_node(op, inputs, attrs, outputs, domain, name, lenient)
+            except ShapeError as error:
+                if op != "Call":
+                    raise
+                raise ShapeError(error.problem, op=f"Call {name!r}", got=error.got) from None  # as PopART names it
 
     def customOp(self, *args: Any, **kwargs: Any) -> list[str]:
         with as_popart_exception():

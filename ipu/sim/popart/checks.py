@@ -10,7 +10,8 @@ from ipu.engine.errors import NotSimulated, require
 from ipu.ir.dtypes import BOOL
 from ipu.ir.graph import Graph, Module, Node
 from ipu.ir.record import ANY, Lacking, is_assignment, record_of
-from ipu.sim.popart.options import Patterns, SessionOptions
+from ipu.sim.popart.options import SessionOptions
+from ipu.sim.popart.patterns import Patterns
 
 _DEVICE_TYPES = {
     np.dtype(name) for name in ["float32", "float16", "bool", "int8", "int16", "int32", "uint8", "uint16", "uint32"]
@@ -73,6 +74,13 @@ def check_nested_state(graph: Graph) -> None:
             raise NotSimulated(
                 f"{inner} is inside {node}, which is not simulated. Return the value and assign it outside."
             )
+
+
+def check_nested_actions(graph: Graph) -> None:
+    for body in (body for node in graph.walk() for body in node.bodies.values()):
+        for node in set(body.nodes) - set(body.needed(body.outputs)):
+            if any(record_of(each).acts for each in node.walk()):
+                raise NotSimulated(f"{node} is in a nested graph and no output depends on it, which is not simulated")
 
 
 def check_device_types(graph: Graph) -> None:

@@ -1,14 +1,23 @@
-"""SessionOptions and Patterns, with PopART's defaults (willow/include/popart/sessionoptions.hpp)."""
+"""SessionOptions, with PopART's defaults (willow/include/popart/sessionoptions.hpp)."""
 
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, Iterable, Sequence
+import warnings
+from typing import Any
 
+from ipu.builder.enums import Enum
 from ipu.builder.opsets import ReductionType
 from ipu.engine.errors import NotSimulated, require
+from ipu.sim.popart.settings import (
+    AccumulateOuterFragmentSettings,
+    AutomaticLossScalingSettings,
+    BatchSerializationSettings,
+    Closed,
+    ExecutionPhaseSettings,
+    ReplicatedCollectivesSettings,
+    TensorLocationSettings,
+)
 
 
 class VirtualGraphMode(Enum):
@@ -27,16 +36,6 @@ class MeanReductionStrategy(Enum):
     Running, Post = range(2)
 
 
-class AccumulateOuterFragmentSchedule(Enum):
-    Scheduler, Serial, OverlapCycleOptimized, OverlapMemoryOptimized = range(4)
-
-
-@dataclass
-class AccumulateOuterFragmentSettings:
-    schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
-    excludedVirtualGraphs: Sequence[int] = ()
-
-
 class SubgraphCopyingStrategy(Enum):
     OnEnterAndExit, JustInTime = range(2)
 
@@ -49,44 +48,8 @@ class SyntheticDataMode(Enum):
     Off, Zeros, RandomNormal, RandomUniform = range(4)
 
 
-class TensorStorage(Enum):
-    OnChip, OffChip = range(2)
-
-
-class ReplicatedTensorSharding(Enum):
-    Off, On = range(2)
-
-
-@dataclass
-class TensorLocation:
-    storage: TensorStorage = TensorStorage.OnChip
-    replicatedTensorSharding: ReplicatedTensorSharding = ReplicatedTensorSharding.Off
-
-
-@dataclass
-class TensorLocationSettings:
-    location: TensorLocation | TensorStorage = field(default_factory=TensorLocation)
-    minElementsForOffChip: int = 2
-    minElementsForReplicatedTensorSharding: int = 8192
-
-
-class BatchSerializationMethod(Enum):
-    UnrollDynamic, UnrollStatic, Loop = range(3)
-
-
-class BatchSerializationTransformContext(Enum):
-    Fwd, Bwd = range(2)
-
-
-@dataclass
-class BatchSerializationSettings:
-    factor: int = 0
-    method: BatchSerializationMethod = BatchSerializationMethod.UnrollDynamic
-    transformContext: BatchSerializationTransformContext = BatchSerializationTransformContext.Fwd
-
-
-class PatternsLevel(Enum):
-    NoPatterns, Minimal, Default, All = range(4)
+class Instrumentation(Enum):
+    Outer, Inner = range(2)
 
 
 def _each(names: str, default: Any) -> dict[str, Any]:
@@ -102,14 +65,15 @@ _DEFAULTS: dict[str, Any] = {
         "disableGradAccumulationTensorStreams disableOptimizerStateTensorStreams useHostCopyOps "
         "enableExplicitMainLoops stashAllTensorsInferencePipeline instrumentWithHardwareCycleCounter "
         "enableLoadAndOffloadRNGState scheduleNonWeightUpdateGradientConsumersEarly enableInplaceAmbiguityChecking "
-        "exportPoplarComputationGraph exportPoplarVertexGraph enableEfficientOverlapIOTopoCons",
+        "exportPoplarComputationGraph exportPoplarVertexGraph enableEfficientOverlapIOTopoCons "
+        "ensureFp32LossScaleTensor dotOpNames useLoopCandidateCreator",
         False,
     ),
     **_each(
         "constantWeights enableOutlining enablePrefetchDatastreams rearrangeAnchorsOnHost compileEngine "
         "strictOpVersions enableOutliningCopyCostPruning enableFullyConnectedPass delayVarUpdates "
         "enableSupportedDataTypeCasting enableMergeExchange enableVariablesCaching "
-        "enableConstantFoldingOfMultipleConsumers",
+        "enableConstantFoldingOfMultipleConsumers separateCallOpPdfs throwIfLog2ScaleTensorNotInRange",
         True,
     ),
     **_each("accumulationFactor replicatedGraphCount globalReplicationFactor", 1),
@@ -120,9 +84,17 @@ _DEFAULTS: dict[str, Any] = {
         for kind in ("activation", "weight", "optimizerState", "accumulator")
     },
     **_each("engineOptions convolutionOptions matmulOptions lstmOptions reportOptions gclOptions", {}),
-    **_each("partialsTypeMatMuls customCodeletCompileFlags logDir", ""),
+    **_each("partialsTypeMatMuls customCodeletCompileFlags logDir serializedPoprithmsShiftGraphsDir", ""),
     "batchSerializationSettings": BatchSerializationSettings(),
     "accumulateOuterFragmentSettings": AccumulateOuterFragmentSettings(),
+    "automaticLossScalingSettings": AutomaticLossScalingSettings(),
+    "executionPhaseSettings": ExecutionPhaseSettings(),
+    "replicatedCollectivesSettings": ReplicatedCollectivesSettings(),
+    "hardwareInstrumentations": {Instrumentation.Outer},
+    "dotChecks": set(),
+    "firstDotOp": 0,
+    "finalDotOp": 10000,
+    "transitiveClosureOptimizationThreshold": 100000,
     "numIOTiles": 0,
     "outlineSequenceBreakCost": 10000.0,
     "kahnTieBreaker": "greedy",
@@ -143,22 +115,14 @@ _DEFAULTS: dict[str, Any] = {
     "meanAccumulationAndReplicationReductionStrategy": MeanReductionStrategy.Post,
 }
 # Each changes the numbers in a way that the simulator does not follow, so it is refused rather than ignored.
-_ONLY_DEFAULT = (
-    "enableStochasticRounding",
-    "enableNonStableSoftmax",
-    "enableSupportedDataTypeCasting",
-    "syntheticDataMode",
-)
+_ONLY_DEFAULT = ("enableNonStableSoftmax", "enableSupportedDataTypeCasting")
 
 
-class SessionOptions:
+class SessionOptions(Closed):
     """Options that only tune the compiler are accepted and have no effect. Any other is followed or refused."""
 
     def __init__(self) -> None:
         vars(self).update({name: copy.deepcopy(value) for name, value in _DEFAULTS.items()})
-
-    def __getattr__(self, name: str) -> Any:
-        raise NotSimulated(f"SessionOptions.{name} is not an option that the simulator has")
 
     def __setattr__(self, name: str, value: Any) -> None:
         expected = type(getattr(self, name))
@@ -172,12 +136,28 @@ class SessionOptions:
     def explicitPipeliningEnabled(self) -> bool:
         return self.enablePipelining and self.useHostCopyOps and self.enableExplicitMainLoops
 
+    def getGlobalReplicationFactor(self) -> int:
+        if self.enableDistributedReplicatedGraphs:
+            return self.globalReplicationFactor
+        return self.replicatedGraphCount if self.enableReplicatedGraphs else 1
+
     def check(self) -> None:
         for name in _ONLY_DEFAULT:
             if getattr(self, name) != _DEFAULTS[name]:
                 raise NotSimulated(f"SessionOptions.{name}={getattr(self, name)} changes results and is not simulated")
-        if self.virtualGraphMode == VirtualGraphMode.ExecutionPhases:
-            raise NotSimulated("VirtualGraphMode.ExecutionPhases is not simulated")
+        if self.enableStochasticRounding:
+            warnings.warn(
+                "The simulator does not imitate stochastic rounding: it rounds float16 to the nearest value. An update "
+                "too small to change a float16 weight is lost here, where an IPU keeps it on average.",
+                stacklevel=3,
+            )
+        require(
+            self.executionPhaseSettings.phases <= 1 or self.virtualGraphMode == VirtualGraphMode.ExecutionPhases,
+            "> 1 execution phases requires VirtualGraphMode::ExecutionPhases",
+        )
+        require(
+            self.useHostCopyOps or not self.enableExplicitMainLoops, "enableExplicitMainLoops requires useHostCopyOps."
+        )
         require(
             self.accumulationFactor == 1 or self.enableGradientAccumulation,
             f"accumulationFactor is {self.accumulationFactor}, but enableGradientAccumulation is off",
@@ -187,21 +167,3 @@ class SessionOptions:
             require(not implicit, "Alias zero copy is not supported with implicit pipelining")
             require(self.explicitRecomputation, "Alias zero copy needs explicitRecomputation")
         require(min(self.accumulationFactor, self.replicatedGraphCount) >= 1, "factors and counts must be 1 or more")
-
-
-class Patterns:
-    """PopART's graph rewrites. They keep results, so only Slice2SliceSubsample, which admits more, matters here."""
-
-    def __init__(self, level: PatternsLevel | Iterable[str] = PatternsLevel.Default) -> None:
-        self._all = level == PatternsLevel.All
-        self._chosen = {} if isinstance(level, PatternsLevel) else dict.fromkeys(level, True)
-
-    def enablePattern(self, name: str, enabled: bool) -> Patterns:
-        self._chosen[name] = enabled
-        return self
-
-    def isPatternEnabled(self, name: str) -> bool:
-        return self._chosen.get(name, self._all)
-
-    def enableRuntimeAsserts(self, enabled: bool) -> Patterns:
-        return self
