@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import numbers
 import os
 import threading
 import warnings
 import weakref
-from typing import Any, Mapping, Sequence, Tuple
+from typing import Any, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -26,24 +27,54 @@ _SUMMED = ("compute_sets", "exchanged_bytes", "cycles")
 _FIXED = ("peak_tile_bytes", "program_steps", "codelets")
 
 
-class _Instance:
+# The attribute that makes a node one of another op's gradient ops. PopART's own are never in ONNX.
+GRADIENT_OF = "ipu.gradient_of"
+
+
+class GradientOp(NamedTuple):
+    """One of an op's gradient ops."""
+
+    reads: dict[int, tuple[int, int]]  # by input: 0, 1 or 2 for an input, an output or its gradient, and which
+    gives: dict[int, int]  # by output: the input whose gradient it is
+
+
+class Instance:
     """A PopART Op that has been created and set up."""
 
     def __init__(self, domain: str, op_type: str, attributes: Mapping[str, Any], inputs: Specs) -> None:
-        self.name = f"{domain}.{op_type}"
+        self.name, attributes = f"{domain}.{op_type}", dict(attributes)
+        origin = json.loads(attributes.pop(GRADIENT_OF, "null"))
+        op_type = origin["op"] if origin else op_type
         self.library = native.open_host_library(host_library(domain, op_type))
         self.handle = self.library.ipu_host_new(domain.encode(), op_type.encode())
         # Not at exit, when a daemon thread may still be inside the op.
         weakref.finalize(self, self.library.ipu_host_delete, self.handle).atexit = False
         for name, value in attributes.items():
             self._set_attribute(name, value)
+        if origin:
+            self._set_up(origin["inputs"], range(len(origin["inputs"])))
+            self.call("become_gradient", CompileError, origin["which"])
+        self._set_up(inputs, origin["connected"] if origin else range(len(inputs)))
+
+    def _set_up(self, inputs: Specs, indices: Sequence[int]) -> None:
         self.inputs = [(tuple(int(n) for n in shape), np.dtype(dtype)) for shape, dtype in inputs]
-        for shape, dtype in self.inputs:
+        for index, (shape, dtype) in zip(indices, self.inputs):
             if min(shape, default=0) < 0:
                 raise ShapeError(f"{self.name}: an input has shape {shape}; every dimension must be known.")
-            self.call("add_input", ShapeError, dtype.name.encode(), _c_array(ctypes.c_int64, shape), len(shape))
+            self.call("add_input", ShapeError, index, dtype.name.encode(), c_array(ctypes.c_int64, shape), len(shape))
         lines = [line.split() for line in self.call("setup", ShapeError).splitlines()]
-        self.outputs = [(tuple(map(int, shape)), np.dtype(dtype)) for dtype, *shape in lines]
+        self.outputs = [(tuple(map(int, shape)), np.dtype(dtype)) for _, dtype, *shape in lines]
+        self.output_indices = [int(index) for index, *_ in lines]
+
+    def modified_inputs(self) -> list[int]:
+        return list(map(int, self.call("modified", CompileError).split()))
+
+    def gradient_ops(self) -> list[GradientOp]:
+        lines = [list(map(int, line.split())) for line in self.call("gradients", CompileError).splitlines()]
+        return [
+            GradientOp(dict(sorted(zip(reads[::3], zip(reads[1::3], reads[2::3])))), dict(zip(gives[::2], gives[1::2])))
+            for reads, gives in zip(lines[::2], lines[1::2])
+        ]
 
     def call(self, function: str, error: type[Error], *arguments: Any) -> str:
         reply = getattr(self.library, f"ipu_host_{function}")(self.handle, *arguments)
@@ -58,9 +89,9 @@ class _Instance:
             return
         values, count = (list(value), len(value)) if np.ndim(value) == 1 else ([value], -1)
         if all(isinstance(item, numbers.Integral) and -(2**63) <= int(item) < 2**63 for item in values):
-            self.library.ipu_host_set_ints(self.handle, name.encode(), _c_array(ctypes.c_int64, values), count)
+            self.library.ipu_host_set_ints(self.handle, name.encode(), c_array(ctypes.c_int64, values), count)
         elif all(isinstance(item, numbers.Real) for item in values):
-            self.library.ipu_host_set_floats(self.handle, name.encode(), _c_array(ctypes.c_float, values), count)
+            self.library.ipu_host_set_floats(self.handle, name.encode(), c_array(ctypes.c_float, values), count)
         else:
             raise ShapeError(
                 f"{self.name}: the attribute {name!r} is {value!r}; expected a string, a number or a list of numbers."
@@ -71,7 +102,7 @@ class HostOp:
     """One op, grown for fixed inputs on a simulated IPU of `tiles` tiles.
 
     `inputs` lists a (shape, dtype) for each. `checks` turns on the costly device checks; by default they are on
-    when the environment has IPU_CHECK_OPS=1.
+    when the environment has IPU_CHECK_OPS=1. `codelets` are files to add to its graph, as PopART's `customCodelets`.
     """
 
     def __init__(
@@ -83,12 +114,15 @@ class HostOp:
         *,
         tiles: int = TILES,
         checks: bool | None = None,
+        codelets: Sequence[str] = (),
     ) -> None:
         if not 1 <= tiles <= _MAX_TILES:
             raise ShapeError(f"tiles is {tiles}; it must be from 1 to {_MAX_TILES:,}.")
         if checks is None:
             checks = os.environ.get("IPU_CHECK_OPS", "") not in ("", "0")
-        self._op = _Instance(domain, op_type, attributes, inputs)
+        self._op = Instance(domain, op_type, attributes, inputs)
+        for path in codelets:
+            self._op.library.ipu_host_add_codelets(self._op.handle, os.fsencode(path))
         self._op.call("grow", CompileError, tiles, checks)
         self._lock = threading.Lock()
         self.outputs: list[Spec] = self._op.outputs
@@ -125,13 +159,22 @@ class HostOp:
         ]
 
 
+def gradient_attributes(op_type: str, inputs: Specs, which: int, connected: Sequence[int]) -> dict[str, str]:
+    """What a node needs, beside the op's own attributes, to be its gradient op number `which`.
+
+    `connected` says which of the gradient op's inputs the node's are.
+    """
+    specs = [(list(shape), np.dtype(dtype).name) for shape, dtype in inputs]
+    return {GRADIENT_OF: json.dumps({"op": op_type, "inputs": specs, "which": which, "connected": list(connected)})}
+
+
 def infer(domain: str, op_type: str, attributes: Mapping[str, Any], inputs: Specs, *, outputs: int = 1) -> list[Spec]:
     """The (shape, dtype) of each output, from the op's own `setup`.
 
     For an op that only the SDK can build they come from its shape inference function, which is told of `outputs`.
     """
     if not needs_sdk(domain, op_type):
-        return _Instance(domain, op_type, attributes, inputs).outputs
+        return Instance(domain, op_type, attributes, inputs).outputs
     # graphcore/popart, willow/src/builder_impl.cpp: runShapeInference, then getValueInfoProto.
     popart = sdk.import_popart()
     builder = popart.Builder()
@@ -157,12 +200,12 @@ def estimate(domain: str, op_type: str, attributes: Mapping[str, Any], inputs: S
     return op.profile()
 
 
-def _c_array(kind: Any, values: Sequence[Any]) -> Any:
+def c_array(kind: Any, values: Sequence[Any]) -> Any:
     return (kind * len(values))(*values)
 
 
 def _pointers(arrays: Sequence[np.ndarray]) -> Any:
-    return _c_array(ctypes.c_void_p, [array.ctypes.data for array in arrays])
+    return c_array(ctypes.c_void_p, [array.ctypes.data for array in arrays])
 
 
 def _describe(specs: Sequence[Spec]) -> str:

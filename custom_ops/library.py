@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import ipu.sdk
-from ipu.custom_ops import native, toolchain
+from ipu.custom_ops import native, shared, stand_in, toolchain
 from ipu.custom_ops.sources import Sources
 from ipu.errors import CompileError, Error
 from ipu.files import PathLike
@@ -19,6 +19,8 @@ _IDENTIFIER = re.compile(rb'OperatorIdentifier\b[^;"]*"([^"]*)"\s*,\s*"([^"]+)"'
 
 # The library loaded last for each (domain, type).
 _providers: dict[tuple[str, str], Library] = {}
+# For each folder, its last build for the host.
+_host_builds: dict[Path, Path] = {}
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Library:
         """Make the ops available to PopART, or to the simulator. Loading twice does no harm."""
         if self.sdk:
             native.open_library(self.path)
+        else:
+            _host_builds[self.source] = self.path
         if self.source != _NMS:
             _providers.update(dict.fromkeys(self.ops, self))
         return self
@@ -51,9 +55,9 @@ def build(folder: PathLike | None = None, *, sdk: bool | None = None) -> Library
         found = [pair for content in sources.contents.values() for pair in _IDENTIFIER.findall(content)]
         ops = tuple(sorted({(domain.decode(), op_type.decode()) for domain, op_type in found}))
         return Library(toolchain.build_for_sdk(sources), sources.folder, sources.digest, ops, sdk=True)
-    path = toolchain.build_for_host(sources)
+    path = stand_in.build_folder(sources)
     ops = tuple(native.registered_ops(path))
-    if not ops:
+    if not ops and not native.registered_patterns(path):
         raise CompileError(f"{sources.folder} registers no op. Define a static popart::OpCreator for it.")
     return Library(path, sources.folder, sources.digest, ops, sdk=False)
 
@@ -67,6 +71,20 @@ def folder_of(domain: str, op_type: str) -> Path | None:
     """The loaded folder that provides an op. None for our own ops, and for unknown ones."""
     library = _providers.get((domain, op_type))
     return library.source if library else None
+
+
+def has(domain: str, op_type: str) -> bool:
+    """Whether a user's library provides an op, loaded by `load` or with ctypes."""
+    return (domain, op_type) in _providers or _self_registered(domain, op_type) is not None
+
+
+def with_patterns() -> list[Path]:
+    """The loaded libraries that may have patterns."""
+    return [*_host_builds.values(), *shared.loaded()]
+
+
+def _self_registered(domain: str, op_type: str) -> Path | None:
+    return next((path for path in shared.loaded() if (domain, op_type) in native.registered_ops(path)), None)
 
 
 def source_files(folder: PathLike) -> dict[str, bytes]:
@@ -98,9 +116,12 @@ def host_library(domain: str, op_type: str) -> Path:
     library = _providers.get((domain, op_type))
     if library:
         return build(library.source, sdk=False).path if library.sdk else library.path
+    if path := _self_registered(domain, op_type):
+        return path
     if (domain, op_type) in _NMS_OPS:
         return _host_nms()
-    known = ", ".join(f"{domain}.{op_type}" for domain, op_type in (*_NMS_OPS, *_providers))
+    others = [op for path in shared.loaded() for op in native.registered_ops(path)]
+    known = ", ".join(f"{domain}.{op_type}" for domain, op_type in (*_NMS_OPS, *_providers, *others))
     raise CompileError(
         f"No loaded library has the op {domain}.{op_type}. Call ipu.custom_ops.load(folder) with its sources "
         f"first. Loaded: {known}."

@@ -17,11 +17,19 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "set_ints": (None, [c_void_p, c_char_p, c_void_p, c_int]),
     "set_floats": (None, [c_void_p, c_char_p, c_void_p, c_int]),
     "set_string": (None, [c_void_p, c_char_p, c_char_p, c_int]),
-    "add_input": (c_char_p, [c_void_p, c_char_p, c_void_p, c_int]),
+    "set_compiler": (None, [c_void_p]),
+    "add_codelets": (None, [c_void_p, c_char_p]),
+    "modified": (c_char_p, [c_void_p]),
+    "gradients": (c_char_p, [c_void_p]),
+    "become_gradient": (c_char_p, [c_void_p, c_int]),
+    "add_input": (c_char_p, [c_void_p, c_int, c_char_p, c_void_p, c_int]),
     "setup": (c_char_p, [c_void_p]),
     "grow": (c_char_p, [c_void_p, c_int, c_int]),
     "run": (c_char_p, [c_void_p, c_void_p, c_void_p]),
     "profile": (c_char_p, [c_void_p]),
+    # Only if it includes the header for patterns.
+    "patterns": (c_char_p, []),
+    "try_pattern": (c_char_p, [c_char_p, c_char_p, c_void_p, c_int]),
 }
 
 
@@ -38,11 +46,17 @@ def open_library(path: Path) -> ctypes.CDLL:
 def open_host_library(path: Path) -> ctypes.CDLL:
     library = open_library(path)
     for name, (result, arguments) in _SIGNATURES.items():
-        function = getattr(library, f"ipu_host_{name}")
-        function.restype, function.argtypes = result, arguments
+        if function := getattr(library, f"ipu_host_{name}", None):
+            function.restype, function.argtypes = result, arguments
     return library
 
 
 def registered_ops(path: Path) -> list[tuple[str, str]]:
     lines = open_host_library(path).ipu_host_ops().decode().splitlines()
     return [(domain, op_type) for domain, _, op_type in (line.partition("\t") for line in lines)]
+
+
+def registered_patterns(path: Path) -> list[tuple[str, bool, bool]]:
+    """The name of each, whether it is on by default, and whether it is mandatory."""
+    lines = getattr(open_host_library(path), "ipu_host_patterns", bytes)().decode().splitlines()
+    return [(name, on == "1", mandatory == "1") for on, mandatory, name in (line.split(" ", 2) for line in lines)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ipu.builder.records import costs, ranges
+from ipu.builder.records import costs, custom_gradient, ranges
 from ipu.builder.records.common import DETACH, by_onnx, common_dtype
 from ipu.builder.records.simulation import Machine
 from ipu.errors import ShapeError
@@ -18,8 +18,9 @@ from ipu.ir.record import ANY, Cost, Lacking, define
 
 def _custom_shape(node: Node, *inputs: Info) -> list[Info]:
     from ipu import custom_ops
+    from ipu.custom_ops.host_op import GRADIENT_OF
 
-    if custom_ops.folder_of(node.domain, node.op) is None:
+    if GRADIENT_OF not in node.attrs and not custom_ops.has(node.domain, node.op):
         raise UnknownShape(
             f"{node}: no loaded library has the op {node.domain}.{node.op}. Call ipu.custom_ops.load(folder) first."
         )
@@ -39,7 +40,8 @@ def _program(node: Node, machine: Machine) -> Any:
     """Its own C++ Poplar program, on the host stand-in."""
     from ipu.custom_ops import HostOp
 
-    program = HostOp(node.domain, node.op, node.own_attrs, [value.info for value in node.inputs], tiles=machine.tiles)
+    inputs, codelets = [value.info for value in node.inputs], machine.options.customCodelets
+    program = HostOp(node.domain, node.op, node.own_attrs, inputs, tiles=machine.tiles, codelets=codelets)
     machine.programs.append((node, program))
     return program.run
 
@@ -66,7 +68,7 @@ _CUSTOM: dict[str, Any] = {
     "custom": True,
 }
 _BY_INDICES = Lacking(f"{DETACH.reason}, and gather what must be trained with its indices")
-define(ANY, ANY, shape=_custom_shape, gradient=Lacking(""), **_CUSTOM)
+define(ANY, ANY, shape=_custom_shape, gradient=custom_gradient.gradient, gradient_of_all=True, **_CUSTOM)
 define(GRAPHCORE, "Nms", shape=_nms_shape, gradient=_BY_INDICES, **_CUSTOM)
 define(GRAPHCORE, "nms", shape=_nms_shape, gradient=_BY_INDICES, **_CUSTOM)
 

@@ -40,6 +40,7 @@ class Machine(Protocol):
     """What the engine offers a `host` rule."""
 
     tiles: int
+    options: Any  # PopART's SessionOptions
     overflows: Overflows
     programs: list[tuple[Node, Any]]  # the custom ops' programs, for their profiles
 

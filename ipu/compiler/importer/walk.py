@@ -164,7 +164,7 @@ def _with_attributes(proto: onnx.NodeProto, given: Mapping[str, onnx.AttributePr
 def _is_custom(node: SourceNode) -> bool:
     from ipu import custom_ops
 
-    return node.domain == GRAPHCORE or (bool(node.domain) and custom_ops.folder_of(node.domain, node.op) is not None)
+    return node.domain == GRAPHCORE or (bool(node.domain) and custom_ops.has(node.domain, node.op))
 
 
 def _pass_through(context: Context, inputs: Iterable[Value]) -> list[bF.Tensor]:

@@ -32,19 +32,24 @@ def _refuse(problems: Iterable[str]) -> None:
 def check_ops(module: Module, options: SessionOptions) -> None:
     """Before shapes are known: does PopART have a class for every op?"""
     from ipu import custom_ops
+    from ipu.custom_ops.host_op import GRADIENT_OF
 
     check_opset(module.opset)
 
     def has_class(node: Node) -> bool:
         record = record_of(node)
         if record.name == ANY:
-            return record.custom and custom_ops.folder_of(node.domain, node.op) is not None
+            return record.custom and (GRADIENT_OF in node.attrs or custom_ops.has(node.domain, node.op))
         return not (options.strictOpVersions and module.opset in record.lacking_opsets)
 
     nodes = list(module.graph.walk())
     _refuse(
         f"No class for {node.domain or 'ai.onnx'}.{node.op} at opset {1 if node.domain else module.opset} ({node}). "
-        + ("Load it with ipu.custom_ops.load(folder)." if node.domain else "`ipu compile` may be able to lower it.")
+        + (
+            "Load it with ipu.custom_ops.load(folder), or with ctypes."
+            if node.domain
+            else "`ipu compile` may be able to lower it."
+        )
         for node in nodes
         if not has_class(node)
     )
