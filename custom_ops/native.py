@@ -29,7 +29,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "profile": (c_char_p, [c_void_p]),
     # Only if it includes the header for patterns.
     "patterns": (c_char_p, []),
-    "try_pattern": (c_char_p, [c_char_p, c_char_p, c_void_p, c_int]),
+    "apply_patterns": (c_char_p, [c_char_p, c_void_p, c_int, c_void_p, c_void_p]),
 }
 
 

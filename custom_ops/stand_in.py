@@ -113,6 +113,7 @@ def environment() -> dict[str, str]:
     variables = {
         name: os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(name)])) for name, paths in folders.items()
     }
+    variables["IPU_STAND_IN"] = version()  # poplar::packageHash(), by which cppimport's builds are found to be stale
     # Ahead of an op's own copy of ONNX's headers, which would need the SDK's build of ONNX.
     return {**variables, "CPPFLAGS": f"-I{shlex.quote(str(INCLUDES[-1]))} {os.environ.get('CPPFLAGS', '')}".strip()}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ipu.custom_ops.toolchain import HOST
+from ipu.custom_ops.stand_in import HOST, INCLUDES
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +19,7 @@ SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recov
 @pytest.mark.parametrize(
     ("pattern", "extra"),
     [
-        ("host/src/*.cpp", []),
+        ("host/*/*.cpp", []),
         ("nms/*[!s].cpp", []),
         # double is done in software on an IPU, so PopLibs builds its codelets with this warning too.
         ("nms/*_codelets.cpp", ["-Wdouble-promotion", "-fno-exceptions"]),
@@ -28,7 +28,7 @@ SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recov
 def test_cpp14_without_a_warning(pattern, extra):
     """With -I, since the usual build's -isystem hides warnings in the stand-in's headers."""
     unit = "".join(f'#include "{path}"\n' for path in sorted(HOST.parent.glob(pattern)))
-    includes = [f"-I{HOST / part}" for part in ("poplar", "poplibs", "popart")]
+    includes = [f"-I{folder}" for folder in INCLUDES]
     command = ["g++", "-std=c++14", "-fsyntax-only", *WARNINGS, *extra, *includes, '-DIPU_CODELETS=""', "-xc++", "-"]
     assert unit
     subprocess.run(command, input=unit, text=True, check=True)
@@ -42,7 +42,7 @@ def test_the_nms_tests_pass_under_sanitizers():
     ]
     environment = {**os.environ, "IPU_CXXFLAGS": " ".join(WARNINGS + SANITIZERS), "ASAN_OPTIONS": "detect_leaks=0"}
     # Built apart, so that the compiler does not run with the sanitizer preloaded.
-    build = "from ipu.custom_ops import library, toolchain as t; t.build_for_host(t.Sources.read(library._NMS))"
+    build = "from ipu.custom_ops import build; build(sdk=False)"
     subprocess.run([sys.executable, "-c", build], env=environment, check=True)
     environment.update(LD_PRELOAD=" ".join(runtimes), NMS_EXAMPLES="25")
     command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", HERE / "test_nms.py"]

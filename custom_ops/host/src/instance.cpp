@@ -89,6 +89,10 @@ DataType dataTypeOf(const std::string &numpy) {
   return numpy == "int64" ? DataType::INT64 : numpy == "float64" ? DataType::DOUBLE : deviceType(numpy).popart;
 }
 
+const char *numpyName(DataType type) {
+  return type == DataType::INT64 ? "int64" : type == DataType::DOUBLE ? "float64" : deviceType(type).numpy;
+}
+
 std::string Instance::setup() {
   if (!forward) {
     const auto factory = popart::OpManager::factories().find(opid);

@@ -9,6 +9,7 @@
 namespace ipu_host {
 
 popart::DataType dataTypeOf(const std::string &numpy);
+const char *numpyName(popart::DataType type);
 popart::DataType deviceDataTypeOf(const std::string &numpy); // Throws unless an IPU has it.
 
 class Instance {

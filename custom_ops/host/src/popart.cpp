@@ -67,9 +67,6 @@ Op *Tensor::getProducer() const {
   return producer;
 }
 
-TensorData *Tensor::tensorData() { ipu_host::lacks("popart::Tensor::tensorData"); }
-void *TensorData::data() { ipu_host::lacks("popart::TensorData"); }
-
 Tensor *TensorIndexMap::tensor(int index) const {
   if (!hasIndex(index))
     throw role == std::string("input") ? error("input {} is read, but the op was given {}", index, n())
@@ -105,7 +102,6 @@ std::unique_ptr<Op> Op::getInplaceVariant(const OperatorIdentifier &) const { th
 std::vector<std::unique_ptr<Op>> Op::getGradOps() { throw error("the Op has no getGradOps()"); }
 const std::vector<GradInOutMapper> &Op::gradInputInfo() const { throw error("{} has no gradInputInfo()", opid); }
 const std::map<int, int> &Op::gradOutToNonGradIn() const { throw error("{} has no gradOutToNonGradIn()", opid); }
-void Op::rewrites(const char *call) { throw error("it changes the graph with {}", call); }
 Ir &Op::getIr() const { return getGraph().getIr(); }
 
 Graph &Op::getGraph() const {

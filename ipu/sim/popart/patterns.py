@@ -1,6 +1,7 @@
 """Patterns: PopART's graph rewrites, by name (willow/src/patterns).
 
 Slice2SliceSubsample admits more models, and SoftmaxGradDirect changes a gradient. The others change no result here.
+A loaded C++ library may add its own, which libraries.py applies.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 from typing import Iterable
 
 from ipu.builder.enums import Enum
+from ipu.custom_ops.patterns import loaded
 from ipu.engine.errors import require
 from ipu.sim.popart.settings import Closed
 
@@ -36,10 +38,20 @@ class PatternsLevel(Enum):
 _LEVELS = dict(zip(PatternsLevel, ([], _MANDATORY, _MANDATORY + _OPTIONAL, _MANDATORY + _OPTIONAL + _ON_REQUEST)))
 
 
+def _at(level: PatternsLevel) -> list[str]:
+    """Those of the libraries that are loaded by now, too."""
+    own = (
+        x.name
+        for x in loaded()
+        if {PatternsLevel.Minimal: x.mandatory, PatternsLevel.Default: x.by_default, PatternsLevel.All: True}.get(level)
+    )
+    return [*_LEVELS[level], *own]
+
+
 def _known(name: str) -> str:
     require(
-        name in _LEVELS[PatternsLevel.All],
-        f"Unknown pattern {name}. It is not one of PopART's own, and those of a custom library are not simulated.",
+        name in _LEVELS[PatternsLevel.All] or name in _at(PatternsLevel.All),
+        f"Unknown pattern {name}. It is not one of PopART's own, and no loaded library has it.",
     )
     return name
 
@@ -55,10 +67,12 @@ class Patterns(Closed):
         self, level: PatternsLevel | Iterable[str] = PatternsLevel.Default, *, patterns: Iterable[str] | None = None
     ) -> None:
         given = level if patterns is None else patterns
-        self._enabled = frozenset(_LEVELS[given] if isinstance(given, PatternsLevel) else map(_known, given))
+        self._enabled = frozenset(_at(given) if isinstance(given, PatternsLevel) else map(_known, given))
 
     def enablePattern(self, name: str, enabled: bool) -> Patterns:
-        require(enabled or name not in _MANDATORY, f"Pattern '{name}' is mandatory and cannot be disabled")
+        require(
+            enabled or name not in _at(PatternsLevel.Minimal), f"Pattern '{name}' is mandatory and cannot be disabled"
+        )
         self._enabled = self._enabled | {_known(name)} if enabled else self._enabled - {_known(name)}
         return self
 
@@ -70,7 +84,7 @@ class Patterns(Closed):
         return self
 
     def check(self) -> None:
-        for name in _MANDATORY if self._asserts else ():
+        for name in _at(PatternsLevel.Minimal) if self._asserts else ():
             require(name in self._enabled, f"Pattern '{name}' must be enabled")
 
     InPlace, OpToIdentity = _switch("InPlace"), _switch("OpToIdentity")

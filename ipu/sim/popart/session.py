@@ -27,7 +27,7 @@ from ipu.ir.dtypes import Info
 from ipu.ir.graph import Module, Value
 from ipu.ir.record import acting, assignments, is_assignment
 from ipu.ir.weights import InFile, InMemory
-from ipu.sim.popart import checks, pipelines, tuning
+from ipu.sim.popart import checks, libraries, pipelines, tuning
 from ipu.sim.popart.builder import serialize
 from ipu.sim.popart.collectives import sum_over_instances
 from ipu.sim.popart.dataflow import AnchorReturnTypeId, DataFlow, InputShapeInfo, TensorInfo
@@ -112,7 +112,8 @@ class InferenceSession:
         for value in weights if options.constantWeights else ():
             value.is_variable = value in assigned
         module.variables = [value for value in weights if value.is_variable]
-        checks.check_limits(resolve(module).graph, patterns)
+        libraries.apply(resolve(module), patterns, anchors)
+        checks.check_limits(graph, patterns)
         tuning.check_attributes(graph, options)
         for name in anchors:
             require(name in named, f"The anchor {name!r} is not a tensor of the model")

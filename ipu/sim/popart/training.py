@@ -21,7 +21,7 @@ from ipu.errors import CompileError
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Module, Node, Value
 from ipu.ir.record import acting, assignments, record_of
-from ipu.sim.popart import checks, loss_scaling, pipelines, stale, tuning, updates
+from ipu.sim.popart import checks, libraries, loss_scaling, outer, pipelines, stale, tuning, updates
 from ipu.sim.popart.collectives import sum_over_instances
 from ipu.sim.popart.dataflow import DataFlow, InputShapeInfo
 from ipu.sim.popart.devices import DeviceInfo
@@ -30,11 +30,11 @@ from ipu.sim.popart.loading import resolve
 from ipu.sim.popart.loss_scaling import FACTOR, FINAL_SCALE, HISTOGRAM
 from ipu.sim.popart.optimizers import Optimizer
 from ipu.sim.popart.options import MeanReductionStrategy, SessionOptions
+from ipu.sim.popart.outer import GRADIENT
 from ipu.sim.popart.patterns import Patterns
 from ipu.sim.popart.session import Arrays, InferenceSession, StepIO, same_feeds
 from ipu.sim.popart.settings import AccumulateOuterFragmentSchedule
 
-GRADIENT = "Gradient___"
 UPDATED = "UpdatedVar___"
 PREFIXES = {
     "reservedGradientPrefix": GRADIENT,
@@ -68,6 +68,7 @@ class TrainingSession(InferenceSession):
 
     def _construct(self, module: Module, patterns: Patterns) -> Module:
         graph, anchors = resolve(module).graph, self.dataFlow.anchors()
+        self._outer = libraries.apply(module, patterns, [*anchors, self._loss], self._optimizer)
         checks.check_limits(graph, patterns)
         tuning.check_attributes(graph, self._options)
         tuning.check_recomputation(graph, self._options)
@@ -79,8 +80,11 @@ class TrainingSession(InferenceSession):
         if not loss.is_float:
             raise NotSimulated(f"The loss {self._loss!r} is {loss.info}, and gradients of integers are not simulated")
         graph.outputs = [loss, *(named[name] for name in anchors if name in named)]
+        outer_reads = [value for node in self._outer for value in node.inputs if value.name in named]
+        self._fetched = [value.name for value in outer_reads if not value.is_variable]
+        graph.outputs += map(named.__getitem__, self._fetched)
         graph.effects = [node.outputs[0] for node in graph.nodes if record_of(node).writes(node)] + acting(graph)
-        module.prune()
+        module.prune(keep=outer_reads)
         for value in module.variables:
             require(value.is_float, f"Only floating point variables can be trained, and {value.name!r} is not one")
         lags = stale.lags(module, self._check_pipeline(module, loss), self._options)
@@ -111,8 +115,9 @@ class TrainingSession(InferenceSession):
         # The anchor of a variable is read after the update.
         late = [name for name in anchors if name not in named or named[name].is_variable]
         self._late = {name: name[len(UPDATED) :] if name.startswith(UPDATED) else name for name in late}
-        outputs = [*(name for name in anchors if name not in late), *(GRADIENT + name for name in self._trained)]
-        outputs += [HISTOGRAM] if scaling.enabled else []
+        self._late.update((name, variable) for name, variable in outer.written(self._outer).items() if name in anchors)
+        outputs = [*(name for name in anchors if name not in self._late), *(GRADIENT + name for name in self._trained)]
+        outputs += [*self._fetched, *([HISTOGRAM] if scaling.enabled else [])]
         graph.outputs, graph.effects = (
             [named[name] for name in dict.fromkeys(outputs)],
             [*assignments(graph).values(), *actions],
@@ -212,9 +217,10 @@ class TrainingSession(InferenceSession):
             for results in self._micro_batches(engine, itertools.islice(inputs, count), older):
                 self._accumulate(sums, results)
                 anchors.append({name: results[name] for name in self.dataFlow.anchors() if name in results})
+            last = {name: results[name] for name in self._fetched}
             del results
             before = self._replica_weights[0]
-            after = self._step(dict(zip(sums, sum_over_instances(list(sums.values()), options))))
+            after = self._step(dict(zip(sums, sum_over_instances(list(sums.values()), options))), last)
             # Weights change with the last micro-batch of each replica.
             for index, found in enumerate(anchors):
                 source = after if index >= count - self.replicationFactor else before
@@ -264,7 +270,7 @@ class TrainingSession(InferenceSession):
             and options.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running
         )
 
-    def _step(self, sums: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _step(self, sums: dict[str, np.ndarray], last: Arrays) -> dict[str, np.ndarray]:
         """Update every replica from the summed gradients, and return the first's variables."""
         options, scale = self._options, self._loss_scale
         scaling, counts = options.automaticLossScalingSettings, sums.pop(HISTOGRAM, None)
@@ -274,11 +280,14 @@ class TrainingSession(InferenceSession):
         elif options.accumulationAndReplicationReductionType == ReductionType.Mean:
             scale *= count
         variables = dict(self._replica_weights[0])
+        outer.run(self._outer, variables, sums, last, self._overflows)
         updates.apply(self._optimizer, variables, sums, scale, self._overflows)
         if counts is not None and self._steps % scaling.updatePeriod == 0:
             variables[FACTOR] = loss_scaling.next_factor(scaling, variables[FACTOR], counts)
         self._steps += 1
-        changed = {name: variables[name] for name in (*self._trained, *self._state)}
+        changed = {
+            name: variables[name] for name in (*self._trained, *self._state, *outer.written(self._outer).values())
+        }
         self._replica_weights = [{**own, **changed} for own in self._replica_weights]
         return variables
 

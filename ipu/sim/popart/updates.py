@@ -175,13 +175,16 @@ class AdaptiveUpdate(Update):
         self.put("", _mix(1 - rate * self.decay, self.get(), -rate, direction))
 
 
+def kind_of(optimizer: Optimizer, name: str) -> type[Update]:
+    if isinstance(optimizer, SGD):
+        return PlainSGD if optimizer.values(name)["momentum"] == (0, True) else MomentumSGD
+    return AdamUpdate if isinstance(optimizer, Adam) else AdaptiveUpdate
+
+
 def update_for(
     optimizer: Optimizer, name: str, variables: Variables, overflows: Overflows, scale: float = 1.0
 ) -> Update:
-    kind: type[Update] = AdamUpdate if isinstance(optimizer, Adam) else AdaptiveUpdate
-    if isinstance(optimizer, SGD):
-        kind = PlainSGD if optimizer.values(name)["momentum"] == (0, True) else MomentumSGD
-    return kind(optimizer, name, variables, overflows, scale)
+    return kind_of(optimizer, name)(optimizer, name, variables, overflows, scale)
 
 
 def _square_sum(x: np.ndarray) -> float:

@@ -1,4 +1,4 @@
-// What a pattern sees of a model. It may read all of it. A call that would change it throws, and the session is refused.
+// What a pattern sees of a model, and may change.
 #pragma once
 
 #include <popart/ir.hpp>
@@ -14,8 +14,9 @@ public:
       throw error("the graph has no tensor '{}'", id);
     return all.at(id).get();
   }
-  void addVarInit(const TensorId &, const TensorInfo &, const void *) { Op::rewrites("addVarInit"); }
-  void addConstInit(const TensorId &, const TensorInfo &, const void *) { Op::rewrites("addConstInit"); }
+  void addActGrad(const TensorId &);
+  void addVarInit(const TensorId &, const TensorInfo &, const void *);
+  void addConstInit(const TensorId &, const TensorInfo &, const void *);
 
   std::map<TensorId, std::shared_ptr<Tensor>> all;
 };
@@ -27,13 +28,16 @@ public:
   const std::map<OpId, std::unique_ptr<Op>> &getOps() const { return ops; }
   Op *getOp(OpId id) const { return ops.at(id).get(); }
 
-  OpId moveIntoGraph(std::unique_ptr<Op>) { Op::rewrites("moveIntoGraph"); }
-  template <class OP, class... Args> OP *createOp(Args &&...) { Op::rewrites("createOp"); }
-  void eraseOp(OpId) { Op::rewrites("eraseOp"); }
+  OpId moveIntoGraph(std::unique_ptr<Op>);
+  template <class OP, class... Args> OP *createOp(Args &&...args) {
+    return static_cast<OP *>(getOp(moveIntoGraph(std::make_unique<OP>(std::forward<Args>(args)...))));
+  }
+  void eraseOp(OpId);
 
   Ir ir;
   Tensors tensors;
   std::map<OpId, std::unique_ptr<Op>> ops;
+  OpId nextId = 0;
 };
 
 } // namespace popart

@@ -10,7 +10,7 @@ public:
   bool canTrain() const { return training; }
   bool isTraining() const { return training; }
   TensorId createIntermediateTensorId(const TensorId &base) { return base + "__t" + std::to_string(intermediates++); }
-  void addAdditionalModelProtoTensor(const TensorId &) { Op::rewrites("addAdditionalModelProtoTensor"); }
+  void addAdditionalModelProtoTensor(const TensorId &) {} // The simulator saves every variable.
 
   bool training = false;
 

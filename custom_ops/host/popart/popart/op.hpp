@@ -116,15 +116,14 @@ public:
   // For patterns. See graph.hpp.
   Graph &getGraph() const;
   Ir &getIr() const;
-  void connectInTensor(InIndex, TensorId) { rewrites("connectInTensor"); }
-  void connectOutTensor(OutIndex, TensorId) { rewrites("connectOutTensor"); }
-  void createAndConnectOutTensor(OutIndex, TensorId) { rewrites("createAndConnectOutTensor"); }
-  void disconnectInTensor(Tensor *) { rewrites("disconnectInTensor"); }
-  void disconnectInTensor(InIndex, Tensor * = nullptr) { rewrites("disconnectInTensor"); }
-  void disconnectOutTensor(Tensor *) { rewrites("disconnectOutTensor"); }
-  void disconnectAllInputs() { rewrites("disconnectAllInputs"); }
-  void disconnectAllOutputs() { rewrites("disconnectAllOutputs"); }
-  [[noreturn]] static void rewrites(const char *call);
+  void connectInTensor(InIndex, TensorId);
+  void connectOutTensor(OutIndex, TensorId);
+  void createAndConnectOutTensor(OutIndex, TensorId);
+  void disconnectInTensor(Tensor *);
+  void disconnectInTensor(InIndex, Tensor * = nullptr);
+  void disconnectOutTensor(Tensor *);
+  void disconnectAllInputs();
+  void disconnectAllOutputs();
 
   Settings &getSettings() { return settings; }
   const Settings &getSettings() const { return settings; }

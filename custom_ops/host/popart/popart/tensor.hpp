@@ -10,7 +10,9 @@ enum class TensorType { ActGrad, Const, Stream, Variable };
 
 class TensorData {
 public:
-  void *data();
+  void *data() { return bytes; }
+
+  void *bytes = nullptr;
 };
 
 class Consumers {
@@ -37,6 +39,7 @@ public:
   bool inGraph = false;
   TensorType type = TensorType::ActGrad;
   Op *producer = nullptr;
+  TensorData contents{};
 };
 
 } // namespace popart

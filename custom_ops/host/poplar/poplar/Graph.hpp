@@ -2,6 +2,7 @@
 
 #include <cassert>
 #include <cstdint>
+#include <cstdlib>
 #include <limits>
 #include <memory>
 #include <poplar/DataStream.hpp>
@@ -24,6 +25,10 @@ template <class T> using IfNumber = typename std::enable_if<std::is_arithmetic<T
 } // namespace ipu_host
 
 namespace poplar {
+
+// It changes with the stand-in, so that builds which are keyed on it are made again.
+inline const char *packageHash() { return std::getenv("IPU_STAND_IN") ? std::getenv("IPU_STAND_IN") : "stand-in"; }
+inline const char *versionString() { return "3.4.0 (host stand-in)"; }
 
 enum class CodeletFileType { PreprocessedAsmSource, AsmSource, CSource, CppSource, IrSource, Object, Auto };
 

@@ -20,8 +20,11 @@ enum class AccumulationType {
 class AccumulateOp : public VarUpdateWithUpdaterOp {
 public:
   using VarUpdateWithUpdaterOp::VarUpdateWithUpdaterOp;
-  AccumulateOp(AccumulationType, OptimizerValue, const Settings &settings)
-      : VarUpdateWithUpdaterOp({Domain::ai_graphcore, "Accumulate", 1}, settings) {}
+  AccumulateOp(AccumulationType type, OptimizerValue factor, const Settings &settings)
+      : VarUpdateWithUpdaterOp({Domain::ai_graphcore, "Accumulate", 1}, settings) {
+    parameters = {double(type), factor.val(), double(factor.isConst())};
+  }
+  void setup() override { outInfo(0) = inInfo(0); }
   static InIndex getFactorInIndex() { return 2; }
 };
 
