@@ -101,10 +101,10 @@ def test_a_host_library_exports_no_sdk_name():
     ("source", "message"),
     [
         ("int x = ;", r"(?s)g\+\+ failed.*op\.cpp:1:9: error: expected primary-expression(?!.*stand-in)"),
-        ("#include <poplin/MatMul.hpp>", "The host stand-in does not have poplin/MatMul.hpp"),
+        ("#include <popsparse/MatMul.hpp>", "The host stand-in does not have popsparse/MatMul.hpp"),
         (
-            "#include <popops/Zero.hpp>\nvoid f(poplar::Graph &g) { g.addFunction({}); popops::fill(g); }",
-            "The host stand-in does not have poplar::Graph::addFunction, popops::fill",
+            "#include <popops/Zero.hpp>\nvoid f(poplar::Graph &g) { g.addFunction({}); popops::pad(g); }",
+            "The host stand-in does not have poplar::Graph::addFunction, popops::pad",
         ),
         (
             "#include <popart/popx/opx.hpp>\nstruct X : popart::popx::Opx { void f() { getInView(0); } };",

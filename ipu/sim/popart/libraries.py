@@ -88,7 +88,7 @@ def _follow(changes: Changes, graph: Graph, training: Sequence[Node], fixed: Col
         for value in node.outputs:
             value.producer = node
     lost = {value for value in results if not value.producer}
-    for node, value in ((node, value) for node in nodes for value in node.reads):
+    for node, value in ((each, x) for each in nodes for x in each.reads):
         if value in late:
             raise NotSimulated(f"makes {node} read {value.name!r}, from after the accumulation of gradients")
         require(value not in lost, f"A pattern leaves {node} reading {value.name!r}, which nothing computes")
