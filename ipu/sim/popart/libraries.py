@@ -121,6 +121,8 @@ def _once_a_step(op: Edited, is_training: bool) -> Node:
         raise NotSimulated(f"adds a {op.type} outside the model, or to a session that does not train")
     require(all(op.inputs) and op.outputs, f"A pattern leaves a new {op.type} with a tensor unconnected")
     if op.type == "Accumulate":
+        while (source := op.inputs[0].producer) and source.op in ("Detach", "Identity"):  # aliases, in PopART
+            op.inputs[0] = source.inputs[0]
         require(op.inputs[0].is_variable, f"A pattern accumulates into {op.inputs[0].name!r}, which is no variable")
         require(len(op.inputs) == (2 if op.parameters[2] else 3), "Accumulate reads its factor unless that is constant")
     # With twins, so that the model's own values gain no use and no producer.
