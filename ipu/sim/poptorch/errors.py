@@ -20,6 +20,18 @@ class UnrecoverableError(Error):
     pass
 
 
+class Unsupported(Error):
+    """What PopTorch does not lower."""
+
+
+class BadCall(Error, TypeError):
+    pass
+
+
+class Misused(Error, RuntimeError):
+    pass
+
+
 class FailedAssertion(Error, AssertionError):
     pass
 

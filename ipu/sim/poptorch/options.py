@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import json
 import os
 from enum import Enum
 from functools import reduce
+from pathlib import Path
 from typing import Any, Mapping
 
 import torch
@@ -15,8 +17,21 @@ from ipu.engine.errors import NotSimulated
 from ipu.sim import popart
 from ipu.sim.poptorch import enums
 from ipu.sim.poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode, ReductionType
-from ipu.sim.poptorch.errors import BadValue, FailedAssertion, Frozen, Partial, require
+from ipu.sim.poptorch.errors import BadValue, Error, FailedAssertion, Frozen, Partial, require
 from ipu.sim.poptorch.strategies import PipelinedExecution
+
+# Keys of `_Popart.set` that only tune PopTorch or the compiler, and that the simulated SessionOptions lacks.
+_NO_EFFECT = frozenset(
+    """updatableNamedBuffers saveInitializersToFile dotChecks dotOpNames firstDotOp finalDotOp separateCallOpPdfs
+    hardwareInstrumentations autodiffSettings.stitchStrategy serializedPoprithmsShiftGraphsDir looseThresholdAtPeak
+    compilationProgressTotal transitiveClosureOptimizationThreshold enableSerializedMatmuls
+    replicatedCollectivesSettings.prepareScheduleForMergingCollectives
+    replicatedCollectivesSettings.mergeAllReduceCollectives""".split()
+)
+
+
+class ConfigFileError(Error):
+    pass
 
 
 class _Group(Partial):
@@ -26,8 +41,13 @@ class _Group(Partial):
 
     def set(self, **values: Any) -> Any:
         require(not self._frozen, "Can't modify frozen Options: a model or a DataLoader has them. Use clone().", Frozen)
-        vars(self).update(values)
+        for name, value in values.items():
+            getattr(self, name)  # which names one that is lacking
+            setattr(self, name, value)
         return self
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items() if k[0] != '_')})"
 
     def _tune(self, *args: Any, **kwargs: Any) -> Any:
         """Stands for a setter that cannot change a result."""
@@ -56,11 +76,24 @@ class PopartOptions(_Group):
         return self.set("engineOptions", engine_options)
 
     def setPatterns(self, patterns: Mapping[str, bool], level: int = 2) -> PopartOptions:
-        return super().set()
+        return self.set("patterns_level", level).set("patterns", dict(patterns))
+
+    def patterns(self) -> popart.Patterns:
+        level = self.options.get("patterns_level", 2)
+        require(level in range(4), f"setPatterns takes a level from 0 to 3, not {level!r}")
+        result = popart.Patterns(popart.PatternsLevel(level))
+        for name, enabled in self.options.get("patterns", {}).items():
+            result.enablePattern(name, enabled)
+        return result
 
     def apply(self, options: popart.SessionOptions) -> None:
         """PopTorch takes a number for an enumeration, and a dotted name for a field of a group."""
         for key, value in self.options.items():
+            if key in _NO_EFFECT or key in ("patterns", "patterns_level"):
+                continue
+            if key == "enableExplicitIR":
+                options.enableExplicitIR(value)
+                continue
             *path, name = key.split(".")
             owner = reduce(getattr, path, options)
             old = getattr(owner, name)
@@ -93,6 +126,9 @@ class TrainingOptions(_Group):
     accumulation_and_replication_reduction_type = ReductionType.Mean
     meanAccumulationAndReplicationReductionStrategy = MeanReductionStrategy.Post
 
+    def __init__(self, session: PopartOptions) -> None:
+        self._session = session
+
     def gradientAccumulation(self, gradient_accumulation: int) -> TrainingOptions:
         return self.set(gradient_accumulation=_count("gradientAccumulation", gradient_accumulation))
 
@@ -108,8 +144,12 @@ class TrainingOptions(_Group):
         return self.set(meanAccumulationAndReplicationReductionStrategy=mean_reduction_strategy)
 
     def setAutomaticLossScaling(self, enabled: bool) -> TrainingOptions:
-        _only(not enabled, "Training.setAutomaticLossScaling(True)")
-        return self.set()
+        self._session.set("automaticLossScalingSettings.enabled", enabled)
+        return self
+
+    @property
+    def scales_automatically(self) -> bool:
+        return bool(self._session.options.get("automaticLossScalingSettings.enabled"))
 
     setConvolutionDithering = _Group._tune
 
@@ -120,6 +160,8 @@ def _only(simulated: bool, what: str) -> None:
 
 
 class DistributedOptions(_Group):
+    processId, numProcesses = 0, 1
+
     def __init__(self) -> None:
         self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
 
@@ -145,7 +187,15 @@ class TensorLocationSettings(_Group):
 
 
 class TensorLocationOptions(_Group):
-    numIOTiles = setActivationLocation = setWeightLocation = _Group._tune
+    io_tiles = 0
+
+    def numIOTiles(self, num_tiles: int) -> TensorLocationOptions:
+        require(
+            num_tiles in range(32, 193, 2), "numIOTiles must be an even number between 32 and 192.", FailedAssertion
+        )
+        return self.set(io_tiles=num_tiles)
+
+    setActivationLocation = setWeightLocation = _Group._tune
     setOptimizerLocation = setAccumulatorLocation = _Group._tune
 
 
@@ -154,12 +204,18 @@ class Options(_Group):
     output_mode = OutputMode.Default
     connection_type = ConnectionType.Always
     auto_round_num_ipus = False
+    log_dir, max_repeat_logs = ".", 4
     random_seed: int | None = None
 
     def __init__(self) -> None:
         self._Popart = PopartOptions()
-        self.Precision, self.Training, self.Jit = PrecisionOptions(self._Popart), TrainingOptions(), JitOptions()
+        self.Precision, self.Training, self.Jit = (
+            PrecisionOptions(self._Popart),
+            TrainingOptions(self._Popart),
+            JitOptions(),
+        )
         self.Distributed, self.TensorLocations = DistributedOptions(), TensorLocationOptions()
+        self.anchored_tensors: dict[str, tuple[str, OutputMode | None, int]] = {}
         self._execution_strategy = PipelinedExecution()
         self.use_model = any(os.getenv(f"POPTORCH_{size}IPU_MODEL") == "1" for size in ("", "SMALL_"))
         self.from_json(os.getenv("POPTORCH_DEFAULT_OPTIONS", "{}"))
@@ -172,6 +228,24 @@ class Options(_Group):
             setter: Any = reduce(getattr, path.split("."), self)
             setter(*(value if isinstance(value, list) else [value]))
         return self
+
+    def loadFromFile(self, filepath: str) -> Options:
+        """Each line calls a setter, such as `outputMode(poptorch.OutputMode.All)`."""
+        names = {"options": self, "poptorch": importlib.import_module("ipu.sim.poptorch")}
+        for number, line in enumerate(map(str.strip, Path(filepath).read_text("utf-8-sig").splitlines()), 1):
+            try:
+                if line and not line.startswith("#"):
+                    exec(f"options.{line}", names)
+            except SyntaxError as error:
+                where = f"line {number} of {Path(filepath).name}"
+                raise ConfigFileError(f"SyntaxError at {where}: {error.msg}\n> options.{line}") from None
+        return self
+
+    def anchorTensor(
+        self, short_name: str, long_name: str, output_mode: OutputMode | None = None, output_return_period: int = 1
+    ) -> Options:
+        anchor = (long_name, output_mode, output_return_period)
+        return self.set(anchored_tensors={**self.anchored_tensors, short_name: anchor})
 
     def clone(self) -> Options:
         return copy.deepcopy(self)
@@ -223,8 +297,12 @@ class Options(_Group):
         return self.set(random_seed=random_seed)
 
     def enableSyntheticData(self, enabled: bool) -> Options:
-        _only(not enabled, "enableSyntheticData(True)")
-        return self.set()
+        self._Popart.set("syntheticDataMode", 2 if enabled else 0)
+        return self
+
+    def updatableNamedBuffers(self, buffers: list[str]) -> Options:
+        self._Popart.set("updatableNamedBuffers", buffers)
+        return self
 
     def broadcastBuffers(self, broadcast_buffers: bool = True) -> Options:
         return self.set(broadcast_buffers=broadcast_buffers)
@@ -236,6 +314,9 @@ class Options(_Group):
 
     def _take(self) -> int:
         """Freeze the options for a model or a DataLoader, and return the micro-batches of one call."""
-        _only(self.Distributed.numProcesses == 1, "running as several processes (call Distributed.disable())")
         self._freeze()
         return self.device_iterations * self.replication_factor * self.Training.gradient_accumulation
+
+
+# The names in PopTorch, which scripts use.
+_TensorLocationOptions, _DistributedOptions = TensorLocationOptions, DistributedOptions

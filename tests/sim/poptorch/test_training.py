@@ -1,4 +1,6 @@
 import copy
+import pickle
+from contextlib import nullcontext
 
 import pytest
 
@@ -99,7 +101,8 @@ LOSSES = [
     identity_of_a_sum,
     without_gradient,
     nn.SmoothL1Loss(beta=0.5),
-    nn.HuberLoss(delta=0.5),
+    nn.SoftMarginLoss(),
+    lambda y, target: F.ctc_loss(y[:, None].log_softmax(2), torch.tensor([[1, 1]]), [8], [2]),
     nn.BCEWithLogitsLoss(),
     lambda y, target: F.binary_cross_entropy(y.sigmoid(), target),
     lambda y, target: F.cross_entropy(y, target.argmax(1)),
@@ -189,7 +192,7 @@ def test_n_stages_need_an_accumulation_of_2n_minus_1():
     model, options = WithLoss(), poptorch.Options()
     poptorch.BeginBlock(model.net[2], ipu_id=1)
     options.Training.gradientAccumulation(2)
-    with pytest.raises(poptorch.Error, match=r"gradientAccumulation must be at least .*\(3, .*not 2"):
+    with pytest.raises(poptorch.Error, match=r"gradientAccumulation must be greater .*\(3\).* It is 2"):
         poptorch.trainingModel(model, options)(*batch())
     options = options.clone()
     options.Training.gradientAccumulation(3)
@@ -262,3 +265,110 @@ def test_other_optimizers_are_refused(make, message):
     model = WithLoss()
     with pytest.raises(poptorch.Error, match=message):
         poptorch.trainingModel(model, optimizer=make(model.parameters()))
+
+
+def test_an_anchored_gradient_is_torchs():
+    model, inputs, options = WithLoss(), batch(), poptorch.Options()
+    model(*inputs)[1].backward()
+    options.anchorTensor("bias", "Gradient___net.2.bias")
+    wrapped = poptorch.trainingModel(model, options)
+    wrapped(*inputs)
+    assert_close(wrapped.getAnchoredTensor("bias"), model.net[2].bias.grad)
+
+
+def test_adamw_without_bias_correction_takes_its_first_step_by_the_formula():
+    model, inputs = WithLoss(), batch()
+    model(*inputs)[1].backward()
+    bias = model.net[2].bias
+    expected = bias.detach() - 0.01 * 0.1 / 0.001**0.5 * bias.grad.sign()
+    optimizer = poptorch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0, bias_correction=False)
+    poptorch.trainingModel(model, optimizer=optimizer)(*inputs)
+    assert_close(bias.detach(), expected)
+
+
+@pytest.mark.parametrize("kind", [poptorch.optim.AdamW, poptorch.optim.LAMB])
+def test_a_step_on_the_host_is_the_devices(kind):
+    assert_trains_as_torch(WithLoss(), [batch(), batch()], lambda weights: kind(weights, 0.01, bias_correction=False))
+
+
+@pytest.mark.parametrize(
+    ("make", "key", "changes"),
+    [
+        (lambda weights: poptorch.optim.Adam(weights), "lr", False),
+        (lambda weights: poptorch.optim.Adam(weights, 0.1), "lr", True),
+        (lambda weights: torch.optim.SGD(weights, 0.1), "weight_decay", False),
+        (lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9), "momentum", True),
+    ],
+)
+def test_only_a_value_that_the_optimizer_was_given_may_change(make, key, changes):
+    model = WithLoss()
+    optimizer = make(model.parameters())
+    training = poptorch.trainingModel(model, optimizer=optimizer)
+    training(*batch())
+    optimizer.param_groups[0][key] = 0.5
+    with nullcontext() if changes else pytest.raises(poptorch.Error, match=r"constant.*markAsVariable"):
+        training.setOptimizer(optimizer)
+
+
+def test_a_recomputation_checkpoint_passes_gradients():
+    model = WithLoss(lambda y, target: F.mse_loss(poptorch.recomputationCheckpoint(y), target))
+    assert_close(*assert_trains_as_torch(model, [batch(), batch()]))
+
+
+def test_a_wrapper_of_an_inference_model_follows_training_too():
+    model, (x, target) = WithLoss(), batch()
+    inference = poptorch.inferenceModel(poptorch.inferenceModel(model))
+    inference(x)
+    poptorch.trainingModel(model)(x, target)
+    assert_close(inference(x), model(x))
+
+
+def test_patterns_reach_a_training_session():
+    options = poptorch.Options()
+    options._Popart.setPatterns({}, level=0)
+    with pytest.raises(poptorch.Error, match="must be enabled"):
+        poptorch.trainingModel(WithLoss(), options)(*batch())
+
+
+def test_one_of_several_processes_compiles_alone_only_offline():
+    options = poptorch.Options()
+    options.Distributed.configureProcessId(1, 4)
+    with pytest.raises(poptorch.Error, match="for 4 processes, but 1 started"):
+        poptorch.trainingModel(WithLoss(), options.clone()).compile(*batch())
+    wrapped = poptorch.trainingModel(WithLoss(), options.useOfflineIpuTarget())
+    wrapped.compile(*batch())
+    assert wrapped.isCompiled()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda layer: layer.weight + 0,
+        lambda layer: torch.cat([layer.weight]),
+        lambda layer: layer.weight.data,
+        lambda layer: torch.tensor(layer.weight.tolist()),
+        lambda layer: layer.state_dict()["weight"],
+        lambda layer: copy.deepcopy(layer).weight,
+        lambda layer: pickle.loads(pickle.dumps(layer)).weight,
+        lambda layer: poptorch.inferenceModel(lambda x: x * layer.weight.to(x))(torch.ones(1)),
+    ],
+)
+def test_any_use_on_the_host_fetches_the_trained_weights(read):
+    model, inputs = WithLoss(F.mse_loss, nn.Linear(3, 2)), batch()
+    twin = copy.deepcopy(model)
+    poptorch.trainingModel(model)(*inputs)
+    train_on_cpu(twin, torch.optim.SGD(twin.parameters(), 0.01), inputs)
+    assert_close(read(model.net[0]), twin.net[0].weight)
+    assert type(model.net[0].weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("seen", [False, True])
+def test_copying_to_the_device_undoes_training_that_the_host_has_not_seen(seen):
+    model, inputs = WithLoss(), batch()
+    wrapped = poptorch.trainingModel(model)
+    first = wrapped(*inputs)[1]
+    if seen:
+        list(model.parameters())
+    wrapped.copyWeightsToDevice()
+    assert (wrapped(*inputs)[1] < first) == seen
+    assert wrapped.copyWeightsToHostIfNeeded() and not wrapped.copyWeightsToHostIfNeeded()
