@@ -37,7 +37,7 @@ setup(
     package_dir={"ipu": "ipu", **{f"ipu.{folder}": folder for folder in MAPPED}},
     package_data={
         "ipu": ["py.typed"],
-        "ipu.custom_ops": ["**/*.cpp", "**/*.hpp", "**/*.h", "host/poplar/ipu_vector_math"],
+        "ipu.custom_ops": ["**/*.cpp", "**/*.hpp", "**/*.h", "host/poplar/ipu_vector_math", "host/std/*"],
     },
     install_requires=[
         "numpy>=1.22",

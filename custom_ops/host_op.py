@@ -69,9 +69,6 @@ class Instance:
     def modified_inputs(self) -> list[int]:
         return list(map(int, self.call("modified", CompileError).split()))
 
-    def has_side_effect(self) -> bool:
-        return bool(self.library.ipu_host_has_side_effect(self.handle))
-
     def gradient_ops(self) -> list[GradientOp]:
         lines = [list(map(int, line.split())) for line in self.call("gradients", CompileError).splitlines()]
         return [

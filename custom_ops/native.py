@@ -20,7 +20,6 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "set_compiler": (None, [c_void_p]),
     "add_codelets": (None, [c_void_p, c_char_p]),
     "modified": (c_char_p, [c_void_p]),
-    "has_side_effect": (c_int, [c_void_p]),
     "gradients": (c_char_p, [c_void_p]),
     "become_gradient": (c_char_p, [c_void_p, c_int]),
     "add_input": (c_char_p, [c_void_p, c_int, c_char_p, c_void_p, c_int]),

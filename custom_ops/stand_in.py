@@ -33,7 +33,7 @@ from ipu.custom_ops.toolchain import (
 from ipu.errors import CompileError
 
 HOST = Path(__file__).resolve().parent / "host"
-INCLUDES = tuple(HOST / part for part in ("poplar", "poplibs", "popart", "onnx"))
+INCLUDES = tuple(HOST / part for part in ("std", "poplar", "poplibs", "popart", "onnx"))
 SHARED = "libpopart-stand-in-"
 
 _CORE = HOST / "src"

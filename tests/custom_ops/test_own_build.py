@@ -1,7 +1,4 @@
-"""A library that is built with g++ and loaded with ctypes: its calls of PopLibs, its codelets, gradients and patterns.
-
-They share a file so that they share a process, and one build.
-"""
+"""A library that is built with g++ and loaded with ctypes: its calls of PopLibs, its codelets, gradients and patterns."""
 
 import math
 from pathlib import Path
@@ -129,6 +126,14 @@ def test_losses():
 def test_what_is_wrong_or_lacking_is_named(what, inputs, attributes, message):
     with pytest.raises(ipu.Error, match=message):
         call(what, *inputs, **attributes)
+
+
+def test_without_the_costly_checks_a_read_past_the_end_warns_once(capfd):
+    inputs = [X, np.uint32([4, 1, 9]), X[:3]]
+    op = HostOp("own", "Call", {"what": "gather"}, [(x.shape, x.dtype) for x in inputs], checks=False)
+    for _ in range(2):
+        np.testing.assert_array_equal(op.run(inputs)[0], X[[0, 1, 0]])
+    assert capfd.readouterr().err.count("is outside the 4 rows") == 1
 
 
 @pytest.mark.parametrize(("level", "expected"), [("INFO", "popart INFO: 4 rows of 5\n"), ("WARN", "")])
@@ -272,7 +277,9 @@ def test_a_pattern_that_cannot_be_followed_is_named(what, message):
 
 def test_patterns_are_chosen_by_name_and_level():
     levels = [popart.Patterns(level) for level in (popart.PatternsLevel.Minimal, popart.PatternsLevel.All)]
-    found = [[x.isPatternEnabled(name) for name in ("ReplaceMarks", "LimitGradients")] for x in (popart.Patterns(), *levels)]
+    found = [
+        [x.isPatternEnabled(name) for name in ("ReplaceMarks", "LimitGradients")] for x in (popart.Patterns(), *levels)
+    ]
     assert found == [[True, False], [False, False], [True, True]]
     with pytest.raises(popart.popart_exception, match="no OpxCreator is registered for own.Mark"):
         run(marked("clip"), {"x": X}, patterns=popart.Patterns().enablePattern("ReplaceMarks", False))

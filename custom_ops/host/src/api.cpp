@@ -73,8 +73,6 @@ const char *ipu_host_modified(void *op) {
   return answer([&] { return static_cast<Instance *>(op)->modified(); });
 }
 
-int ipu_host_has_side_effect(void *op) { return static_cast<Instance *>(op)->op->hasSideEffect(); }
-
 const char *ipu_host_gradients(void *op) {
   return answer([&] { return static_cast<Instance *>(op)->gradients(); });
 }

@@ -158,6 +158,7 @@ std::unique_ptr<popart::popx::Devicex> Instance::withCodelets(unsigned tiles) co
 void Instance::grow(unsigned tiles, bool checked) {
   device = withCodelets(tiles);
   GraphState &graph = device->graph.state();
+  graph.checked = checked;
   if (forward) { // In PopART the two share a graph, so the gradient finds the codelets that the forward op added.
     const auto before = withCodelets(tiles);
     growInto(*before, *forward, false);

@@ -144,6 +144,7 @@ struct GraphState {
   std::vector<const Codelets *> codelets;
   std::deque<VertexClass> libraryClasses;
   std::map<const VertexClass *, poplar::PerfEstimateFunc> estimators;
+  bool checked = false; // whether the costly checks are on
 };
 
 // From what addCodelets is given, to "+" and a library to load or "-" and an error. Null if the codelets are linked in.

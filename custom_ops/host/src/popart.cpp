@@ -29,6 +29,14 @@ std::ostream &operator<<(std::ostream &stream, const OperatorIdentifier &opid) {
   return stream << opid.domain << '.' << opid.type << ':' << opid.version;
 }
 
+TensorInfo::TensorInfo(const std::string &name, const Shape &shape) : type(DataType::UINT8), dims(shape) {
+  while (data_type() != name) {
+    if (type == DataType::UNDEFINED)
+      throw error("there is no data type '{}'", name);
+    type = DataType(int(type) + 1);
+  }
+}
+
 int64_t TensorInfo::dim(int i) const {
   if (i < 0 || i >= rank())
     throw error("a tensor of shape {} has no dimension {}", dims, i);

@@ -1,6 +1,7 @@
 // popops' slices and updates at offsets that are known only at run time. Paths in comments are in graphcore/poplibs.
 #include "model.hpp"
 
+#include <popart/logging.hpp>
 #include <popops/DynamicSlice.hpp>
 #include <poputil/TileMapping.hpp>
 
@@ -68,6 +69,7 @@ public:
   std::string name;
   Sizes shape; // of one
   std::size_t count, block;
+  mutable enum { Fails, Warns, HasWarned } pastTheEnd = Fails;
 
 private:
   struct Axis {
@@ -81,9 +83,14 @@ private:
   [[gnu::cold]] std::size_t outside(Axis axis, unsigned offset) const {
     if (pads && offset == axis.extent)
       return kPadding;
-    if (!remaps || offset < axis.extent)
-      fail(name, ": offset ", offset, offset < axis.extent ? " starts a slice that ends" : " is", " outside the ",
-           axis.extent, " rows of tensor '", tensor, "'");
+    if (offset >= axis.extent && (remaps || pastTheEnd == HasWarned))
+      return 0;
+    const auto fault = text(name, ": offset ", offset, offset < axis.extent ? " starts a slice that ends" : " is",
+                            " outside the ", axis.extent, " rows of tensor '", tensor, "'");
+    if (offset < axis.extent || pastTheEnd == Fails)
+      fail(fault);
+    popart::logging::warn("{}. It reads row 0 here, and what it reads on an IPU is not specified.", fault);
+    pastTheEnd = HasWarned;
     return 0;
   }
 
@@ -93,8 +100,14 @@ private:
   Sizes blocks; // where each lies in the first window
 };
 
-LibraryCall lookup(const Windows &windows, const poplar::Tensor &t, const poplar::Tensor &offsets,
-                   const poplar::Tensor &result) {
+// PopLibs lets a read past the end go, unless it is asked to validate, and ops drop what they read there.
+bool isLenient(const poplar::Graph &graph, const poplar::OptionFlags &options) {
+  return !graph.state().checked && !isOn(options, "validateIndices");
+}
+
+LibraryCall lookup(Windows windows, const poplar::Tensor &t, const poplar::Tensor &offsets,
+                   const poplar::Tensor &result, bool lenient) {
+  windows.pastTheEnd = lenient ? Windows::Warns : Windows::Fails;
   const std::size_t width = bytesOf(t.elementType()), bytes = windows.block * width;
   const auto run = [=](const LibraryCall::Arguments &reads, const LibraryCall::Arguments &writes) {
     windows.eachBlock(reads[1], [width, bytes, from = reads[0], to = writes[0]](std::size_t place, std::size_t at) {
@@ -194,7 +207,7 @@ poplar::Tensor dynamicSlice(poplar::Graph &graph, const poplar::Tensor &t, const
                             const poplar::DebugContext &debugContext, const poplar::OptionFlags &options) {
   const Windows windows({debugContext, "dynamicSlice"}, t, offset.expand({0}), dims, sizes, options);
   const auto result = graph.clone(t.slice(Sizes(t.rank()), windows.shape), windows.name);
-  auto call = lookup(windows, t, offset, result);
+  auto call = lookup(windows, t, offset, result, isLenient(graph, options));
   call.cost = elementWiseCost(graph, result);
   call.cost.exchangedBytes = 4 * std::min<std::size_t>(result.numElements(), graph.getTarget().getNumTiles());
   prog.add(libraryProgram(windows.name, call));
@@ -210,7 +223,7 @@ poplar::Tensor multiSlice(poplar::Graph &graph, const poplar::Tensor &t, const p
   auto shape = windows.shape;
   shape.insert(shape.begin(), windows.count);
   const auto result = graph.addVariable(t.elementType(), shape, poplar::VariableMappingMethod::LINEAR, windows.name);
-  auto call = lookup(windows, t, offsets, result);
+  auto call = lookup(windows, t, offsets, result, isLenient(graph, options));
   chargeLookups(call, graph, t, offsets, result);
   prog.add(libraryProgram(windows.name, call));
   return result;

@@ -80,9 +80,9 @@ class TrainingSession(InferenceSession):
         if not loss.is_float:
             raise NotSimulated(f"The loss {self._loss!r} is {loss.info}, and gradients of integers are not simulated")
         graph.outputs = [loss, *(named[name] for name in anchors if name in named)]
-        outer_reads = [value for node in self._outer for value in node.inputs if value.name in named]
+        outer_reads = [named[value.name] for node in self._outer for value in node.inputs if value.name in named]
         self._fetched = [value.name for value in outer_reads if not value.is_variable]
-        graph.outputs += map(named.__getitem__, self._fetched)
+        graph.outputs += (named[name] for name in self._fetched)
         graph.effects = [node.outputs[0] for node in graph.nodes if record_of(node).writes(node)] + acting(graph)
         module.prune(keep=outer_reads)
         for value in module.variables:

@@ -31,6 +31,7 @@ def to_popart(
     (fetches, feeds), module = imported.subgraphs["default"], imported.module
     graph, values = module.graph, {key: tensor.ir for key, tensor in feeds.items()}
     results = [fetches[output.name].ir for output in proto.graph.output]
+    kept = [results.pop() for _ in trace.kept]
     count = len(results) - len(trace.assigned)
     for node in (node for node in graph.walk() if _DROPOUT in node.attrs):
         node.op, node.domain, node.attrs["ratio"] = "Dropout", "", node.attrs.pop(_DROPOUT)
@@ -49,7 +50,7 @@ def to_popart(
         assignment(values[key], value, {}) for key, value in zip(trace.assigned, results[count:]) if key in values
     ]
     graph.nodes += stores
-    graph.effects = [node.outputs[0] for node in stores]
+    graph.effects = [*(node.outputs[0] for node in stores), *kept]
     module.prune()
     _place(graph, trace.places)
     used = {*graph.inputs, *module.variables}

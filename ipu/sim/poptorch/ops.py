@@ -133,6 +133,7 @@ def custom_op(
         results = traced_node(domain, name, given, inputs, zeros, only_shapes=True)
     if trace:
         trace.computed(results, inputs)
+        trace.kept.append(results[0])
     return [x if is_traced else x.detach() for x in results]
 
 

@@ -126,7 +126,8 @@ class Program:
         self._anchored = {short: name for short, (name, *_) in options.anchored_tensors.items()}
         self.anchored: dict[str, torch.Tensor] = {}  # by the last run
         self._trained = {id(state[name]): self._ids[name] for name in trained if name in self._ids}
-        self._changing = [name for name in (*trained, *trace.assigned) if name in self._ids]
+        changing = state if trace.training and trace.kept else (*trained, *trace.assigned)  # a pattern may write any
+        self._changing = [name for name in changing if name in self._ids]
         self.stale = StaleWeights(lambda: self._copy_to_module(self._changing))
         require(
             not (trace.training and trace.assigned and options.replication_factor > 1 and options.broadcast_buffers),

@@ -90,6 +90,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self.grouped: int | None = None  # the convolutions in the open MultiConv
         self.result: Any = None  # of the module, for its structure
         self.assigned: list[str] = []  # the buffers that it changed
+        self.kept: list[torch.Tensor] = []  # of each custom op, which PopART gets though nothing may read it
         self.printed: list[tuple[str, torch.Tensor]] = []  # with titles
         self.changed_inputs: list[int] = []
         self.overlaps = Overlaps([])
@@ -238,7 +239,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
 
     def record(self, module: Any, arguments: Any, state: Mapping[str, torch.Tensor]) -> onnx.ModelProto:
         """The inputs are "input/0"... and then the state. The outputs are the result's, what is printed,
-        the inputs that were changed, and then `assigned`.
+        the inputs that were changed, `assigned`, and then `kept`.
 
         As inputs, weights keep their names and cannot be folded away. Integer buffers come and go as floats,
         since PopART trains only on those.
@@ -296,7 +297,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self._judge.require_lowered([outputs, stored])
         with _plain_sizes:
             self._views.refresh(outputs)
-        return (*outputs, *map(as_weight, stored))
+        return (*outputs, *map(as_weight, stored), *self.kept)
 
 
 def as_weight(tensor: torch.Tensor) -> torch.Tensor:

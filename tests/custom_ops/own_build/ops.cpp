@@ -1,4 +1,7 @@
 // A library as its author would build it, with no help from this package: calls of PopLibs, gradient ops and patterns.
+#include <tuple>
+using Size = size_t; // as the SDK's compilers allow
+
 #include <functional>
 #include <popart/graph.hpp>
 #include <popart/logging.hpp>
@@ -37,7 +40,7 @@ const popart::OperatorIdentifier callId = {"own", "Call", 1}, productId = {"own"
 
 template <class Self> struct Base : Op {
   Base(const popart::OperatorIdentifier &id, const Attributes &attributes) : Op(id, {}), attributes(attributes) {}
-  void setup() override { outInfo(0) = inInfo(0); }
+  void setup() override { outInfo(0) = {inInfo(0).data_type(), inShape(0)}; }
   std::unique_ptr<Op> clone() const override { return std::make_unique<Self>(static_cast<const Self &>(*this)); }
   float getSubgraphValue() const override { return 0; }
   int64_t number(const char *name) const { return attributes.getAttribute<Attributes::Int>(name, 0); }
@@ -187,8 +190,10 @@ struct ReplaceMarks : popart::PreAliasPattern {
       const popart::OptimizerValue factor(0.75f, inputs.size() == 1);
       made = graph.createOp<popart::AccumulateOp>(kind, factor, Op::Settings(graph, "average"));
       made->settings.executionContext = popart::ExecutionContext::AccumulateOuterFragment;
-      graph.getTensors().addVarInit("kept " + x->id, x->info, x->tensorData()->data());
-      made->connectInTensor(0, "kept " + x->id);
+      if (inputs.size() < 3) { // or the first is where to keep it
+        graph.getTensors().addVarInit("kept " + x->id, x->info, x->tensorData()->data());
+        made->connectInTensor(0, "kept " + x->id);
+      }
     } else if (what == "clip") {
       made = graph.createOp<popart::ClipOp>(popart::Onnx::Operators::Clip_11, -1, 1, Op::Settings(graph, "clip"));
     } else if (what == "product") {

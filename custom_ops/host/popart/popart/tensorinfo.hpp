@@ -10,6 +10,8 @@ class TensorInfo {
 public:
   TensorInfo() = default;
   TensorInfo(DataType type, const Shape &shape) : type(type), dims(shape) {}
+  TensorInfo(const std::string &name, const Shape &shape);
+  std::string data_type() const { return logging::format("{}", type); }
   void set(DataType newType, const Shape &newShape) { *this = {newType, newShape}; }
   void set(DataType newType) { type = newType; }
   DataType dataType() const { return type; }

@@ -1,4 +1,4 @@
-// Slicing at offsets known only at run time. One that is out of range fails the run, unless an option allows it.
+// Slicing at offsets known only at run time. An update out of range fails the run, as does a read when checks are on.
 #pragma once
 
 #include <poplar/Graph.hpp>
