@@ -100,7 +100,7 @@ def apply(
     if failures:
         raise failures[0]
     if reply is None:
-        raise CompileError(f"In {host.ipu_host_error().decode(errors='replace')}.")
+        raise CompileError(f"While patterns were applied: {host.ipu_host_error().decode(errors='replace')}.")
     for change in reports:
         if "erased" in change:
             changes.erased.append(everything[change["erased"]])

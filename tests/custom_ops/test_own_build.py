@@ -1,4 +1,4 @@
-"""A library that is built with g++ and loaded with ctypes: its calls of PopLibs, its codelets, gradients and patterns."""
+"""A library built with g++ and loaded with ctypes: its calls of PopLibs, its codelets, gradients and patterns."""
 
 import math
 from pathlib import Path
@@ -143,7 +143,7 @@ def test_logging(level, expected, capfd, monkeypatch):
     assert capfd.readouterr().err == expected
 
 
-def run(build, feeds=None, loss=None, optimizer=None, patterns=None, **settings):
+def run(build, feeds=None, optimizer=None, patterns=None, **settings):
     """One step of the model that `build` makes. Returns the session and the result."""
     builder, options, feeds = popart.Builder(), popart.SessionOptions(), feeds or {}
     for name, value in settings.items():
@@ -240,7 +240,7 @@ def test_training_through_an_op_that_reads_a_weight_twice():
     ("name", "attributes", "message"),
     [
         ("Call", {"what": "log"}, "has no getGradOps"),
-        ("Product", {"fault": "shape"}, r"output 0 of its gradient op is float32 \[1\], but input 0"),
+        ("Product", {"fault": "shape"}, r"output 0 of its gradient op is float32\[1\], but input 0"),
         ("Call", {"what": "log", "modifies": 1}, "overwrites the variable 'w'"),
     ],
 )
@@ -281,7 +281,7 @@ def test_patterns_are_chosen_by_name_and_level():
         [x.isPatternEnabled(name) for name in ("ReplaceMarks", "LimitGradients")] for x in (popart.Patterns(), *levels)
     ]
     assert found == [[True, False], [False, False], [True, True]]
-    with pytest.raises(popart.popart_exception, match="no OpxCreator is registered for own.Mark"):
+    with pytest.raises(ipu.Error, match=r"no OpxCreator is registered for own\.Mark"):
         run(marked("clip"), {"x": X}, patterns=popart.Patterns().enablePattern("ReplaceMarks", False))
 
 
@@ -297,7 +297,7 @@ def test_a_pattern_limits_the_accumulated_gradient():
     session, _ = run(linear, feeds, optimizer=popart.ConstSGD(0.5), patterns=patterns, **ACCUMULATING)
     np.testing.assert_allclose(weight(session, "w"), X - 0.5 * (X + 3 * Y).clip(-3, 3), atol=1e-6)
     with pytest.raises(popart.popart_exception, match=r"LimitGradients.* changes the update of 'w'.*not simulated"):
-        run(linear, optimizer=popart.Adam(), patterns=patterns)
+        run(linear, optimizer=popart.Adam({}), patterns=patterns)
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,7 @@ Step costOf(const ComputeSet &set, const poplar::Target &target) {
   step.set = &set;
   Exchange before(target), after(target);
   std::set<std::tuple<const Variable *, std::size_t, std::size_t>> broadcast;
+  std::set<std::tuple<Tile, const Variable *, std::size_t, std::size_t>> delivered;
   for (const Vertex &vertex : set.vertices) {
     for (std::size_t f = 0; f < vertex.bindings.size(); ++f) {
       const Access access = vertex.type->fields[f].access;
@@ -114,6 +115,10 @@ Step costOf(const ComputeSet &set, const poplar::Target &target) {
         if (view.runs.empty())
           continue;
         const bool sent = !broadcast.emplace(view.runs[0].variable, view.runs[0].begin, view.size).second;
+        // The vertices of a tile share one copy of an input.
+        if (access == Access::Input && view.runs.size() == 1 &&
+            !delivered.emplace(vertex.tile, view.runs[0].variable, view.runs[0].begin, view.size).second)
+          continue;
         const std::size_t width = bytesOf(view.type);
         bool inPlace = t.isContiguous();
         view.eachStretch([&](Tile home, std::size_t, std::size_t count) {

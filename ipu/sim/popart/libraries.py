@@ -11,7 +11,8 @@ import numpy as np
 from ipu.custom_ops import has, patterns
 from ipu.custom_ops.host_op import GRADIENT_OF, Instance
 from ipu.custom_ops.patterns import NORMAL, OUTER, Changes, Edited
-from ipu.engine.errors import NotSimulated, require
+from ipu.engine.errors import NotSimulated, popart_exception, require
+from ipu.errors import CompileError
 from ipu.ir.graph import GRAPHCORE, Graph, Module, Node, Value
 from ipu.ir.record import record_of
 from ipu.sim.popart import outer, updates
@@ -31,9 +32,11 @@ def apply(module: Module, chosen: Patterns, fixed: Collection[str], optimizer: O
         for graph in list(module.graph.graphs()):
             weights = module.variables if graph is module.graph else []
             training = [node for weight in weights for node in _update(weight, optimizer)] if optimizer else []
-            changes = patterns.apply(together, graph.nodes, training, {*fixed, *(x.name for x in graph.outputs)})
             try:
+                changes = patterns.apply(together, graph.nodes, training, {*fixed, *(x.name for x in graph.outputs)})
                 stepwise += _follow(changes, graph, training, fixed)
+            except CompileError as error:
+                raise popart_exception(str(error)) from None
             except NotSimulated as error:
                 names = " or ".join(pattern.name for pattern in together)
                 raise NotSimulated(

@@ -233,9 +233,9 @@ template <class T> std::unique_ptr<Op> create(const popart::OpCreatorInfo &info)
   return std::make_unique<T>(info.opid, info.attributes);
 }
 
-const popart::OpCreator<CallOp> call({{callId, {}}}, create<CallOp>);
-const popart::OpCreator<ProductOp> product({{productId, {}}}, create<ProductOp>);
-const popart::OpCreator<MarkOp> mark({{markId, {}}}, create<MarkOp>);
+const popart::OpCreator<CallOp> call({{callId, {}}}, create<CallOp>, true);
+const popart::OpCreator<ProductOp> product({{productId, {}}}, create<ProductOp>, true);
+const popart::OpCreator<MarkOp> mark({{markId, {}}}, create<MarkOp>, true);
 const popart::popx::OpxCreator<CallOpx> callx(callId);
 const popart::popx::OpxCreator<ProductOpx> productx(productId);
 const popart::popx::OpxCreator<ProductGradOpx> gradx(gradId);
