@@ -14,7 +14,7 @@ from ipu.testing import numeric_gradient
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_library")]
 
-SOFTPLUS = Path(__file__).parent / "own_build" / "softplus.cpp"
+CODELETS = Path(__file__).parent / "own_build" / "codelets.cpp"
 RNG = np.random.default_rng(0)
 CUBE, X, Y = (RNG.normal(size=shape).astype(np.float32) for shape in ((2, 3, 4), (4, 5), (4, 5)))
 LABELS = np.uint32([4, 0, 2, 2])
@@ -72,6 +72,7 @@ def test_scatter():
         ("named", [X, Y[0]], np.maximum(np.sin(X), Y[0]) - 2),
         ("scaled add", [X, Y], X + Y / 4),
         ("fill", [X], np.where(np.arange(4)[:, None] == 1, 7, X)),
+        ("index a view", [CUBE], np.concatenate([CUBE[:, 1, 3], CUBE[1, 1:, 1], CUBE[:, 2, 2]])),
         ("sort", [X], np.sort(X, 0)),
         ("log softmax", [X], np.log(SOFTMAX)),
         ("arg max", [X], X.argmax(1)),
@@ -182,11 +183,16 @@ def fed(builder, name, shape):
 
 def test_codelets_come_from_source_from_popc_or_from_the_options(shell):
     x = X.ravel()
-    compiled = shell('popc -O3 --target ipu2 "$SOURCES/softplus.cpp" -o softplus.gp') / "softplus.gp"
-    for path in (SOFTPLUS, compiled):
+    compiled = shell('popc -O3 --target ipu2 "$SOURCES/codelets.cpp" -o codelets.gp') / "codelets.gp"
+    for path in (CODELETS, compiled):
         check("codelet", [x], np.logaddexp(0, x), path=str(path))
-    _, y = run(lambda b, op: op("Call", fed(b, "x", [20]), what="codelet"), {"x": x}, customCodelets=[str(SOFTPLUS)])
+    _, y = run(lambda b, op: op("Call", fed(b, "x", [20]), what="codelet"), {"x": x}, customCodelets=[str(CODELETS)])
     np.testing.assert_allclose(y, np.logaddexp(0, x), rtol=1e-5)
+
+
+def test_the_vertices_of_a_tile_share_one_copy_of_an_input():
+    x = np.arange(25_000, dtype=np.float32)  # ten copies would not fit a tile
+    check("share an input", [x], x[:10], path=str(CODELETS))
 
 
 @pytest.mark.parametrize(

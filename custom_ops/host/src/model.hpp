@@ -101,6 +101,10 @@ struct View {
   std::vector<Run> runs;
   std::vector<std::size_t> starts; // each run's offset in the view
   std::size_t size = 0;
+
+  // If set, the runs are not listed yet: they are those of `whole` from `first` on. Tensor::view() lists them.
+  std::shared_ptr<const View> whole;
+  std::size_t first = 0;
 };
 
 struct VertexClass {

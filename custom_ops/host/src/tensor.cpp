@@ -63,11 +63,16 @@ using ipu_host::View;
 const View &Tensor::view() const {
   if (!elements)
     fail("a default-constructed poplar::Tensor is used");
+  if (elements->whole) {
+    View listed(elements->type);
+    listed.append(*elements->whole, elements->first, elements->size);
+    const_cast<View &>(*elements) = std::move(listed);
+  }
   return *elements;
 }
 
-Type Tensor::elementType() const { return view().type; }
-std::size_t Tensor::numElements() const { return view().size; }
+Type Tensor::elementType() const { return (elements ? *elements : view()).type; }
+std::size_t Tensor::numElements() const { return (elements ? *elements : view()).size; }
 bool Tensor::isContiguous() const { return view().runs.size() <= 1; }
 
 std::string Tensor::shapeToString() const { return ipu_host::shapeText(dims); }
@@ -98,8 +103,15 @@ Tensor Tensor::slice(std::size_t begin, std::size_t end, unsigned dimension) con
   if (begin > end || end > extent)
     fail("the slice [", begin, ", ", end, ") of dimension ", dimension, " is outside ", describeTensor(*this));
   auto result = std::make_shared<View>(elementType());
-  for (std::size_t i = 0, outer = product(dims, 0, dimension); i < outer; ++i)
-    result->append(view(), (i * extent + begin) * inner, (end - begin) * inner);
+  const std::size_t outer = product(dims, 0, dimension);
+  if (outer == 1 && (elements->whole || elements->runs.size() > 1)) { // Or each t[i][j] would list all runs of t[i].
+    result->whole = elements->whole ? elements->whole : elements;
+    result->first = elements->first + begin * inner;
+    result->size = (end - begin) * inner;
+  } else {
+    for (std::size_t i = 0; i < outer; ++i)
+      result->append(view(), (i * extent + begin) * inner, (end - begin) * inner);
+  }
   auto shape = dims;
   shape[dimension] = end - begin;
   return {shape, result};

@@ -101,6 +101,23 @@ struct CallOpx : popart::popx::Opx {
            popart::logging::opx::info("{} rows of {}", x.dim(0), x.dim(1));
            return x;
          }},
+        {"index a view",
+         [&] {
+           const Tensor view = x.dimShuffle({2, 1, 0}), rest = view.slice(1, 4);
+           return concat({rest[2][1], rest[0].slice(1, 3).transpose()[1], rest.slice(1, 1).flatten(), rest[1][2]});
+         }},
+        {"share an input",
+         [&] {
+           g.addCodelets(op.text("path"));
+           const auto set = g.addComputeSet();
+           for (unsigned i = 0; i < out.numElements(); ++i) {
+             const auto vertex = g.addVertex(set, "Pick", {{"x", x}, {"y", out[i]}});
+             g.setInitialValue(vertex["index"], i);
+             g.setTileMapping(vertex, 0);
+           }
+           prog.add(program::Execute(set));
+           return out;
+         }},
         {"stream", [&] { return g.createHostRead("x", x), x; }},
         {"codelet",
          [&] {

@@ -12,3 +12,11 @@ struct Softplus : poplar::Vertex {
     return true;
   }
 };
+
+struct Pick : poplar::Vertex {
+  poplar::Input<poplar::Vector<float>> x;
+  poplar::Output<float> y;
+  unsigned index;
+
+  void compute() { *y = x[index]; }
+};
