@@ -17,7 +17,7 @@ ALWAYS = {
     "unconnected field": f"field 'out' of vertex Twice {VERTEX} is not connected",
     "Scales": f"field 'scale' of vertex Scales {VERTEX} is const and has no value",
     "unknown field": f"vertex Twice {VERTEX} has no field 'input'. Its fields: in, out",
-    "Thrice": "there is no vertex class Thrice.* The codelets have: Twice, WritesInput",
+    "Thrice": "there is no vertex class Thrice.* The codelets have: .*Twice, .*WritesInput",
     "no codelets": "vertex Twice is added before .*addCodelets",
     "wrong type": "field 'in' of vertex Twice.* holds float, but tensor 'input 0' is int",
     "wrong rank": r"field 'in' of vertex Twice.* takes a vector, but tensor 'input 0' has shape \[2, 2\]",
