@@ -36,7 +36,10 @@ HOST = Path(__file__).resolve().parent / "host"
 INCLUDES = tuple(HOST / part for part in ("std", "poplar", "poplibs", "popart", "onnx"))
 SHARED = "libpopart-stand-in-"
 
-_CORE = HOST / "src"
+# The core is two units, since the standard headers take longer than our code. What only sets an op up is not optimised.
+_SETUP = tuple(HOST / "src" / f"{name}.cpp" for name in ("api", "instance", "popart", "program"))
+_ENGINE = tuple(path for path in sorted((HOST / "src").glob("*.cpp")) if path not in _SETUP)
+_CORE = {_ENGINE: "-O2", _SETUP: "-O0"}
 _PARTS = sorted((HOST / "lib").glob("*.cpp"))
 # Without contraction into fused multiply-adds, results are the same on every CPU.
 _FLAGS = (*COMMON_FLAGS, "-fvisibility-inlines-hidden", "-fno-semantic-interposition", "-ffp-contract=off")
@@ -68,13 +71,13 @@ def build_folder(sources: Sources) -> Path:
         steps = [(compile_op, path) for path in sources.programs]
         steps += [(compile_codelets, path) for path in sources.codelets]
         with ThreadPoolExecutor(os.cpu_count()) as pool, _explained():
-            core = pool.submit(_object, _CORE)
+            core = pool.map(_object, _CORE)
             jobs = [pool.submit(step, path, work / f"{i}.o") for i, (step, path) in enumerate(steps)]
             objects = [job.result() for job in jobs]
             included = "".join(path.read_text(errors="replace") for path in work.glob("*.d"))
-            parts = pool.map(_object, [part for part in _PARTS if any(x in included for x in _headers(part))])
+            parts = pool.map(_object, [(part,) for part in _PARTS if any(x in included for x in _headers(part))])
             (work / "exports").write_text("{ global: ipu_host_*; local: *; };")
-            _link([core.result(), *parts, *objects], work / LIBRARY, f"--version-script={work / 'exports'}")
+            _link([*core, *parts, *objects], work / LIBRARY, f"--version-script={work / 'exports'}")
         for path in (*objects, *work.glob("*.d"), work / "exports"):
             path.unlink()
 
@@ -89,7 +92,7 @@ def build_shared() -> Path:
         announce(HOST)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             # With its path for a name, an op finds it whatever the environment.
-            _link(list(pool.map(_object, [_CORE, *_PARTS])), library, f"-soname={library}")
+            _link(list(pool.map(_object, [*_CORE, *zip(_PARTS)])), library, f"-soname={library}")
         for flag in (*SDK_LIBRARIES, "-lsnap"):
             (work / f"lib{flag[2:]}.so").write_text(f'INPUT("{library}")\n')
 
@@ -158,16 +161,13 @@ def _headers(part: Path) -> list[str]:
     return re.findall(r"#include <(.*)>", part.read_text().partition("\n\n")[0])
 
 
-def _object(part: Path) -> Path:
+def _object(files: tuple[Path, ...]) -> Path:
     def produce(work: Path) -> None:
-        # The core is one unit, since the standard headers take longer than our code.
-        unit = "".join(
-            f"#include <{path.name}>\n" for path in (sorted(part.glob("*.cpp")) if part == _CORE else [part])
-        )
-        flags = ["-O2", f"-I{_CORE}"] if part == _CORE else ["-O1", f"-I{part.parent}"]
-        run([*_command(*flags), "-c", "-xc++", "-", "-o", work / "runtime.o"], unit)
+        unit = "".join(f"#include <{path.name}>\n" for path in files)
+        command = _command(_CORE.get(files, "-O1"), f"-I{files[0].parent}")
+        run([*command, "-c", "-xc++", "-", "-o", work / "runtime.o"], unit)
 
-    return cache.built(home_of(f"stand-in-{digest(_key(), part.name)}"), produce) / "runtime.o"
+    return cache.built(home_of(f"stand-in-{digest(_key(), *(path.name for path in files))}"), produce) / "runtime.o"
 
 
 def _preprocessed(path: Path, flags: Sequence[str]) -> str:
@@ -175,8 +175,8 @@ def _preprocessed(path: Path, flags: Sequence[str]) -> str:
 
 
 def _compile_codelets(path: Path, preprocessed: str, flags: Sequence[str], target: Path) -> Path:
-    command = [*_command(*_CODELET_FLAGS), *flags, "-include", path, "-c", "-xc++", "-", "-o", target]
-    run(command, reflect.registration(preprocessed))
+    command = [*_command(*_CODELET_FLAGS), *flags]
+    run([*command, "-include", path, "-c", "-xc++", "-", "-o", target], reflect.registration(preprocessed))
     return target
 
 

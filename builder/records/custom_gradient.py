@@ -14,7 +14,7 @@ from ipu.ir.graph import Node
 def gradient(node: Node, dys: Sequence[Tensor | None], ys: Sequence[Tensor], *xs: Tensor) -> list[Tensor | None]:
     from ipu.custom_ops import host_op, library
 
-    if library.needs_sdk(node.domain, node.op) or host_op.GRADIENT_OF in node.attrs:
+    if not library.has(node.domain, node.op) or library.needs_sdk(node.domain, node.op):
         raise no_rule(node)
     specs = [x.info for x in xs]
     try:

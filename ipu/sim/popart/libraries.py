@@ -111,7 +111,7 @@ def _updater(op: Edited, update: Node) -> Node:
 
 
 def _in_model(op: Edited) -> Node:
-    if not op.built_in or op.type not in ("Clip", "Identity"):
+    if not op.built_in or op.type not in outer.OPS or op.type == "Accumulate":
         raise NotSimulated(f"adds a {op.type} to the model")
     (x,), (y,) = op.inputs, op.outputs
     limits = [Value.holding(f"{y.name}/limit{i}", np.array(at, np.float32)) for i, at in enumerate(op.parameters)]
@@ -124,7 +124,7 @@ def _once_a_step(op: Edited, is_training: bool) -> Node:
         raise NotSimulated(f"adds a {op.type} outside the model, or to a session that does not train")
     require(all(op.inputs) and op.outputs, f"A pattern leaves a new {op.type} with a tensor unconnected")
     if op.type == "Accumulate":
-        while (source := op.inputs[0].producer) and source.op in ("Detach", "Identity"):  # aliases, in PopART
+        while (source := op.inputs[0].producer) and record_of(source).removed:
             op.inputs[0] = source.inputs[0]
         require(op.inputs[0].is_variable, f"A pattern accumulates into {op.inputs[0].name!r}, which is no variable")
         require(len(op.inputs) == (2 if op.parameters[2] else 3), "Accumulate reads its factor unless that is constant")
