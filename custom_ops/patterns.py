@@ -136,13 +136,14 @@ def _quoted(name: str) -> str:
 
 
 def _tensor_line(value: Value, is_fixed: bool) -> str:
-    kind = _COMPUTED if value.producer else _VARIABLE if value.is_variable else _CONSTANT if value.weight else _STREAM
+    held = _VARIABLE if value.is_variable else _CONSTANT if value.is_constant else _STREAM
+    kind = _COMPUTED if value.producer else held
     shape, dtype = value.info
     return " ".join(map(str, ["tensor", _quoted(value.name), kind, int(is_fixed), dtype, len(shape), *shape]))
 
 
 def _op_line(node: Node, is_outer: bool) -> str:
-    version = 1 if node.domain else onnx.defs.get_schema(node.op, OPSET).since_version
+    version = 1 if node.domain or not onnx.defs.has(node.op) else onnx.defs.get_schema(node.op, OPSET).since_version
     numbers = [version, int(is_outer), len(node.inputs), len(node.outputs)]
     names = [_quoted(value.name) for value in (*node.inputs, *node.outputs)]
     return " ".join(["op", *map(_quoted, (node.label, node.domain or "ai.onnx", node.op)), *map(str, numbers), *names])

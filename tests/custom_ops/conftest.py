@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from ipu.cli import main
+from ipu.custom_ops import shared as stand_in
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +26,16 @@ def shell(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def own_library(shell):
-    """own_build/ops.cpp, built and loaded as on a pod."""
+def loaded_for_good(shell):
+    """own_build/ops.cpp, built and loaded as on a pod. It cannot be unloaded, so it is hidden from other tests."""
     folder = shell('g++ -std=c++14 -fPIC -shared "$SOURCES/ops.cpp" -lpopart -lpoplar -lpopops -lpopnn -o ops.so')
-    return ctypes.cdll.LoadLibrary(folder / "ops.so")
+    ctypes.cdll.LoadLibrary(folder / "ops.so")
+    find = stand_in.loaded
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stand_in, "loaded", list)
+        yield find
+
+
+@pytest.fixture
+def own_library(loaded_for_good, monkeypatch):
+    monkeypatch.setattr(stand_in, "loaded", loaded_for_good)

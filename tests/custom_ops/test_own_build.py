@@ -259,7 +259,11 @@ def test_what_cannot_be_trained_is_named(name, attributes, message):
 
 
 def marked(what):
-    return lambda builder, op: builder.aiOnnx.neg([op("Mark", fed(builder, "x", X.shape), what=what)])
+    def build(builder, op):
+        minus_one = builder.aiOnnx.constant(np.array(-1, np.float32))
+        return builder.aiOnnx.mul([op("Mark", fed(builder, "x", X.shape), what=what), minus_one])
+
+    return build
 
 
 @pytest.mark.parametrize(("what", "expected"), [("clip", -X.clip(-1, 1)), ("its input", -X)])
@@ -272,7 +276,7 @@ def test_a_pattern_changes_the_model(what, expected):
     [
         ("itself", "ReplaceMarks still matches after 100 rounds"),
         ("product", "ReplaceMarks, at the Mark .* does not have a new MatMul in a pattern"),
-        ("nothing", "leaves Neg node .* which nothing computes"),
+        ("nothing", "leaves Mul node .* which nothing computes"),
         ("accumulate", "tensor 'x' has no data"),
     ],
 )
