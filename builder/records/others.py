@@ -40,7 +40,7 @@ def _program(node: Node, machine: Machine) -> Any:
     """Its own C++ Poplar program, on the host stand-in."""
     from ipu.custom_ops import HostOp
 
-    inputs, codelets = [value.info for value in node.inputs], machine.options.customCodelets
+    inputs, codelets = [value.info for value in node.inputs], getattr(machine.options, "customCodelets", ())
     program = HostOp(node.domain, node.op, node.own_attrs, inputs, tiles=machine.tiles, codelets=codelets)
     machine.programs.append((node, program))
     return program.run
