@@ -82,6 +82,17 @@ std::string largestTensorOn(const GraphState &graph, std::size_t tile) {
 
 } // namespace
 
+Cost elementWiseCost(const poplar::Graph &graph, const poplar::Tensor &t) {
+  std::vector<std::size_t> elements(graph.getTarget().getNumTiles());
+  t.view().eachStretch([&](Tile tile, std::size_t offset, std::size_t count) {
+    if (tile == kUnmapped)
+      fail("element ", offset, " of tensor '", t.view().name(),
+           "' is not mapped to a tile, and PopLibs needs it to be");
+    elements[tile] += count;
+  });
+  return {1, 0, kSyncCycles + *std::max_element(elements.begin(), elements.end())};
+}
+
 std::string Step::culprit(std::size_t tile) const {
   if (set)
     for (const Vertex &vertex : set->vertices)
@@ -95,6 +106,7 @@ Step costOf(const ComputeSet &set, const poplar::Target &target) {
   step.set = &set;
   Exchange before(target), after(target);
   std::set<std::tuple<const Variable *, std::size_t, std::size_t>> broadcast;
+  std::set<std::tuple<Tile, const Variable *, std::size_t, std::size_t>> delivered;
   for (const Vertex &vertex : set.vertices) {
     for (std::size_t f = 0; f < vertex.bindings.size(); ++f) {
       const Access access = vertex.type->fields[f].access;
@@ -103,6 +115,10 @@ Step costOf(const ComputeSet &set, const poplar::Target &target) {
         if (view.runs.empty())
           continue;
         const bool sent = !broadcast.emplace(view.runs[0].variable, view.runs[0].begin, view.size).second;
+        // The vertices of a tile share one copy of an input.
+        if (access == Access::Input && view.runs.size() == 1 &&
+            !delivered.emplace(vertex.tile, view.runs[0].variable, view.runs[0].begin, view.size).second)
+          continue;
         const std::size_t width = bytesOf(view.type);
         bool inPlace = t.isContiguous();
         view.eachStretch([&](Tile home, std::size_t, std::size_t count) {
