@@ -30,12 +30,12 @@ def command(output: Path, offline: bool, as_json: bool, **settings: Any) -> None
     """
     if offline:
         sdk.import_popart()  # fail now if there is none
-    if offline and settings["chosen"].train:
-        raise click.UsageError("A training engine depends on its optimizer, so --offline is only for inference.")
     refuse_overwrites([output, output / model_file(0), *files_of(output)], input_files(settings))
     own_folder(output)
     ledger = Ledger(output, _released_engines(output))  # the manifest lists all but the engines
     bundle = compile_model(**settings)
+    if offline and bundle.plan.training:
+        raise click.UsageError("A training engine depends on its optimizer, so --offline is only for inference.")
     engines = {
         name: (output / model_file(index)).with_suffix(".popef")
         for index, (name, subgraph) in enumerate(bundle.subgraphs.items())

@@ -17,6 +17,7 @@ from ipu.cli.plan_options import Chosen, plan_options
 from ipu.compiler.importer.sources import lower_source
 from ipu.compiler.losses import with_loss
 from ipu.compiler.planning import report
+from ipu.compiler.planning.chips import find_chip
 from ipu.compiler.planning.plan import OverflowEstimate
 
 
@@ -87,6 +88,9 @@ def compile_model(
         note(
             f"The model uses {used} of the {settings['ipus']} IPUs: its stages are set by hand, or it has no more cuts."
         )
+    chip, total = find_chip(bundle.chip), used * bundle.plan.replicas
+    if total > chip.largest_pod:
+        note(f"The replicas take {total:,} IPUs, and a {chip.name} system has at most {chip.largest_pod}.")
     return bundle
 
 

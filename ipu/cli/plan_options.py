@@ -14,11 +14,13 @@ from ipu.compiler.passes.target import Target
 from ipu.compiler.planning.training import OPTIMIZERS
 
 
-def _proportions(ctx: click.Context, param: click.Parameter, value: str | None) -> list[float] | None:
+def _proportions(ctx: click.Context, param: click.Parameter, value: str | None) -> list[float] | str | None:
+    if value == "auto":
+        return value
     try:
         return None if value is None else [float(part) for part in re.split(r"[\s,]+", value.strip(" []()"))]
     except ValueError:
-        raise click.BadParameter(f"{value!r} is not of the form 0.3 or 0.15,0.25,0.25,0.25") from None
+        raise click.BadParameter(f"{value!r} is not auto, or of the form 0.3 or 0.15,0.25,0.25,0.25") from None
 
 
 train_option = click.option(
@@ -42,7 +44,7 @@ _OPTIONS = [
         "--memory-proportion",
         metavar="0.15,0.25,...",
         callback=_proportions,
-        help="The share of a tile for a product's temporaries, or one for each IPU. [default: the highest that fits]",
+        help="The share of a tile for a product's temporaries, one for each IPU, or auto: the highest that fits.",
     ),
     partials_option,
     train_option,
@@ -72,7 +74,7 @@ class Chosen(NamedTuple):
     recompute: bool
     offload: bool
     shard: bool
-    memory_proportion: list[float] | None
+    memory_proportion: list[float] | str | None
     partials: str | None
     replicas: int | None
 
@@ -91,6 +93,8 @@ class Chosen(NamedTuple):
         if training and self.recompute:
             training = replace(training, recompute=True)
         changes = {name: said[name] for name in ("memory_proportion", "partials", "offload", "shard") if name in said}
+        if self.memory_proportion == "auto":
+            changes["memory_proportion"] = None
         return {
             "training": training,
             "settings": replace(settings, **changes) if changes or self.train else None,

@@ -122,7 +122,7 @@ def _select(arrays: Arrays, subgraph: Subgraph, path: Path | None) -> dict[str, 
 @model_options.subgraph_option
 @options.device_option
 @options.ipus_option
-@options.replicas_option
+@click.option("--replicas", type=click.IntRange(min=1), help="Copies of the model. [default: the bundle's]")
 @model_options.trust_option
 @json_option
 def command(
@@ -132,7 +132,7 @@ def command(
     subgraph: str | None,
     device: str,
     ipus: int | str | None,
-    replicas: int,
+    replicas: int | None,
     trust_ops: bool,
     as_json: bool,
 ) -> None:

@@ -20,7 +20,7 @@ from ipu.compiler.planning.chips import CHIPS
 from ipu.errors import DeviceError
 from ipu.runtime.device import Device
 from ipu.runtime.executable import Executable
-from ipu.sdk import TILES
+from ipu.sdk import TILES, enabled
 
 _CHIP = "gc200"  # cycles and bytes are the same on a Bow
 
@@ -84,6 +84,8 @@ class _Profiled(Executable):
 
 def comparer() -> Callable[[str], Comparison]:
     """A function from a name in LAYERS to its figures. It compiles for an offline target, and needs no IPU."""
+    if not enabled():
+        raise DeviceError("Calibrating needs Poplar's compiler, and the SDK is not enabled. Run `source <sdk>/enable`.")
     device = Device("ipu")
     try:
         pva = importlib.import_module("pva")

@@ -214,12 +214,13 @@ def compile_offline(
     path: PathLike,
     *,
     subgraph: str | list[str] = "default",
-    replicas: int = 1,
+    replicas: int | None = None,
     ipu_version: str = "ipu2",
 ) -> None:
     """Compile for real hardware without attaching to any, into the file `path` and the engine cache. Needs the SDK."""
     with atomic_path(path) as partial:
-        export_offline(bundle.subgraph(subgraph), partial, replicas, ipu_version)
+        program = bundle.subgraph(subgraph)
+        export_offline(program, partial, program.target.replicas if replicas is None else replicas, ipu_version)
 
 
 def export_offline(subgraph: Subgraph, path: PathLike, replicas: int, ipu_version: str) -> None:

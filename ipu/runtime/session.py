@@ -10,6 +10,7 @@ from typing import Any, Generator, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx
 
+from ipu import instances
 from ipu.builder.graph import Graph, HostOp
 from ipu.builder.ops.creation import Operation
 from ipu.builder.optimizers import Accumulator
@@ -36,7 +37,8 @@ class Session:
         fetches: a tensor, or nested dicts, lists and tuples of them. Results have the same structure.
         device: "auto", "sim", "ipu", "ipu-model", or a Device to share with other sessions.
         ipus: split each replica over this many IPUs, or "auto" for the fewest that fit.
-        replicas: copies of the model that take micro-batches in turn.
+        replicas: copies of the model that take micro-batches in turn. By default one, or those that a Bundle was
+            planned for, divided among the instances.
         subgraph: which of the source's named subgraphs to run. Several in a list share their variables.
         loss, optimizer: train the graph's variables to lower this scalar, with one of `bF.optimizers`. For a
             Bundle that was compiled for training, `loss` is the name of that fetch.
@@ -54,7 +56,7 @@ class Session:
         *,
         device: str | Device = "auto",
         ipus: int | str | None = None,
-        replicas: int = 1,
+        replicas: int | None = None,
         subgraph: str | Sequence[str] = "default",
         loss: Tensor | str | None = None,
         optimizer: Any = None,
@@ -69,6 +71,9 @@ class Session:
             raise Error("To train, give both `loss` and `optimizer`. `recompute` is for training only.")
         if loss is not None and batches_per_step:
             raise Error("A training step is one update, so use bF.optimizers.Accumulator instead of batches_per_step.")
+        if replicas is None:
+            planned = source.subgraph(source.main).target.replicas if isinstance(source, Bundle) else 1
+            replicas = max(planned // instances.current().count, 1)
         replicas = _count("replicas", replicas)
         batches_per_step = None if batches_per_step is None else _count("batches_per_step", batches_per_step)
         self._names = [subgraph] if isinstance(subgraph, str) else list(dict.fromkeys(subgraph))

@@ -142,7 +142,7 @@ def test_a_bundle_trains_with_the_settings_that_it_was_planned_with(tmp_path, se
     bundle.save(tmp_path)
     loaded, optimizer = ipu.load(tmp_path), Accumulator(Adam(0.01), 5)
     assert loaded.plan == bundle.plan
-    found, plan = trained(loaded, "loss", optimizer, replicas=2)
+    found, plan = trained(loaded, "loss", optimizer)
     assert plan == bundle.plan and [each.memory_proportion for each in plan.ipus] == [0.2, 0.3]
     options, patterns = sessions[0]["userOptions"], sessions[0]["patterns"]
     place = popart.TensorLocation(popart.TensorStorage.OffChip, popart.ReplicatedTensorSharding.On)
@@ -247,3 +247,22 @@ def test_advice_leaves_out_what_is_set_and_what_would_not_help():
     wide = advice(stack(64), 0, replicas=4)
     assert "--recompute), which" in wide and "micro-batch" in wide and "offload" not in wide and "shard" not in wide
     assert "recompute" not in advice(stack(100, 2048, 64), 2, True)
+
+
+def test_advice_can_be_followed_as_it_is_given():
+    heavy = stack(64, 2048, 8, "float16")
+    assert "(--ipus 4) with an accumulation of 7, which fits" in advice(heavy, 2, accumulation=2)
+    assert shipped.plan(heavy, 2, ipus=4, accumulation=7).verdict == "fits"
+    with pytest.raises(PlanError, match=r"--ipus 4\) in place of layers_per_ipu, which fits"):
+        shipped.plan(heavy, 2, ipus="auto", layers_per_ipu=[60, 4])  # as the command line asks
+
+
+def test_remedies_that_are_not_enough_alone_are_tried_together():
+    built = stack(28, 2048, 8192)
+    assert "(--recompute) with " in advice(built, 2)
+
+
+def test_a_micro_batch_of_one_is_not_to_be_made_smaller():
+    with bF.Graph() as graph:
+        y = bF.softmax(bF.placeholder("float16", [1, 30000, 1]) * weight(30000)).sum()
+    assert "a smaller input" in advice((graph, y))

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import json
+import re
+import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -69,11 +71,33 @@ def test_a_limit_on_latency_costs_throughput():
 
 def test_a_model_that_fits_no_configuration_gets_the_smallest_pod_or_its_tensor():
     large = functools.partial(network, width=8192, layers=12)
-    with pytest.raises(PlanError, match=r"(?s)No configuration fits 1 Bow IPU\..*\[8192, 8192\].*--pod 4"):
+    with pytest.raises(
+        PlanError, match=r"(?s)No configuration fits 1 Bow IPU\..*\[8192, 8192\].*--pod 2. It is tight.*fits 4"
+    ):
         tune(large, pod=1)
-    assert tune(large, pod=4, micro_batch=1).best.verdict == "fits"
+    assert [tune(large, pod=pod, micro_batch=1).best.verdict for pod in (2, 4)] == ["tight", "fits"]
     with pytest.raises(PlanError, match=r"(?s)float16\[32768, 32768\].*No pod would do.*Split 'block"):
         tune(functools.partial(network, width=32768, layers=2), pod=2, precision="float16")
+
+
+def test_the_least_latency_that_a_refusal_names_is_the_least():
+    options = {"pod": 2, "training": Training("", 2), "precision": "float16"}
+    with pytest.raises(PlanError, match="least micro-batch and accumulation") as refusal:
+        tune(network, max_latency=1e-6, **options)
+    least = float(re.search(r"([\d.]+) ms", refusal.value.advice)[1]) / 1e3
+    assert tune(network, max_latency=1.02 * least, **options).best.latency <= 1.02 * least
+    with pytest.raises(PlanError, match="latency within"):
+        tune(network, max_latency=0.9 * least, **options)
+
+
+def test_streams_stay_small_and_only_the_winners_are_warned_of(monkeypatch):
+    for module in ("entries", "tuning.tuner"):
+        monkeypatch.setattr(f"ipu.compiler.{module}.LARGE_STREAM_BYTES", 2 * 2**20)  # two samples
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert tune(network, pod=1).best.micro_batch == 1
+    with pytest.warns(UserWarning, match=r"\[4, 64, 4096\]\) streams"):
+        tune(network, pod=1, micro_batch=4)
 
 
 @pytest.fixture
@@ -108,7 +132,24 @@ def test_flags_change_only_what_they_name_in_a_bundle(cli):
     plan = json.loads(cli("plan own --memory-proportion 0.1 --recompute --shard --json").stdout)
     assert Settings(**plan["settings"]) == Settings(0.1, "float16", offload=True, shard=True)
     assert (plan["recompute"], plan["accumulation"], plan["replicas"]) == (True, 8, 2)
+    assert "at most 256" in cli("plan own --replicas 256").output
     assert "accumulation of 3 or more, not 2" in cli("plan own --accumulation 2").output
+
+
+def test_a_bundle_can_lose_its_proportion_and_runs_with_its_replicas(cli):
+    assert not cli(
+        "compile net.onnx --shape x=4,8,32 -o own --shape target=4,1 --memory-proportion 0.1 --replicas 2"
+    ).exit_code
+    assert json.loads(cli("plan own --memory-proportion auto --json").stdout)["ipus"][0]["memory_proportion"] == 0.6
+    for given, replicas in ((None, 2), (1, 1)):
+        with ipu.Session(ipu.load("own"), device="sim", replicas=given) as session:
+            assert session.profile()["replicas"] == replicas
+
+
+def test_no_engine_for_inference_is_made_of_a_bundle_that_trains(cli, monkeypatch):
+    assert cli("compile net.onnx --shape x=4,8,32 --shape target=4,1 -o own --train").exit_code == 0
+    monkeypatch.setattr("ipu.sdk.import_popart", lambda: popart)
+    assert "only for inference" in cli("compile own -o other --offline").output
 
 
 @pytest.mark.parametrize("options", ["--ipus 2 --memory-proportion 0.1,0.2", _TRAINING])
@@ -172,7 +213,7 @@ def test_a_tuned_bundle_trains(cli):
         {"x": normal(rows, 8, 32), "target": np.ones((rows, 1))},
         Accumulator(Adam(1e-4), plan.accumulation),
     )
-    with ipu.Session(bundle, loss="loss", optimizer=optimizer, replicas=plan.replicas, device="sim") as session:
+    with ipu.Session(bundle, loss="loss", optimizer=optimizer, device="sim") as session:
         losses = [each.loss for each in session.stream([feeds] * 20 * session.micro_batches_per_step)]
     assert losses[-1] < losses[0] / 2
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 from ipu.compiler.passes.halving import halve
 from ipu.compiler.passes.target import Target
-from ipu.compiler.planning.memory import RUNTIME_BYTES, VERDICTS
+from ipu.compiler.planning.memory import RUNTIME_BYTES, VERDICTS, bounds
 from ipu.compiler.planning.plan import Plan, size
 from ipu.errors import CompileError
 from ipu.ir.dtypes import FLOAT16, FLOAT32
@@ -23,6 +23,7 @@ _PARTS = {
     "stash": "Activations kept for the backward pass take",
 }
 _WORTH = 0.95  # of its bytes, which a remedy must bring the fullest tile below
+Change = Callable[[Module, Target], Target]  # it may change the module too
 
 
 def shortfall(plan: Plan) -> str:
@@ -44,43 +45,73 @@ def shortfall(plan: Plan) -> str:
 
 
 def advice(source: Module, target: Target, plan: Plan, replan: Callable[[Module, Target], Plan], by_hand: bool) -> str:
-    """`source` is a copy, which may be changed."""
-    found = []
-    for name, module, other in _remedies(source, target, plan, by_hand):
+    """Each remedy that helps, and all of those together if none is enough. `replan` may change its module."""
+    found: list[tuple[int, str]] = []
+
+    def attempt(name: str, changes: Sequence[Change], best: Plan) -> Plan | None:
+        """The plan with these changes, if it is clearly better than `best`."""
+        module, other = source.copy(), target
         try:
+            for change in changes:
+                other = change(module, other)
             better = replan(module, other)
         except CompileError:
-            continue
-        if better.verdict == "fits" or better.fullest.tile_bytes < _WORTH * plan.fullest.tile_bytes:
-            full = better.fullest.tile_bytes * TILES / plan.capacity
-            outcome = {"fits": "fits", "tight": "is tight"}.get(better.verdict, f"leaves it at {full:.0%}")
-            found.append((VERDICTS.index(better.verdict), f"{name.format(len(better.ipus))}, which {outcome}"))
+            return None
+        if better.verdict != "fits" and better.fullest.tile_bytes >= _WORTH * best.fullest.tile_bytes:
+            return None
+        full = better.fullest.tile_bytes * TILES / plan.capacity
+        outcome = {"fits": "fits", "tight": "is tight"}.get(better.verdict, f"leaves it at {full:.0%}")
+        remedy, depth = name.format(len(better.ipus)), 2 * len(better.stages) - 1
+        if better.training and better.accumulation < depth:
+            remedy += f" with an accumulation of {depth}"
+        found.append((VERDICTS.index(better.verdict), f"{remedy}, which {outcome}"))
+        return better
+
+    if not by_hand and (target.ipus != "auto" or target.layers_per_ipu):
+        attempt("ipus={0} (--ipus {0})" + " in place of layers_per_ipu" * bool(target.layers_per_ipu), [_free], plan)
+    target = replace(target, ipus=len(plan.ipus) if target.ipus == "auto" and not by_hand else target.ipus)
+    helpful = [(name, change, x) for name, change in _remedies(source, target) if (x := attempt(name, [change], plan))]
+    if len(helpful) > 1:
+        names, changes, plans = zip(*helpful)
+        if all(each.verdict != "fits" for each in plans):
+            attempt(" with ".join(names), changes, min(plans, key=lambda each: each.fullest.tile_bytes))
     remedies = [text for _, text in sorted(found, key=lambda each: each[0])]
     memory, room = plan.fullest.memory, plan.capacity - RUNTIME_BYTES
     remedies += [f"splitting {x.name!r} into parts" for x in source.weights() if x.info.nbytes > room][:1]
-    if memory.weights + memory.optimizer + memory.code < 0.8 * plan.capacity:
-        remedies.append("a smaller micro-batch or input")
+    lasting = memory._replace(activations=0, buffers=0, stash=0)
+    if bounds(lasting, 0)[1] < plan.capacity and lasting.total < _WORTH * memory.total:
+        inputs = (value.info.shape for graph in source.entries.values() for value in graph.inputs)
+        remedies.append(f"a smaller {'micro-batch or ' * any(shape[:1] > (1,) for shape in inputs)}input")
     if by_hand and min(ipu.tile_bytes for ipu in plan.ipus) < 0.8 * plan.fullest.tile_bytes:
         remedies.append(f"moving ops out of IPU {plan.fullest.index}")
     return f"Try {'; or '.join(remedies)}." if remedies else "No setting would help on these IPUs."
 
 
-def _remedies(source: Module, target: Target, plan: Plan, by_hand: bool) -> Iterator[tuple[str, Module, Target]]:
+def _free(module: Module, target: Target) -> Target:
+    settings = replace(target.settings, memory_proportion=None) if target.settings.listed else target.settings
+    return replace(target, ipus="auto", layers_per_ipu=None, places={}, settings=settings)
+
+
+def _changing(part: str, **fields: Any) -> Change:
+    return lambda module, target: replace(target, **{part: replace(getattr(target, part), **fields)})
+
+
+def _halved(module: Module, target: Target) -> Target:
+    halve(module, (), target.training)
+    return target
+
+
+def _remedies(source: Module, target: Target) -> Iterator[tuple[str, Change]]:
     """What is not set yet, each with the name that it has in Python and on the command line."""
     settings, training = target.settings, target.training
-    if not by_hand and target.ipus != "auto":
-        free = replace(settings, memory_proportion=None) if settings.listed else settings
-        automatic = replace(target, ipus="auto", layers_per_ipu=None, places={}, settings=free)
-        yield "ipus={0} (--ipus {0})" + " in place of layers_per_ipu" * bool(target.layers_per_ipu), source, automatic
-    target = replace(target, ipus=len(plan.ipus) if target.ipus == "auto" and not by_hand else target.ipus)
     if training and not training.recompute:
-        yield "recompute=True (--recompute)", source, replace(target, training=replace(training, recompute=True))
+        yield "recompute=True (--recompute)", _changing("training", recompute=True)
     dtypes, states = (
         {value.info.dtype for graph in source.entries.values() for value in graph.values()},
         training and training.optimizer_states,
     )
     changes = [
-        (settings.memory_proportion is not None, "memory_proportion", None, "leave out --memory-proportion"),
+        (settings.memory_proportion is not None, "memory_proportion", None, "--memory-proportion auto"),
         (not settings.serialize, "serialize", True, "in Python"),
         (training and not settings.decompose_sums, "decompose_sums", True, "in Python"),
         (states and target.replicas > 1 and not settings.shard, "shard", True, "--shard"),
@@ -88,8 +119,6 @@ def _remedies(source: Module, target: Target, plan: Plan, by_hand: bool) -> Iter
         (FLOAT16 in dtypes and settings.partials != "float16", "partials", "float16", "--partials float16"),
     ]
     for _, key, value, flag in (change for change in changes if change[0]):
-        yield f"Settings({key}={value!r}) ({flag})", source, replace(target, settings=replace(settings, **{key: value}))  # type: ignore[arg-type]
+        yield f"Settings({key}={value!r}) ({flag})", _changing("settings", **{key: value})
     if FLOAT32 in dtypes and not any(target.float32):
-        halved = source.copy()
-        halve(halved, (), training)
-        yield 'precision="float16" (--precision float16)', halved, target
+        yield 'precision="float16" (--precision float16)', _halved

@@ -96,7 +96,7 @@ class Subgraph:
         """What would make it fit. That takes a plan for each remedy."""
 
         def replan(module: Module, target: Target) -> Plan:
-            return compiled(module.copy(), target).plan
+            return compiled(module, target).plan
 
         return advice(self.source.copy(self.signatures), self.target, plan or self.plan, replan, self.by_hand)
 

@@ -20,6 +20,7 @@ class Chip:
     memory: int = TILES * TILE_BYTES
     per_host_link: int = 4  # IPUs
     streaming_rate: float = 5e9  # to Streaming Memory, by judgement; 0 if there is none
+    largest_pod: int = 256  # IPUs, over all replicas
 
 
 CHIPS = {
@@ -27,7 +28,9 @@ CHIPS = {
     "gc200": Chip("GC200", 1.33e9, link_rate=64e9, host_rate=12.5e9, max_ipus=64),
     "bow": Chip("Bow", 1.85e9, link_rate=64e9, host_rate=12.5e9, max_ipus=64),
     # Taken to be 8 lanes of PCIe Gen4.
-    "c600": Chip("C600", 1.5e9, link_rate=64e9, host_rate=16e9, max_ipus=8, per_host_link=1, streaming_rate=0),
+    "c600": Chip(
+        "C600", 1.5e9, link_rate=64e9, host_rate=16e9, max_ipus=8, per_host_link=1, streaming_rate=0, largest_pod=8
+    ),
 }
 DEFAULT_CHIP = "bow"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import warnings
 from dataclasses import replace
 from typing import Any, Callable, Mapping, NamedTuple
 
@@ -88,7 +89,9 @@ class Batches:
         graph, training = self._graph(batch)
         options = {key: x for key, x in self._options.items() if precision == "float16" or key != "keep_float32"}
         # `ipus` and `settings` set aside those of a bundle.
-        bundle = prepare(graph, precision=precision, training=training, ipus=1, settings=Settings(), **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* streams .* bytes")  # of a size that is only tried
+            bundle = prepare(graph, precision=precision, training=training, ipus=1, settings=Settings(), **options)
         subgraph = bundle.subgraph(bundle.main)
         if subgraph.by_hand:
             raise PlanError(

@@ -28,6 +28,10 @@ class Goal(NamedTuple):
     pod: int
     max_latency: float | None
     global_batch: int
+    is_hasty: bool = False  # a training step is as short as the pipeline allows
+
+    def allows(self, latency: float) -> bool:
+        return latency <= (self.max_latency or np.inf)
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,7 @@ class Variant:
         if conditions.training:
             accumulation = _accumulation(found, samples, goal)
             seconds = latency = step_seconds(interval, stages, accumulation, found.update_seconds)
-        if not accumulation or not seconds or latency > (goal.max_latency or np.inf):
+        if not accumulation or not seconds or not goal.allows(latency):
             return None
         capacity, before = (
             conditions.chip.memory,
@@ -158,6 +162,8 @@ def _accumulation(found: Found, samples: int, goal: Goal) -> int:
     most = min(most, int(goal.max_latency / interval - idle)) if goal.max_latency else most
     if most < 2 * stages - 1:
         return 0
+    if goal.is_hasty:
+        return 2 * stages - 1
     share = _NEAR * most / (most + idle)
     enough = max(share * idle / (1 - share), 2 * stages - 1, 2)
     return min(2 ** int(np.ceil(np.log2(enough))), most)

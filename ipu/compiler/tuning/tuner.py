@@ -9,9 +9,11 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
+from ipu.collector import uncollected
 from ipu.compiler.bundle import Bundle, Subgraph
 from ipu.compiler.bundle.advice import shortfall
 from ipu.compiler.compilation import compile
+from ipu.compiler.entries import LARGE_STREAM_BYTES, warn_of_large_streams
 from ipu.compiler.importer.inputs import Shapes
 from ipu.compiler.planning.chips import DEFAULT_CHIP, Chip, find_chip
 from ipu.compiler.planning.memory import VERDICTS
@@ -22,7 +24,7 @@ from ipu.compiler.tuning.batches import Batches, open_model
 from ipu.compiler.tuning.candidates import Candidate, Goal, Variant
 from ipu.sdk import TILES
 
-MOST_IPUS, MOST_SAMPLES = 256, 1024  # in a pod, and in a micro-batch
+MOST_SAMPLES = 1024  # in a micro-batch
 GLOBAL_BATCH = 4096
 _SHOWN, _CONFIRMED = 5, 3
 
@@ -71,7 +73,7 @@ def tune(
         precision, partials, micro_batch: each is searched unless it is given.
     """
     chip = find_chip(chip or (source.chip if isinstance(source, Bundle) else DEFAULT_CHIP))
-    most = MOST_IPUS if chip.streaming_rate else chip.max_ipus
+    most = chip.largest_pod
     if not (isinstance(pod, Integral) and 1 <= pod <= most and pod & (pod - 1) == 0):
         raise PlanError(f"A pod of {chip.name} IPUs has 1, 2, 4, 8... up to {most} of them, not {pod!r}.")
     for name, value in (("max_latency", max_latency), ("global_batch", global_batch), ("micro_batch", micro_batch)):
@@ -92,10 +94,11 @@ def tune(
     precisions = [precision] if precision else ["float32", "float16"]
     tuner = _Tuner(batches, chip, precisions, partials, training is not None)
     goal = Goal(int(pod), max_latency, global_batch)
-    found = tuner.search(goal)
-    if not found or found[0].verdict == "overflows":
-        raise tuner.refusal(goal, found)
-    return tuner.confirmed([each for each in found if each.verdict != "overflows"], keep_float32, check)
+    found = [each for each in tuner.search(goal) if each.verdict != "overflows"]
+    if tuned := tuner.confirmed(found, goal, keep_float32, check):
+        warn_of_large_streams(tuned.program.source.graph)
+        return tuned
+    raise tuner.refusal(goal)
 
 
 def _training_of(bundle: Bundle, given: Training | None) -> Training | None:
@@ -120,9 +123,13 @@ class _Tuner:
         """The IPUs that a replica may have."""
         return [2**power for power in range(min(goal.pod, self._chip.max_ipus).bit_length())]
 
+    @uncollected()
     def _at(self, goal: Goal, batch: int, precision: str, recompute: bool, counts: Sequence[int]) -> list[Candidate]:
         subgraph = self._batches.at(batch, precision)
         module, target = subgraph.source, subgraph.target
+        streams = (value.info.nbytes for value in (*module.graph.inputs, *module.graph.outputs))
+        if batch > (self._batches.fixed or 1) and max(streams, default=0) >= LARGE_STREAM_BYTES:
+            return []
         has_halves = any(value.info.dtype == "float16" for node in module.graph.nodes for value in node.outputs)
         partials = [self._partials] if self._partials else ["float32", "float16"][: 1 + has_halves]
         variant = Variant(module, replace(target, prices=self._prices), batch, precision, recompute)
@@ -169,16 +176,23 @@ class _Tuner:
             program.plan  # noqa: B018
         return program
 
-    def confirmed(self, candidates: list[Candidate], keep_float32: Sequence[str], check: bool) -> Tuned:
-        """The winner goes through every pass. If it is then fuller than the search saw, the next is tried."""
-        tried = []
-        for candidate in candidates[:_CONFIRMED]:
+    def confirmed(
+        self, candidates: list[Candidate], goal: Goal, keep_float32: Sequence[str], check: bool
+    ) -> Tuned | None:
+        """The winner goes through every pass. If it is then fuller than the search saw, or late, the next is tried."""
+        tried, waiting = [], list(candidates)
+        while waiting and len(tried) < _CONFIRMED:
+            candidate = waiting.pop(0)
             program = self._program(candidate)
-            tried.append((_as_planned(candidate, program.plan), program))
-            if VERDICTS.index(program.plan.verdict) <= VERDICTS.index(candidate.verdict):
-                break
+            planned = _as_planned(candidate, program.plan)
+            if program.plan.fits and goal.allows(planned.latency):
+                tried.append((planned, program))
+                if VERDICTS.index(planned.verdict) <= VERDICTS.index(candidate.verdict):
+                    break
+        if not tried:
+            return None
         best, program = min(tried, key=lambda each: each[0].rank)
-        others = [*(each for each, _ in tried if each is not best), *candidates[len(tried) :]]
+        others = [*(each for each, _ in tried if each is not best), *waiting]
 
         def compiler() -> Bundle:
             graph, training = self._batches.graph(best.micro_batch, check=check)
@@ -189,7 +203,7 @@ class _Tuner:
 
         return Tuned([best, *sorted(others, key=lambda each: each.rank)[: _SHOWN - 1]], program, compiler)
 
-    def refusal(self, goal: Goal, found: Sequence[Candidate]) -> PlanError:
+    def refusal(self, goal: Goal) -> PlanError:
         """What prevents every configuration, and what would do."""
         pod = f"{goal.pod} {self._chip.name} IPU{'s' * (goal.pod > 1)}"
         free = goal._replace(max_latency=None, global_batch=2**40)
@@ -204,12 +218,12 @@ class _Tuner:
         if not found:
             return PlanError("The model computes nothing, so there is nothing to tune.")
         if found[0].verdict != "overflows":
-            if goal.max_latency and (
-                possible := [x for x in leanest(goal._replace(max_latency=None)) if x.verdict != "overflows"]
-            ):
+            hasty = leanest(goal._replace(max_latency=None, is_hasty=True)) if goal.max_latency else []
+            if goal.max_latency and (possible := [each for each in hasty if each.verdict != "overflows"]):
                 quickest = duration(min(each.latency for each in possible))
+                least_of = "micro-batch" + " and accumulation" * (True in self._recomputing)
                 reason = f"Nothing that fits {pod} has a latency within {duration(goal.max_latency)}."
-                return PlanError(reason, advice=f"With the least micro-batch it is {quickest}.")
+                return PlanError(reason, advice=f"With the least {least_of} it is {quickest}.")
             reason = f"A global batch of {goal.global_batch:,} is too small to fill the pipelines that fit {pod}."
             return PlanError(reason, advice="Raise --global-batch.")
         try:
@@ -219,8 +233,13 @@ class _Tuner:
                 raise
             plan = error.plan
         larger = (goal.pod << shift for shift in range(1, (self._chip.max_ipus // goal.pod).bit_length()))
-        enough = next((size for size in larger if leanest(free._replace(pod=size))[0].verdict == "fits"), None)
+        smallest: dict[str, int] = {}  # the pod for each verdict
+        for size in itertools.takewhile(lambda _: "fits" not in smallest, larger):
+            smallest.setdefault(leanest(free._replace(pod=size))[0].verdict, size)
+        enough = smallest.get("tight") or smallest.get("fits")
         advice = f"The smallest pod that would do has {enough} IPUs: --pod {enough}."
+        if "tight" in smallest:
+            advice += " It is tight there" + (f", and fits {smallest['fits']}." if "fits" in smallest else ".")
         if not enough:
             name = plan.fullest.largest[0][0]
             advice = (

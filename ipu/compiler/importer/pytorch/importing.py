@@ -41,6 +41,8 @@ def lower_call(call: Call, *, check: bool = True, trains: bool = False, only_tra
     """`trains` also prepares what a Session needs to train the graph. `only_training` gives that graph instead."""
     copies, doubts = Copies(call), []  # type: ignore[var-annotated]
     eager = Eager(call, training=only_training)
+    if only_training:  # which saves a second run
+        eager.state = _trained(eager)
     with torch.inference_mode(False):
         run = _first_run(eager)
         if not (run.outputs or run.changed):
@@ -107,12 +109,15 @@ def _written_parameter(call: Call, run: Run) -> CompileError | None:
     return None
 
 
+def _trained(eager: Eager) -> set[str]:
+    return {name for name, x in eager.call.module.named_parameters() if x.requires_grad and eager.training}
+
+
 def _first_run(eager: Eager) -> Run:
     try:
-        run = eager.run()
-        trained = (name for name, x in eager.call.module.named_parameters() if x.requires_grad and eager.training)
-        eager.state = {*run.changed, *trained}
-        return eager.run() if eager.state and run.reads else run
+        run, known = eager.run(), eager.state
+        eager.state = {*run.changed, *_trained(eager)}
+        return eager.run() if eager.state != known and run.reads else run
     except Exception as error:  # the module is the user's code, and may raise anything
         raise CompileError(f"{eager.call.name} fails on the example inputs{_place(error)}: {error}") from error
 
