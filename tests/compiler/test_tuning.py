@@ -20,7 +20,7 @@ from ipu.builder.optimizers import Accumulator, Adam
 from ipu.cli import main
 from ipu.compiler import PlanError, Settings, Training, tune
 from ipu.compiler.planning.chips import CHIPS
-from ipu.compiler.tuning import recipes
+from ipu.compiler.tuning import batches, recipes
 from ipu.errors import CompileError
 from ipu.sim import popart
 from support.graphs import normal
@@ -272,6 +272,29 @@ def test_the_poptorch_settings_run_as_they_are_printed():
     )
     x = torch.ones(tuned.best.micro_batch * tuned.best.accumulation, 1024)
     assert trainer(x) > trainer(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("extra_rows", "imports"), [(0, 1), (1, 2)])
+def test_a_module_without_weights_is_imported_once_if_its_sizes_are_proportional(extra_rows, imports, monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = torch.nn.Linear(58, 93), torch.nn.Linear(93, 8)  # multiples of 29 and 31
+
+        def forward(self, x):
+            y = self.first(x).flatten(0, 1).relu()
+            return self.second(torch.cat([y, y[:1]]) if extra_rows else y).mean()
+
+    with torch.device("meta"):
+        model = Net()
+    calls, lower = [], batches.lower_torch
+    monkeypatch.setattr(batches, "lower_torch", lambda *given, **options: calls.append(1) or lower(*given, **options))
+    tuned = tune(model, torch.ones(2, 16, 58), pod=1, training=Training("", 2), precision="float32")
+    assert len(calls) == imports and tuned.best.micro_batch > 3
+    assert (tuned.plan.stages, tuned.plan.ipus) == (tuned.bundle.plan.stages, tuned.bundle.plan.ipus)
 
 
 def poptorch_loss(torch, poptorch):

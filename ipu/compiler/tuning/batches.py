@@ -26,11 +26,15 @@ _SMALL, _LARGE = 2, 3  # not 1, which broadcasts
 
 
 class Model(NamedTuple):
-    """`make` takes a micro-batch, and whether an import is to be checked. `fixed` if it comes in only one size."""
+    """`make` takes a micro-batch, and whether an import is to be checked. `fixed` if it comes in only one size.
+
+    `telling` may give a micro-batch that divides just those sizes that are proportional to it, which saves an import.
+    """
 
     make: Callable[[int, bool], Graph | Bundle]
     fixed: int | None = None
     is_imported: bool = True
+    telling: Callable[[], int | None] | None = None
 
 
 def open_model(source: Any, example_inputs: Any, shapes: Shapes, constants: Mapping[str, Any], trains: bool) -> Model:
@@ -44,11 +48,15 @@ def open_model(source: Any, example_inputs: Any, shapes: Shapes, constants: Mapp
         sizes = {name: tuple(x.shape) for name, x in call.inputs.items()}
         rows = next((shape[0] for shape in sizes.values() if shape), None)
 
-        def imported(batch: int, check: bool) -> Graph:
-            resized = call.resized({name: (batch, *shape[1:]) for name, shape in sizes.items() if shape[:1] == (rows,)})
-            return lower_torch(resized, check=check, trains=trains, only_training=trains and not check).require()
+        def call_at(batch: int) -> Any:
+            return call.resized({name: (batch, *shape[1:]) for name, shape in sizes.items() if shape[:1] == (rows,)})
 
-        return Model(imported, None if rows else 1)
+        def imported(batch: int, check: bool) -> Graph:
+            return lower_torch(call_at(batch), check=check, trains=trains, only_training=trains and not check).require()
+
+        from ipu.compiler.importer.pytorch.scaling import telling_batch
+
+        return Model(imported, None if rows else 1, telling=lambda: telling_batch(call_at, trains))
     if callable(source):
         return Model(lambda batch, check: source(batch), None, False)
     original = read_model(source)
@@ -101,12 +109,22 @@ class Batches:
         return subgraph
 
     @functools.cached_property
+    def _base(self) -> int:
+        """The micro-batch whose shapes are scaled."""
+        return (self.model.telling and self.model.telling()) or _SMALL
+
+    @functools.cached_property
     def _slopes(self) -> dict[str, tuple[int, ...]] | None:
         """By how much each tensor's shape grows with a sample more. None if the graph itself changes."""
+        base = self._base
         try:
-            programs = [self._prepared(batch, "float32") for batch in (_SMALL, _LARGE)]
+            programs = [self._prepared(batch, "float32") for batch in ([_SMALL, _LARGE] if base == _SMALL else [base])]
         except Error:
             return None
+        if base != _SMALL:
+            graph = programs[0].source.graph
+            slopes = {x.name: tuple(0 if n % base else n // base for n in x.info.shape) for x in graph.values()}
+            return None if any(node.bodies for node in graph.nodes) else slopes
         small, large = (each.source.entries[name] for each in programs for name in each.signatures)
         if [(x.op, bool(x.bodies)) for x in small.nodes] != [(x.op, False) for x in large.nodes]:
             return None
@@ -123,7 +141,7 @@ class Batches:
     def at(self, batch: int, precision: str) -> Subgraph:
         """A copy that is good for estimates. It may not run, since its constants are those of another size."""
         slopes = None if self.fixed else self._slopes
-        subgraph = self._prepared(batch if slopes is None else _SMALL, precision)
+        subgraph = self._prepared(batch if slopes is None else self._base, precision)
         module = subgraph.source.copy(subgraph.signatures)
         if slopes is not None:
             found: dict[Value, tuple[int, ...]] = {}
@@ -137,6 +155,6 @@ class Batches:
                 found[value] = next((x for x in (*named, *like) if x and len(x) == len(value.info.shape)), ())
             for value, slope in ((value, slope) for value, slope in found.items() if any(slope)):
                 value.info = value.info._replace(
-                    shape=tuple(n + (batch - _SMALL) * d for n, d in zip(value.info.shape, slope))
+                    shape=tuple(n + (batch - self._base) * d for n, d in zip(value.info.shape, slope))
                 )
         return Subgraph(module, subgraph.signatures, replace(subgraph.target, sketch=slopes is not None))

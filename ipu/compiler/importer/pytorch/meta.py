@@ -26,6 +26,7 @@ class WithoutValues(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._origins = WeakIdKeyDictionary()  # by storage, so that views are stand-ins too
+        self._results: dict[Any, torch.Tensor] = {}  # on the meta device, where many an op is slow Python
 
     def origin(self, tensor: torch.Tensor) -> str | None:
         """The name of a weight without values that the tensor depends on, if there is one."""
@@ -79,7 +80,15 @@ class WithoutValues(TorchDispatchMode):
             return given[id(result)]
 
         device = {"device": torch.device("meta")} if "device" in kwargs else {}
-        return tree_map_only(torch.Tensor, on_cpu, func(*args, **{**kwargs, **device}))
+        key = (func, torch.get_default_dtype(), repr(tree_map_only(torch.Tensor, _layout, (args, kwargs))))
+        result = self._results[key] if key in self._results else func(*args, **{**kwargs, **device})
+        if isinstance(result, torch.Tensor) and id(result) not in given and not func._schema.is_mutable:
+            self._results[key] = result
+        return tree_map_only(torch.Tensor, on_cpu, result)
+
+
+def _layout(x: torch.Tensor) -> str:
+    return f"{x.shape} {x.stride()} {x.dtype}"
 
 
 def _tracer_allowed() -> Any:
