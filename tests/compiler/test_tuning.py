@@ -275,6 +275,7 @@ def test_the_poptorch_settings_run_as_they_are_printed():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*weights have no values")
 @pytest.mark.parametrize(("extra_rows", "imports"), [(0, 1), (1, 2)])
 def test_a_module_without_weights_is_imported_once_if_its_sizes_are_proportional(extra_rows, imports, monkeypatch):
     torch = pytest.importorskip("torch")
@@ -294,7 +295,8 @@ def test_a_module_without_weights_is_imported_once_if_its_sizes_are_proportional
     monkeypatch.setattr(batches, "lower_torch", lambda *given, **options: calls.append(1) or lower(*given, **options))
     tuned = tune(model, torch.ones(2, 16, 58), pod=1, training=Training("", 2), precision="float32")
     assert len(calls) == imports and tuned.best.micro_batch > 3
-    assert (tuned.plan.stages, tuned.plan.ipus) == (tuned.bundle.plan.stages, tuned.bundle.plan.ipus)
+    sketched, imported = ((x.throughput, x.fullest.tile_bytes) for x in (tuned.plan, tuned.bundle.plan))
+    assert sketched == pytest.approx(imported, rel=1e-3)
 
 
 def poptorch_loss(torch, poptorch):
