@@ -180,7 +180,8 @@ class _Tuner:
         self, candidates: list[Candidate], goal: Goal, keep_float32: Sequence[str], check: bool
     ) -> Tuned | None:
         """The winner goes through every pass. If it is then fuller than the search saw, or late, the next is tried."""
-        tried, waiting = [], list(candidates)
+        tried: list[tuple[Candidate, Subgraph]] = []
+        waiting = list(candidates)
         while waiting and len(tried) < _CONFIRMED:
             candidate = waiting.pop(0)
             program = self._program(candidate)
