@@ -98,7 +98,7 @@ class Subgraph:
         """What would make it fit. That takes a plan for each remedy."""
 
         def replan(module: Module, target: Target) -> Plan:
-            return compiled(module.copy(), target).plan
+            return compiled(module, target).plan
 
         found = advice(self.source.copy(self.signatures), self.target, plan or self.plan, replan, self.by_hand)
         return found + "".join(bounds_advice(x.extents) for x in self.signatures.values() if x.extents)
