@@ -48,13 +48,14 @@ def step(args: argparse.Namespace) -> None:
 
 
 def start(rounds: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        ours, plain = Path(folder, "ours.py"), Path(folder, "plain.py")
-        ours.write_text("import torch, poptorch")
-        plain.write_text("import torch")
-        commands = {"ours": [sys.executable, "-m", "ipu", "sim", ours], "plain": [sys.executable, plain]}
-        times = in_turns({name: lambda c=c: subprocess.run(c, check=True) for name, c in commands.items()}, rounds)
-    print(f"start: {spread([a - b for a, b in zip(times['ours'], times['plain'])])} s beyond importing torch")
+    """Each script under `ipu sim`, beyond plain Python with the imports that it would have without us."""
+    for script, without in [("", ""), ("import torch, poptorch", "import torch")]:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "script.py").write_text(script)
+            commands = {"ours": ["-m", "ipu", "sim", Path(folder, "script.py")], "plain": ["-c", without]}
+            runs = {name: lambda c=c: subprocess.run([sys.executable, *c], check=True) for name, c in commands.items()}
+            times = in_turns(runs, rounds)
+        print(f"start of {script!r}: {spread([a - b for a, b in zip(*times.values())])} s beyond {without!r}")
 
 
 if __name__ == "__main__":
