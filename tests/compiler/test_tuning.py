@@ -145,7 +145,7 @@ def test_a_bundle_can_lose_its_proportion_and_runs_with_its_replicas(cli):
     assert not cli(
         "compile net.onnx --shape x=4,8,32 -o own --shape target=4,1 --memory-proportion 0.1 --replicas 2"
     ).exit_code
-    assert json.loads(cli("plan own --memory-proportion auto --json").stdout)["ipus"][0]["memory_proportion"] == 0.6
+    assert printed(cli("plan own --memory-proportion auto --json"))["ipus"][0]["memory_proportion"] == 0.6
     for given, replicas in ((None, 2), (1, 1)):
         with ipu.Session(ipu.load("own"), device="sim", replicas=given) as session:
             assert session.profile()["replicas"] == replicas
