@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from ipu.builder.graph import op
-from ipu.builder.ops.elementwise import cast, detach, where
+from ipu.builder.ops.elementwise import cast, detach
 from ipu.builder.tensor import Tensor, as_tensor, emit_many
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import FLOAT32, INT32
@@ -33,6 +33,7 @@ def batched_nms(
     max_detections: int = 100,
     score_threshold: float | None = None,
     sigma: float = 0.0,
+    rotated: bool = False,
 ) -> Detections:
     """Keep the best boxes that no better box of their class overlaps by an IoU above `threshold`.
 
@@ -42,8 +43,21 @@ def batched_nms(
         classes: [B, N] integers; without them all boxes are of one class.
         score_threshold: only scores strictly above it count.
         sigma: above 0, Gaussian soft-NMS: a score is multiplied by exp(-IoU² / sigma) instead.
+        rotated: boxes are [B, N, 5] as (x, y, length, width, heading). x and y are the centre, and the heading turns
+            the length from +x towards +y, in radians.
     """
     inputs = [as_tensor(value) for value in (scores, boxes, classes) if value is not None]
+    return _suppress(inputs, threshold, max_detections, score_threshold, sigma, rotated=1 if rotated else None)
+
+
+def _suppress(
+    inputs: list[Tensor],
+    threshold: float,
+    max_detections: int,
+    score_threshold: float | None,
+    sigma: float,
+    **flags: int | None,
+) -> Detections:
     if inputs[1].ndim == 2:
         inputs = [x[None] for x in inputs]
     if not 0 <= threshold <= 1 or not sigma >= 0 or max_detections < 1 or math.isnan(score_threshold or 0):
@@ -51,7 +65,7 @@ def batched_nms(
             "needs a threshold from 0 to 1, a sigma of 0 or more, room for a detection and a score threshold "
             f"that is a number, not {threshold}, {sigma}, {max_detections} and {score_threshold}"
         )
-    if classes is not None and inputs[2].info.dtype.kind == "f":
+    if len(inputs) > 2 and inputs[2].info.dtype.kind == "f":
         raise ShapeError("the classes must be integers")
     dtype = inputs[0].dtype if inputs[0].dtype == inputs[1].dtype else FLOAT32
     outputs = emit_many(
@@ -63,6 +77,7 @@ def batched_nms(
         numDetections=int(max_detections),
         scoreThreshold=None if score_threshold is None else float(score_threshold),
         sigma=float(sigma),
+        **flags,
     )
     return Detections(*outputs)
 
@@ -84,14 +99,5 @@ def nms(
     scores, boxes = scores[None] if scores.ndim == 1 else scores, boxes[None] if boxes.ndim == 2 else boxes
     if scores.ndim != 2 or boxes.shape != (*scores.shape, 4):
         raise ShapeError("needs scores [B,N] and boxes [B,N,4]")
-    # Compared side by side, because the product could underflow. The op never keeps a NaN score.
-    x1, y1, x2, y2 = (boxes[..., corner] for corner in range(4))
-    has_area = ((x2 > x1) & (y2 > y1)) | ((x2 < x1) & (y2 < y1))
-    kept = batched_nms(
-        where(has_area, scores, math.nan),
-        boxes,
-        threshold=threshold,
-        max_detections=numDetections,
-        score_threshold=score_threshold,
-    )
+    kept = _suppress([scores, boxes], threshold, numDetections, score_threshold, 0.0, needsArea=1)
     return kept.boxes, kept.indices, kept.count

@@ -56,7 +56,7 @@ def _scan(tokens: list[str]) -> tuple[list[tuple[tuple[str, ...], str]], list[st
     for words, end in _statements(tokens):
         namespaces = tuple(name for _, name in scopes)
         outermost = all(kind == "namespace" for kind, _ in scopes)
-        if scopes and scopes[-1][0] == "class":
+        if scopes and scopes[-1][0] == "class" and (end != "{" or "enum" not in words):
             names.update(dict.fromkeys(_declared(words)))
         if end == "}":
             del scopes[-1:]

@@ -26,7 +26,7 @@ else:
 __all__ = ["Detections", "batched_nms", "load_weights", "nms"]
 
 _DOMAIN, _OP = "ai.graphcore", "Nms"
-_SCHEMA_ORDER = ("threshold", "numDetections", "sigma", "scoreThreshold")
+_SCHEMA_ORDER = ("threshold", "numDetections", "sigma", "scoreThreshold", "rotated")
 _ATTRIBUTE_KINDS = {int: "i", bool: "i", float: "f", str: "s"}  # as torch's tracing exporter spells them
 
 
@@ -76,9 +76,13 @@ def batched_nms(
     max_detections: int = 100,
     score_threshold: float | None = None,
     sigma: float = 0.0,
+    rotated: bool = False,
 ) -> Detections:
-    """`bF.batched_nms` on torch tensors: scores [B, N] or [B, N, C], boxes [B, N, 4] and integer classes [B, N]."""
-    inputs = _with_batch("batched_nms", scores, boxes, classes)
+    """`bF.batched_nms` on torch tensors: scores [B, N] or [B, N, C], boxes [B, N, 4] and integer classes [B, N].
+
+    With `rotated`, boxes are [B, N, 5] as (x, y, length, width, heading).
+    """
+    inputs = _with_batch("batched_nms", scores, boxes, classes, width=5 if rotated else 4)
     if not 0 <= threshold <= 1 or not sigma >= 0 or max_detections < 1 or math.isnan(score_threshold or 0):
         raise ShapeError(
             "batched_nms: needs a threshold from 0 to 1, a sigma of 0 or more, room for a detection and a score "
@@ -91,7 +95,9 @@ def batched_nms(
     attributes = {"threshold": float(threshold), "numDetections": int(max_detections), "sigma": float(sigma)}
     if score_threshold is not None:
         attributes["scoreThreshold"] = float(score_threshold)
-    return Detections(*_call(inputs, attributes, _outputs(inputs[0], int(max_detections))))
+    if rotated:
+        attributes["rotated"] = 1
+    return Detections(*_call(inputs, attributes, _outputs(inputs[1], int(max_detections))))
 
 
 def nms(
@@ -122,16 +128,19 @@ def fixed_shape(tensor: torch.Tensor) -> tuple[int, ...]:
         return tuple(map(int, tensor.shape))
 
 
-def _with_batch(name: str, scores: Any, boxes: Any, classes: Any = None, per_class: bool = True) -> list[torch.Tensor]:
+def _with_batch(
+    name: str, scores: Any, boxes: Any, classes: Any = None, per_class: bool = True, width: int = 4
+) -> list[torch.Tensor]:
     given = [scores, boxes] if classes is None else [scores, boxes, classes]
     if not all(isinstance(x, torch.Tensor) for x in given):
         raise ShapeError(f"{name}: needs torch tensors; got {', '.join(type(x).__name__ for x in given)}")
     inputs = [x[None] for x in given] if boxes.dim() == 2 else given
     first, second, *rest = map(fixed_shape, inputs)
     ranks = (2, 3) if per_class and not rest else (2,)
-    if len(first) not in ranks or second != (*first[:2], 4) or rest not in ([], [first]):
+    if len(first) not in ranks or second != (*first[:2], width) or rest not in ([], [first]):
         shapes = ", ".join(str(list(fixed_shape(x))) for x in given)
-        raise ShapeError(f"{name}: needs scores [B,N] and then boxes [B,N,4]; got {shapes}")
+        hint = ", or rotated=True" if per_class and width == 4 and second[-1:] == (5,) else ""
+        raise ShapeError(f"{name}: needs scores [B,N] and then boxes [B,N,{width}]{hint}; got {shapes}")
     return inputs
 
 
@@ -162,15 +171,16 @@ def _register() -> None:
         return _run(inputs, {name: value for name, value in zip(_SCHEMA_ORDER, values) if value is not None})
 
     def shapes(inputs: Sequence[torch.Tensor], threshold: float, count: int, *others: Any) -> list[torch.Tensor]:
-        return [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in _outputs(inputs[0], count)]
+        return [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in _outputs(inputs[1], count)]
 
-    schema = "(Tensor[] inputs, float threshold, int count, float sigma, float? least) -> Tensor[]"
+    schema = "(Tensor[] inputs, float threshold, int count, float sigma, float? least, int? rotated=None) -> Tensor[]"
     torch.library.custom_op("ipu::nms", run, mutates_args=(), schema=schema).register_fake(shapes)
 
 
-def _outputs(scores: torch.Tensor, count: int) -> list[tuple]:
-    rows, real = (fixed_shape(scores)[0], count), scores.dtype
-    return [(rows, torch.int32), (rows, real), ((*rows, 4), real), (rows, torch.int32), (rows[:1], torch.int32)]
+def _outputs(boxes: torch.Tensor, count: int) -> list[tuple]:
+    batch, _, width = fixed_shape(boxes)
+    rows, real = (batch, count), boxes.dtype
+    return [(rows, torch.int32), (rows, real), ((*rows, width), real), (rows, torch.int32), (rows[:1], torch.int32)]
 
 
 def _run(inputs: Sequence[torch.Tensor], attributes: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -47,11 +47,15 @@ def _program(node: Node, machine: Machine) -> Any:
 def _nms_shape(node: Node, scores: Info, boxes: Info, *classes: Info) -> list[Info]:
     """Known here so that building a graph needs no compiler. A test holds it equal to the op's own."""
     ranks = (2, 3) if node.op == "Nms" and not classes else (2,)
-    valid = len(scores.shape) in ranks and boxes.shape == (*scores.shape[:2], 4)
-    require(valid and all(c.shape == scores.shape for c in classes), "needs scores [B,N] and boxes [B,N,4]")
+    width = 5 if node.op == "Nms" and node.attrs.get("rotated") else 4
+    valid = len(scores.shape) in ranks and boxes.shape == (*scores.shape[:2], width)
+    hint = ", or rotated=True" if node.op == "Nms" and width == 4 and boxes.shape[-1:] == (5,) else ""
+    require(
+        valid and all(c.shape == scores.shape for c in classes), f"needs scores [B,N] and boxes [B,N,{width}]{hint}"
+    )
     require(common_dtype(scores, boxes).kind == "f", "needs float32 or float16")
     rows = (scores.shape[0], node.attrs.get("numDetections", 100 if node.op == "Nms" else 300))
-    indices, kept_boxes = Info(rows, INT32), Info((*rows, 4), boxes.dtype)
+    indices, kept_boxes = Info(rows, INT32), Info((*rows, width), boxes.dtype)
     if node.op == "nms":
         return [Info((*scores.shape, 1), scores.dtype), kept_boxes, indices]
     kept_classes = Info(rows, classes[0].dtype if classes else INT32)

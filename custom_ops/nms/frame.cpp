@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <popops/Zero.hpp>
+#include <poputil/TileMapping.hpp>
 #include <poputil/VertexTemplates.hpp>
 
 namespace nms {
@@ -11,11 +12,14 @@ using poplar::FLOAT;
 using poplar::UNSIGNED_INT;
 
 constexpr size_t kCallCycles = 30;
+// A rotated box takes a sine and a cosine in software. About one pair in 32 is close enough to be intersected.
+constexpr size_t kUprightCycles = 30, kUprightPairCycles = 22, kRotatedCycles = 250, kRotatedPairCycles = 30 + 320 / 32;
 
 // Hard NMS wants many small shards, since they share the IoU work. In soft-NMS they only store.
 size_t countShards(const Params &params, size_t tiles) {
   const size_t k = params.detections;
-  const size_t wanted = params.sigma > 0 ? ceilDiv(k, 64) : std::max(ceilDiv(k, 8), std::min<size_t>(k, 128));
+  const size_t wanted =
+      params.sigma > 0 ? ceilDiv(k, 64) : std::max(ceilDiv(k, 8), std::min<size_t>(ceilDiv(k, 2), 128));
   return std::max<size_t>(1, std::min(wanted, tiles));
 }
 
@@ -26,9 +30,11 @@ Frame::Frame(poplar::Graph &graph, Sequence &prog, const Tensor &scores, const T
     : graph(graph), prog(prog), scores(scores), boxes(boxes), classes(classes), params(params), name(name),
       batch(scores.dim(0)), numBoxes(scores.dim(1)), numClasses(scores.dim(2)), tiles(graph.getTarget().getNumTiles()),
       tilesPerImage(std::max<size_t>(1, tiles / std::max<size_t>(1, batch))),
-      floor(std::max(params.scoreThreshold, kAbsent)), shards(countShards(params, tilesPerImage)),
+      floor(std::max(params.scoreThreshold, kAbsent)), coordinates(coordinatesOf(params.rotated)),
+      planes(planesOf(params.rotated)), boxCycles(params.rotated ? kRotatedCycles : kUprightCycles),
+      pairCycles(params.rotated ? kRotatedPairCycles : kUprightPairCycles), shards(countShards(params, tilesPerImage)),
       slots(std::max<size_t>(1, ceilDiv(params.detections, shards))) {
-  kept = scratch(FLOAT, {batch, shards, slots, kDetectionFloats}, "kept");
+  kept = scratch(FLOAT, {batch, shards, slots, detectionFloats(params.rotated)}, "kept");
   tags = scratch(UNSIGNED_INT, {batch, shards, slots, kTags}, "tags");
   held = variable(UNSIGNED_INT, {batch, shards}, "held");
   progress = variable(UNSIGNED_INT, {batch, kProgressWords}, "progress");
@@ -88,8 +94,10 @@ void Frame::set(VertexRef vertex, const std::string &field, size_t value) {
   graph.setInitialValue(vertex[field], static_cast<unsigned>(value));
 }
 
-std::string Frame::typed(const std::string &codelet) const {
-  return poputil::templateVertex(codelet, scores.elementType());
+std::string Frame::shaped(const std::string &codelet) const { return poputil::templateVertex(codelet, params.rotated); }
+
+std::string Frame::shaped(const std::string &codelet, const poplar::Type &type) const {
+  return poputil::templateVertex(codelet, type, params.rotated);
 }
 
 Edges Frame::shardEdges(size_t image, size_t shard) const {
@@ -97,17 +105,17 @@ Edges Frame::shardEdges(size_t image, size_t shard) const {
 }
 
 void Frame::makeKeys(ComputeSet computeSet, const Tensor &from, const Tensor &keys, unsigned tile) {
-  const auto vertex =
-      place(computeSet, typed("MakeKeys"), tile, 5 * keys.numElements(), {{"scores", from}}, {{"keys", keys}});
+  const auto codelet = poputil::templateVertex("MakeKeys", from.elementType());
+  const auto vertex = place(computeSet, codelet, tile, 5 * keys.numElements(), {{"scores", from}}, {{"keys", keys}});
   graph.setInitialValue(vertex["floor"], floor);
 }
 
-Tensor Frame::endRound(ComputeSet computeSet, const Candidates &block, const Tensor &chosen, size_t rounds) {
-  const auto codelet = poputil::templateVertex("Append", block.corners.elementType());
-  const size_t cycles = ceilDiv(block.keys.dim(1), shards) * (80 + 4 * chosen.dim(1));
+void Frame::append(ComputeSet computeSet, const Candidates &block, const Tensor &chosen) {
+  const auto codelet = shaped("Append", block.boxes.elementType());
+  const size_t cycles = ceilDiv(block.keys.dim(1), shards) * (50 + boxCycles + 4 * chosen.dim(1));
   for (size_t image = 0; image < batch; ++image) {
     const Edges shared = {{"chosen", chosen[image]},   {"progress", progress[image]},
-                          {"keys", block.keys[image]}, {"corners", block.corners[image]},
+                          {"keys", block.keys[image]}, {"boxes", block.boxes[image]},
                           {"rows", block.rows[image]}, {"labels", block.labels[image]}};
     for (size_t shard = 0; shard < shards; ++shard) {
       const auto vertex = place(computeSet, codelet, tileOf(image, shard), cycles, shared, shardEdges(image, shard));
@@ -115,6 +123,9 @@ Tensor Frame::endRound(ComputeSet computeSet, const Candidates &block, const Ten
       set(vertex, "shards", shards);
     }
   }
+}
+
+Tensor Frame::advance(ComputeSet computeSet, size_t rounds) {
   const Tensor running = variable(poplar::BOOL, {}, "running");
   const auto vertex =
       place(computeSet, "Advance", leaderOf(0), 2 * batch, {{"open", progress.slice(kOpen, kOpen + 1, 1)}},
@@ -126,8 +137,9 @@ Tensor Frame::endRound(ComputeSet computeSet, const Candidates &block, const Ten
 Detections Frame::report() {
   const Tensor indices = variable(poplar::INT, {batch, shards, slots, 1}, "indices");
   const Tensor keptScores = variable(scores.elementType(), {batch, shards, slots, 1}, "keptScores");
-  const Tensor keptBoxes = variable(scores.elementType(), {batch, shards, slots, 4}, "keptBoxes");
+  const Tensor keptBoxes = variable(scores.elementType(), {batch, shards, slots, coordinates}, "keptBoxes");
   const Tensor keptClasses = variable(UNSIGNED_INT, {batch, shards, slots, 1}, "keptClasses");
+  const auto codelet = shaped("Report", scores.elementType());
   const ComputeSet computeSet = step(prog, "report");
   for (size_t image = 0; image < batch; ++image) {
     for (size_t shard = 0; shard < shards; ++shard) {
@@ -136,12 +148,17 @@ Detections Frame::report() {
                                  {"scores", keptScores[image][shard]},
                                  {"boxes", keptBoxes[image][shard]},
                                  {"classes", keptClasses[image][shard]}});
-      const auto vertex = place(computeSet, typed("Report"), tileOf(image, shard), 30 * slots, {}, local);
+      const auto vertex = place(computeSet, codelet, tileOf(image, shard), 30 * slots, {}, local);
       set(vertex, "firstRow", image * numBoxes);
     }
   }
+  // In one piece, so that whatever reads a result need not pick it from the shards element by element.
   const auto inOrder = [&](const Tensor &t) {
-    return t.dimShuffle({0, 2, 1, 3}).flatten(1, 3).slice(0, params.detections, 1);
+    const Tensor dealt = t.dimShuffle({0, 2, 1, 3}).flatten(1, 3).slice(0, params.detections, 1);
+    const Tensor result = variable(t.elementType(), dealt.shape(), "result");
+    poputil::mapTensorLinearly(graph, result);
+    prog.add(poplar::program::Copy(dealt, result));
+    return result;
   };
   const Tensor counts = progress.slice(kCount, kCount + 1, 1).flatten().reinterpret(poplar::INT);
   return {inOrder(indices).squeeze({2}), inOrder(keptScores).squeeze({2}), inOrder(keptBoxes),

@@ -16,9 +16,6 @@ using poplar::VertexRef;
 using poplar::program::Sequence;
 using std::size_t;
 
-// For the cycle estimates, which count instructions in the codelets' source.
-constexpr size_t kIouCycles = 22;
-
 inline size_t ceilDiv(size_t a, size_t b) { return (a + b - 1) / b; }
 
 // Field names, each with its tensor.
@@ -26,7 +23,7 @@ using Edges = std::vector<std::pair<std::string, Tensor>>;
 
 // Some candidates of each image, best first. Each tensor starts with [batch, candidates].
 struct Candidates {
-  Tensor keys, corners, rows, labels;
+  Tensor keys, boxes, rows, labels;
 };
 
 class Frame {
@@ -54,12 +51,16 @@ public:
   VertexRef place(ComputeSet computeSet, const std::string &codelet, unsigned tile, size_t cycles, const Edges &remote,
                   const Edges &local);
   void set(VertexRef vertex, const std::string &field, size_t value);
-  std::string typed(const std::string &codelet) const;
+  // The name of a codelet for this kind of box, and for boxes that are given in `type`.
+  std::string shaped(const std::string &codelet) const;
+  std::string shaped(const std::string &codelet, const poplar::Type &type) const;
   Edges shardEdges(size_t image, size_t shard) const;
 
   void makeKeys(ComputeSet computeSet, const Tensor &from, const Tensor &keys, unsigned tile);
-  // Adds the vertices that store the chosen candidates and count the round. Returns whether another should follow.
-  Tensor endRound(ComputeSet computeSet, const Candidates &block, const Tensor &chosen, size_t rounds);
+  // Adds the vertices that store the chosen candidates.
+  void append(ComputeSet computeSet, const Candidates &block, const Tensor &chosen);
+  // Adds the vertex that counts `round` up. Returns whether it is still below `rounds`, with an image open.
+  Tensor advance(ComputeSet computeSet, size_t rounds);
   Detections report();
 
   poplar::Graph &graph;
@@ -69,6 +70,9 @@ public:
   const poplar::DebugNameAndId &name;
   const size_t batch, numBoxes, numClasses, tiles, tilesPerImage;
   const float floor;
+  const size_t coordinates, planes;
+  // For the cycle estimates, which count instructions in the codelets' source: making a Box, and testing a pair.
+  const size_t boxCycles, pairCycles;
   // Detection d of an image lives in slot d / shards of shard d % shards.
   const size_t shards, slots;
   Tensor progress, round;

@@ -8,25 +8,6 @@ namespace nms {
 
 using namespace poplar;
 
-namespace {
-
-// The position of the set bit that has `skip` set bits before it.
-inline unsigned selectBit(const unsigned *words, unsigned skip) {
-  unsigned w = 0;
-  for (; countBits(words[w]) <= skip; ++w)
-    skip -= countBits(words[w]);
-  unsigned position = 0;
-  for (unsigned width = kGroup / 2; width > 0; width /= 2) {
-    const unsigned below = countBits(words[w] >> position & ((1u << width) - 1));
-    const unsigned past = below <= skip;
-    skip -= past * below;
-    position += past * width;
-  }
-  return w * kGroup + position;
-}
-
-} // namespace
-
 // Turns scores into sort keys. NaN and whatever is not above `floor` become kAbsent, and -0 becomes 0.
 template <class T> class MakeKeys : public MultiVertex {
 public:
@@ -50,16 +31,16 @@ public:
 };
 
 // Detections are dealt to the shards in turn. Takes this shard's from those just chosen.
-template <class T> class Append : public Vertex {
+template <class T, bool Rotated> class Append : public Vertex {
 public:
   Append();
   Input<Vector<unsigned>> chosen; // a bit for each candidate
   Input<Vector<unsigned>> progress;
   Input<Vector<float>> keys;
-  Input<Vector<T>> corners;
+  Input<Vector<T>> boxes;
   Input<Vector<unsigned>> rows;
   Input<Vector<unsigned>> labels;
-  InOut<Vector<float>> kept;    // [slots, kDetectionFloats]
+  InOut<Vector<float>> kept;    // [slots, detectionFloats]
   InOut<Vector<unsigned>> tags; // [slots, kTags]
   InOut<unsigned> held;
   const unsigned shard;
@@ -68,11 +49,12 @@ public:
   bool compute() {
     for (unsigned slot = *held; slot * shards + shard < progress[kCount]; *held = ++slot) {
       const unsigned i = selectBit(chosen.begin(), slot * shards + shard - progress[kBefore]);
-      float *detection = &kept[slot * kDetectionFloats];
-      storeBox(boxOf(&corners[4 * i]), detection, 1);
+      float *detection = &kept[slot * detectionFloats(Rotated)];
+      const T *given = &boxes[coordinatesOf(Rotated) * i];
+      Box<Rotated>::of(given).store(detection + offerFloats(Rotated), 1);
       detection[kScore] = keys[i];
-      for (unsigned c = 0; c < 4; ++c)
-        detection[kCorners + c] = corners[4 * i + c];
+      for (unsigned c = 0; c < coordinatesOf(Rotated); ++c)
+        detection[kGiven + c] = given[c];
       tags[slot * kTags + kRow] = rows[i];
       tags[slot * kTags + kLabel] = labels[i];
     }
@@ -100,7 +82,7 @@ public:
 };
 
 // Writes out one shard's detections, and padding for its empty slots.
-template <class T> class Report : public Vertex {
+template <class T, bool Rotated> class Report : public Vertex {
 public:
   Report();
   Input<Vector<float>> kept;
@@ -115,12 +97,12 @@ public:
   bool compute() {
     for (unsigned slot = 0; slot < indices.size(); ++slot) {
       const bool used = slot < *held;
-      const float *detection = &kept[slot * kDetectionFloats];
+      const float *detection = &kept[slot * detectionFloats(Rotated)];
       indices[slot] = used ? static_cast<int>(tags[slot * kTags + kRow] - firstRow) : -1;
       classes[slot] = used ? tags[slot * kTags + kLabel] : 0x7fffffffu;
       scores[slot] = static_cast<T>(used ? detection[kScore] : 0.0f);
-      for (unsigned c = 0; c < 4; ++c)
-        boxes[4 * slot + c] = static_cast<T>(used ? detection[kCorners + c] : 0.0f);
+      for (unsigned c = 0; c < coordinatesOf(Rotated); ++c)
+        boxes[coordinatesOf(Rotated) * slot + c] = static_cast<T>(used ? detection[kGiven + c] : 0.0f);
     }
     return true;
   }
@@ -128,9 +110,7 @@ public:
 
 template class MakeKeys<float>;
 template class MakeKeys<half>;
-template class Append<float>;
-template class Append<half>;
-template class Report<float>;
-template class Report<half>;
+NMS_FOR_EACH_BOX(Append);
+NMS_FOR_EACH_BOX(Report);
 
 } // namespace nms

@@ -1,147 +1,118 @@
 // Hard NMS: sort once, then settle the candidates a block at a time until enough are kept. See docs/nms.md.
-#include "frame.hpp"
+#include "sweep.hpp"
 
 #include <algorithm>
-#include <popops/DynamicSlice.hpp>
-#include <popops/TopK.hpp>
+#include <popops/Zero.hpp>
 
 namespace nms {
 namespace {
 
-using poplar::FLOAT;
 using poplar::UNSIGNED_INT;
-using poplar::program::Copy;
+using poplar::program::RepeatWhileTrue;
 
 // Two groups for each of a tile's six workers. A larger block means fewer rounds, but Settle's tile holds a bit for
 // each pair in it, and comparing two candidates that both end up suppressed is wasted work.
 constexpr size_t kBlock = 12 * kGroup;
+// A sweep holds the boxes of a whole window: about a word of candidates for each worker, within these bounds.
+constexpr size_t kWindowPerTile = 6 * kGroup, kLeastWindow = 6 * kBlock, kMostWindow = 1 << 17;
 
-Tensor groupOf(const Tensor &t, size_t group) { return t.slice(group * kGroup, (group + 1) * kGroup); }
+size_t chooseWindow(const Frame &f) {
+  const size_t each = f.numBoxes * f.numClasses;
+  const size_t most = std::min(kMostWindow, std::max(kLeastWindow, kWindowPerTile * f.tilesPerImage));
+  return ceilDiv(each, ceilDiv(each, most));
+}
 
 // Each method adds the next steps of a round to `body`, and returns what they produce.
 class Hard {
 public:
   explicit Hard(Frame &frame)
-      : f(frame), groups(std::min(kBlock / kGroup, ceilDiv(f.numBoxes * f.numClasses, kGroup))),
-        blockSize(groups * kGroup), blocks(ceilDiv(f.numBoxes * f.numClasses, blockSize)) {}
+      : f(frame), window(chooseWindow(f)), groups(std::min(kBlock / kGroup, ceilDiv(window, kGroup))),
+        blockSize(groups * kGroup), sweeps(window > 4 * kBlock && f.batch <= f.tiles),
+        scan(f.variable(UNSIGNED_INT, {f.batch, kScanWords}, "scan")), ranking(f, window, lookups()),
+        sweep(f, ranking, scan, sweeps) {}
 
   void grow() {
-    block = fetchBlock(sortIntoBlocks());
-    const Tensor alive = testKept(unpack());
+    block = ranking.fetch(body, pick(), kGroup);
+    unpacked = unpack(f, f.step(body, "unpack"), block, scanned(kPicked));
+    const Tensor alive = testKept();
     const Tensor chosen = settle(alive, findRivals(alive));
-    const Tensor running = f.endRound(f.step(body, "append"), block, chosen, blocks);
-    f.prog.add(poplar::program::RepeatWhileTrue(body, running, Sequence()));
+    const ComputeSet append = f.step(body, "append");
+    f.append(append, block, chosen);
+    const Control control = steer(append);
+    if (sweeps)
+      sweep.grow(body, control);
+
+    Sequence eachWindow;
+    ranking.enterWindow(eachWindow);
+    popops::zero(f.graph, poplar::concat(scan.flatten(), fetched), eachWindow, {f.name, "startWindow"});
+    eachWindow.add(RepeatWhileTrue(body, control.running, Sequence()));
+    if (ranking.windows == 1)
+      return f.prog.add(eachWindow);
+    const Tensor more = f.advance(f.step(eachWindow, "nextWindow"), ranking.windows);
+    f.prog.add(RepeatWhileTrue(eachWindow, more, Sequence()));
   }
 
 private:
+  std::vector<size_t> lookups() const {
+    if (sweeps)
+      return {f.batch * blockSize, f.batch * window, f.batch * kScouts};
+    return {f.batch * blockSize};
+  }
+
+  // One word of each image's scan.
+  Tensor scanned(Scan word) const { return scan.slice(word, word + 1, 1).flatten(); }
   // A bit for each candidate of each image's block.
   Tensor bits(const std::string &what) { return f.variable(UNSIGNED_INT, {f.batch, groups}, what); }
 
-  // Runs before the rounds. Returns unsigned [blocks, 2 * batch * blockSize]: each block's keys, then their positions.
-  Tensor sortIntoBlocks() {
-    const size_t total = f.scores.numElements(), each = total / f.batch, padded = blocks * blockSize;
-    const Tensor keys = f.variable(FLOAT, {total}, "keys");
-    const ComputeSet computeSet = f.step(f.prog, "makeKeys");
-    const size_t share = std::max(kBlock, ceilDiv(total, f.tiles));
-    for (size_t begin = 0; begin < total; begin += share) {
-      const poplar::Interval own(begin, std::min(total, begin + share));
-      f.makeKeys(computeSet, f.scores.flatten().slice(own), keys.slice(own), begin / share);
-    }
-    // A stable sort gives ties to the lower index. topKKeyValue refuses to do one.
-    const popops::TopKParams all(each, true, popops::SortOrder::DESCENDING, true);
-    const auto order =
-        popops::topKWithPermutation(f.graph, f.prog, keys.reshape({f.batch, each}), all, {f.name, "sort"});
-
-    const Tensor sorted = popops::createSliceableTensor(f.graph, UNSIGNED_INT, {blocks, 2 * f.batch * blockSize}, {0},
-                                                        {1}, 0, {f.name, "sorted"});
-    const Tensor byImage =
-        sorted.reshape({blocks, 2, f.batch, blockSize}).dimShuffle({1, 2, 0, 3}).reshape({2, f.batch, padded});
-    const Tensor sortedKeys = byImage[0].reinterpret(FLOAT), positions = byImage[1];
-    f.prog.add(Copy(order.first, sortedKeys.slice(0, each, 1)));
-    f.prog.add(Copy(order.second, positions.slice(0, each, 1)));
-    f.fill(sortedKeys.slice(each, padded, 1), kAbsent);
-    f.fill(positions.slice(each, padded, 1), 0);
-    return sorted;
-  }
-
-  // Gathers the rows of `values`, [batch, numBoxes, ...], that `rows` names.
-  Tensor lookUp(const Tensor &values, const Tensor &rows, const std::string &what) {
-    const size_t entries = f.batch * f.numBoxes, width = values.numElements() / entries, lookups = rows.numElements();
-    const poplar::OptionFlags options = {{"usedForUpdate", "false"}};
-    const auto plan = popops::embedding::plan(f.graph, values.elementType(), entries, width, {lookups}, options);
-    const Tensor table = popops::createSliceableTensor(f.graph, values.elementType(), {entries, width}, {0}, {1}, plan,
-                                                       options, {f.name, what});
-    f.prog.add(Copy(values.reshape({entries, width}), table));
-    return popops::multiSlice(f.graph, table, rows.reshape({lookups, 1}), {0}, {1}, body, plan, options, {f.name, what})
-        .reshape({f.batch, blockSize, width});
-  }
-
-  // Only keys are sorted. A box is fetched when its block comes up, and most never are.
-  Candidates fetchBlock(const Tensor &sorted) {
-    const Tensor current = popops::dynamicSlice(f.graph, sorted, f.round, {0}, {1}, body, {f.name, "block"})
-                               .reshape({2, f.batch, blockSize});
-    const Tensor rows = f.variable(UNSIGNED_INT, {f.batch, blockSize}, "rows");
-    const Tensor columns = f.variable(UNSIGNED_INT, {f.batch, blockSize}, "columns");
-    const ComputeSet computeSet = f.step(body, "locate");
+  Tensor pick() {
+    const Tensor ranks = f.variable(UNSIGNED_INT, {f.batch, blockSize}, "ranks");
+    const ComputeSet computeSet = f.step(body, "pick");
     for (size_t image = 0; image < f.batch; ++image) {
-      for (size_t group = 0; group < groups; ++group) {
-        const auto vertex =
-            f.place(computeSet, "Locate", f.groupTile(image, group), kGroup * (f.numClasses == 1 ? 8 : 60),
-                    {{"positions", groupOf(current[1][image], group)}},
-                    {{"rows", groupOf(rows[image], group)}, {"labels", groupOf(columns[image], group)}});
-        f.set(vertex, "firstRow", image * f.numBoxes);
-        f.set(vertex, "classes", f.numClasses);
-      }
+      const auto vertex = f.place(computeSet, "Pick", f.leaderOf(image), 3 * blockSize + sweep.mask.dim(1),
+                                  {{"mask", sweep.mask[image]}, {"progress", f.progress[image]}},
+                                  {{"scan", scan[image]}, {"ranks", ranks[image]}});
+      f.set(vertex, "firstRank", image * window);
+      f.set(vertex, "window", window);
+      f.set(vertex, "shift", sweep.shift);
+      f.set(vertex, "limit", f.params.detections);
     }
-    return {current[0].reinterpret(FLOAT), lookUp(f.boxes, rows, "boxes"), rows,
-            f.classes ? lookUp(*f.classes, rows, "classes").squeeze({2}) : columns};
+    return ranks;
   }
 
-  Tensor unpack() {
-    const Tensor valid = bits("valid");
-    planes = f.variable(FLOAT, {f.batch, groups, kPlanes * kGroup}, "planes");
-    const ComputeSet computeSet = f.step(body, "unpack");
-    for (size_t image = 0; image < f.batch; ++image)
-      for (size_t group = 0; group < groups; ++group)
-        f.place(computeSet, f.typed("Unpack"), f.groupTile(image, group), 30 * kGroup,
-                {{"corners", groupOf(block.corners[image], group)},
-                 {"keys", groupOf(block.keys[image], group)},
-                 {"progress", f.progress[image]}},
-                {{"planes", planes[image][group]}, {"valid", valid[image][group]}});
-    return valid;
-  }
-
-  Tensor testKept(const Tensor &valid) {
+  Tensor testKept() {
     const Tensor hits = f.variable(UNSIGNED_INT, {f.batch, f.shards, groups}, "hits"), alive = bits("alive");
     const ComputeSet test = f.step(body, "testKept"), survive = f.step(body, "survive");
+    const auto codelet = f.shaped("TestKept");
     // Shards fill evenly, so over a run they are half full.
-    const size_t cycles = blockSize * (4 + (f.slots + 1) * kIouCycles / 2);
+    const size_t cycles = blockSize * (4 + (f.slots + 1) * f.pairCycles / 2);
     for (size_t image = 0; image < f.batch; ++image) {
-      const Edges shared = {{"planes", planes[image]}, {"labels", block.labels[image]}, {"valid", valid[image]}};
+      const Edges shared = {
+          {"planes", unpacked.planes[image]}, {"labels", block.labels[image]}, {"valid", unpacked.valid[image]}};
       for (size_t shard = 0; shard < f.shards; ++shard) {
         Edges local = f.shardEdges(image, shard);
         local.emplace_back("hits", hits[image][shard]);
-        const auto vertex = f.place(test, "TestKept", f.tileOf(image, shard), cycles, shared, local);
+        const auto vertex = f.place(test, codelet, f.tileOf(image, shard), cycles, shared, local);
         f.graph.setInitialValue(vertex["threshold"], f.params.threshold);
       }
       for (size_t group = 0; group < groups; ++group)
         f.place(survive, "Survive", f.groupTile(image, group), 2 * f.shards,
-                {{"hits", hits[image].slice(group, group + 1, 1)}, {"valid", valid[image][group]}},
+                {{"hits", hits[image].slice(group, group + 1, 1)}, {"valid", unpacked.valid[image][group]}},
                 {{"alive", alive[image][group]}});
     }
     return alive;
   }
 
   Tensor findRivals(const Tensor &alive) {
-    const Tensor rivals = f.variable(UNSIGNED_INT, {f.batch, blockSize, groups}, "rivals");
+    const Tensor rivals = f.scratch(UNSIGNED_INT, {f.batch, blockSize, groups}, "rivals");
     const ComputeSet computeSet = f.step(body, "findRivals");
+    const auto codelet = f.shaped("FindRivals");
     const size_t share = ceilDiv(blockSize, f.tilesPerImage);
     for (size_t image = 0; image < f.batch; ++image) {
       for (size_t first = 0; first < blockSize; first += share) {
         const size_t last = std::min(blockSize, first + share), reach = ceilDiv(last, kGroup);
-        const auto vertex = f.place(computeSet, "FindRivals", f.tileOf(image, f.shards + first / share),
-                                    share * reach * kGroup * (4 + kIouCycles),
-                                    {{"planes", planes[image].slice(0, reach)},
+        const auto vertex = f.place(computeSet, codelet, f.tileOf(image, f.shards + first / share),
+                                    share * reach * kGroup * (4 + f.pairCycles),
+                                    {{"planes", unpacked.planes[image].slice(0, reach)},
                                      {"labels", block.labels[image].slice(0, reach * kGroup)},
                                      {"alive", alive[image]}},
                                     {{"rivals", rivals[image].slice(first, last)}});
@@ -157,26 +128,52 @@ private:
     const Tensor contested = bits("contested"), chosen = f.scratch(UNSIGNED_INT, {f.batch, groups}, "chosen");
     const ComputeSet find = f.step(body, "findContested"), decide = f.step(body, "settle");
     for (size_t image = 0; image < f.batch; ++image) {
-      for (size_t group = 0; group < groups; ++group)
-        f.place(find, "FindContested", f.groupTile(image, group), kGroup * (4 + 2 * groups),
-                {{"rivals", groupOf(rivals[image], group)}}, {{"contested", contested[image][group]}});
+      for (size_t group = 0; group < groups; ++group) {
+        const auto vertex = f.place(find, "FindContested", f.groupTile(image, group), kGroup * (8 + 2 * group),
+                                    {{"rivals", groupOf(rivals[image], group)}, {"alive", alive[image][group]}},
+                                    {{"contested", contested[image][group]}});
+        f.set(vertex, "own", group);
+      }
       // The estimate takes one candidate in four to be contested.
-      const auto vertex = f.place(decide, "Settle", f.leaderOf(image), blockSize / 4 * (12 + 2 * groups),
+      const auto vertex = f.place(decide, "Settle", f.leaderOf(image), 100 + blockSize / 4 * (12 + 2 * groups),
                                   {{"alive", alive[image]},
                                    {"contested", contested[image]},
                                    {"rivals", rivals[image]},
                                    {"lastKey", block.keys[image][blockSize - 1]}},
-                                  {{"chosen", chosen[image]}, {"progress", f.progress[image]}});
+                                  {{"chosen", chosen[image]}, {"progress", f.progress[image]}, {"scan", scan[image]}});
       f.set(vertex, "limit", f.params.detections);
+      f.set(vertex, "window", window);
+      f.set(vertex, "chunk", sweeps ? sweep.chunk : 0);
     }
     return chosen;
   }
 
+  Control steer(ComputeSet computeSet) {
+    const auto flag = [&](const char *what) { return f.variable(poplar::BOOL, {}, what); };
+    const Control control{f.variable(UNSIGNED_INT, {kPassesWords}, "passes"), flag("running"), flag("sweeping"),
+                          flag("fetching"), flag("scouting")};
+    fetched = f.variable(UNSIGNED_INT, {1}, "fetched");
+    f.place(computeSet, "Steer", f.leaderOf(0), 4 * f.batch, {{"wishes", scanned(kWish)}},
+            {{"fetched", fetched[0]},
+             {"passes", control.passes},
+             {"running", control.running},
+             {"sweeping", control.sweeping},
+             {"fetching", control.fetching},
+             {"scouting", control.scouting}});
+    return control;
+  }
+
   Frame &f;
-  const size_t groups, blockSize, blocks;
+  const size_t window, groups, blockSize;
+  // A few blocks are not worth the code of a sweep, and images that share a tile have no room for one.
+  const bool sweeps;
+  const Tensor scan;
+  Ranking ranking;
+  Sweep sweep;
   Sequence body;
   Candidates block;
-  Tensor planes;
+  Unpacked unpacked;
+  Tensor fetched;
 };
 
 } // namespace

@@ -1,4 +1,5 @@
 // The PopART ops ai.graphcore.Nms (as in graphcore/NMS) and ai.graphcore.nms (as in Graphcore's Faster R-CNN).
+#include "layout.hpp"
 #include "nms.hpp"
 
 #include <cfloat>
@@ -44,8 +45,13 @@ Params readParams(const popart::OperatorIdentifier &opid, const Attributes &attr
     return attributes.getAttribute<Attributes::Float>(key, fallback);
   };
   const int64_t detections = attributes.getAttribute<Attributes::Int>("numDetections", proposes ? 300 : 100);
-  const Params params{number("threshold", 0.5f), proposes ? 0.0f : number("scoreThreshold", -FLT_MAX),
-                      proposes ? 0.0f : number("sigma", 0.0f), static_cast<std::size_t>(detections)};
+  const auto flag = [&](const char *key) { return !proposes && attributes.getAttribute<Attributes::Int>(key, 0) != 0; };
+  const Params params{number("threshold", 0.5f),
+                      proposes ? 0.0f : number("scoreThreshold", -FLT_MAX),
+                      proposes ? 0.0f : number("sigma", 0.0f),
+                      static_cast<std::size_t>(detections),
+                      flag("rotated"),
+                      flag("needsArea")};
   if (detections < 0 || detections > kMaxDetections)
     throw error("numDetections is {}; it must be from 0 to {}", detections, kMaxDetections);
   if (!(params.threshold >= 0 && params.threshold <= 1))
@@ -57,14 +63,14 @@ Params readParams(const popart::OperatorIdentifier &opid, const Attributes &attr
   return params;
 }
 
-void checkInputs(bool proposes, const std::vector<TensorInfo> &in, int64_t detections) {
+void checkInputs(bool proposes, const std::vector<TensorInfo> &in, int64_t detections, int64_t coordinates) {
   if (in.size() != 2 && (proposes || in.size() != 3))
     throw error("it takes scores and boxes{}, but has {} inputs", proposes ? "" : " and optionally classes", in.size());
   const TensorInfo &scores = in[0], &boxes = in[1];
   const bool perClass = scores.rank() == 3 && in.size() == 2 && (!proposes || scores.dim(2) == 1);
-  if ((scores.rank() != 2 && !perClass) || boxes.shape() != popart::Shape{scores.dim(0), scores.dim(1), 4})
-    throw error("scores {} and boxes {} do not fit; expected [B, N]{} and [B, N, 4]", text(scores.shape()),
-                text(boxes.shape()), proposes || in.size() == 3 ? "" : " or [B, N, C],");
+  if ((scores.rank() != 2 && !perClass) || boxes.shape() != popart::Shape{scores.dim(0), scores.dim(1), coordinates})
+    throw error("scores {} and boxes {} do not fit; expected [B, N]{} and [B, N, {}]", text(scores.shape()),
+                text(boxes.shape()), proposes || in.size() == 3 ? "" : " or [B, N, C],", coordinates);
   if ((scores.dataType() != DataType::FLOAT && scores.dataType() != DataType::FLOAT16) ||
       boxes.dataType() != scores.dataType())
     throw error("scores are {} and boxes {}; both must be FLOAT or both FLOAT16", scores.dataType(), boxes.dataType());
@@ -84,11 +90,12 @@ void checkInputs(bool proposes, const std::vector<TensorInfo> &in, int64_t detec
 std::vector<TensorInfo> outputInfos(const popart::OperatorIdentifier &opid, const std::vector<TensorInfo> &in,
                                     const Params &params) {
   const auto k = static_cast<int64_t>(params.detections);
-  checkInputs(opid == kPropose, in, k);
+  const int64_t coordinates = coordinatesOf(params.rotated);
+  checkInputs(opid == kPropose, in, k, coordinates);
   const DataType type = in[0].dataType(), classType = in.size() == 3 ? in[2].dataType() : DataType::INT32;
   const int64_t batch = in[0].dim(0);
   const popart::Shape each{batch, k};
-  const TensorInfo indices(DataType::INT32, each), boxes(type, popart::Shape{batch, k, 4});
+  const TensorInfo indices(DataType::INT32, each), boxes(type, popart::Shape{batch, k, coordinates});
   if (opid == kPropose)
     return {TensorInfo(type, popart::Shape{batch, in[0].dim(1), 1}), boxes, indices};
   return {indices, TensorInfo(type, each), boxes, TensorInfo(classType, each),
@@ -119,6 +126,8 @@ public:
     serialiser.appendAttribute("scoreThreshold", params.scoreThreshold);
     serialiser.appendAttribute("sigma", params.sigma);
     serialiser.appendAttribute("numDetections", static_cast<int64_t>(params.detections));
+    serialiser.appendAttribute("rotated", static_cast<int64_t>(params.rotated));
+    serialiser.appendAttribute("needsArea", static_cast<int64_t>(params.needsArea));
   }
 
   Params params;
@@ -168,7 +177,12 @@ popart::OpDefinitions definitions() {
   const Definition detect(
       {{"scores", real}, {"boxes", real}, {"classes", label}},
       {{"indices", index}, {"scores", real}, {"boxes", real}, {"classes", label}, {"lengths", index}},
-      {{"threshold", any}, {"scoreThreshold", any}, {"numDetections", any}, {"sigma", any}});
+      {{"threshold", any},
+       {"scoreThreshold", any},
+       {"numDetections", any},
+       {"sigma", any},
+       {"rotated", any},
+       {"needsArea", any}});
   const Definition propose({{"scores", real}, {"boxes", real}}, {{"scores", real}, {"boxes", real}, {"keep", index}},
                            {{"threshold", any}, {"numDetections", any}});
   return {{kDetect, detect}, {kPropose, propose}};

@@ -23,12 +23,13 @@ size_t boxesPerHolder(const Frame &f) {
 
 void growSoft(Frame &f) {
   const size_t share = boxesPerHolder(f), holders = ceilDiv(f.numBoxes, share);
+  const size_t floats = offerFloats(f.params.rotated);
   const Tensor keys = f.variable(FLOAT, f.scores.shape(), "keys");
-  const Tensor corners = f.variable(f.boxes.elementType(), f.boxes.shape(), "corners");
+  const Tensor boxes = f.variable(f.boxes.elementType(), f.boxes.shape(), "boxes");
   const Tensor labels = f.variable(UNSIGNED_INT, {f.batch, f.numBoxes}, "labels");
-  const Tensor offers = f.scratch(FLOAT, {f.batch, holders, kOfferFloats}, "offers");
+  const Tensor offers = f.scratch(FLOAT, {f.batch, holders, floats}, "offers");
   const Tensor offerTags = f.scratch(UNSIGNED_INT, {f.batch, holders, kTags}, "offerTags");
-  const Tensor winner = f.scratch(FLOAT, {f.batch, kOfferFloats}, "winner");
+  const Tensor winner = f.scratch(FLOAT, {f.batch, floats}, "winner");
   const Tensor winnerTags = f.scratch(UNSIGNED_INT, {f.batch, kTags}, "winnerTags");
   Sequence body;
   const ComputeSet makeKeys = f.step(f.prog, "makeKeys");
@@ -44,13 +45,14 @@ void growSoft(Frame &f) {
       const poplar::Interval own(holder * share, std::min(f.numBoxes, (holder + 1) * share));
       const unsigned tile = f.tileOf(image, f.shards + holder);
       f.makeKeys(makeKeys, f.scores[image].slice(own), keys[image].slice(own), tile);
-      const auto vertex =
-          f.place(decay, f.typed("Decay"), tile, own.size() * (2 * kIouCycles + 4 * f.numClasses), outcome,
-                  {{"corners", corners[image].slice(own)},
-                   {"labels", labels[image].slice(own)},
-                   {"keys", keys[image].slice(own)},
-                   {"offer", offers[image][holder]},
-                   {"offerTags", offerTags[image][holder]}});
+      const auto vertex = f.place(decay, f.shaped("Decay", boxes.elementType()), tile,
+                                  own.size() * (f.boxCycles + f.pairCycles + 4 * f.numClasses), outcome,
+                                  {{"boxes", boxes[image].slice(own)},
+                                   {"labels", labels[image].slice(own)},
+                                   {"keys", keys[image].slice(own)},
+                                   {"offer", offers[image][holder]},
+                                   {"offerTags", offerTags[image][holder]}});
+      f.graph.setInitialValue(vertex["needsArea"], f.params.needsArea);
       f.set(vertex, "firstRow", image * f.numBoxes + own.begin());
       f.set(vertex, "classes", f.numClasses);
       f.graph.setInitialValue(vertex["sigma"], f.params.sigma);
@@ -58,12 +60,13 @@ void growSoft(Frame &f) {
     }
   }
   // While the holders decay their keys, the winner is appended as a block of one.
-  const Candidates block{winner.slice(0, 1, 1), winner.slice(1, kOfferFloats, 1), winnerTags.slice(kRow, kRow + 1, 1),
+  const Candidates block{winner.slice(0, 1, 1), winner.slice(1, floats, 1), winnerTags.slice(kRow, kRow + 1, 1),
                          winnerTags.slice(kLabel, kLabel + 1, 1)};
   const Tensor chosen = f.constant(UNSIGNED_INT, f.batch, 1).expand({1});
-  const Tensor running = f.endRound(decay, block, chosen, f.params.detections + 1);
+  f.append(decay, block, chosen);
+  const Tensor running = f.advance(decay, f.params.detections + 1);
 
-  f.prog.add(Copy(f.boxes, corners));
+  f.prog.add(Copy(f.boxes, boxes));
   if (f.classes)
     f.prog.add(Copy(*f.classes, labels));
   else

@@ -11,21 +11,22 @@ using namespace poplar;
 
 // For a holder of some boxes: removes the last winner, multiplies the keys of its class by
 // exp(-IoU^2 / sigma), and offers the best that is left. Column c of box i has the class labels[i] + c.
-template <class T> class Decay : public Vertex {
+template <class T, bool Rotated> class Decay : public Vertex {
 public:
   Decay();
-  Input<Vector<T>> corners;       // [n, 4]
+  Input<Vector<T>> boxes;         // [n, kCoordinates]
   Input<Vector<unsigned>> labels; // [n]
-  Input<Vector<float>> winner;    // [kOfferFloats]
+  Input<Vector<float>> winner;    // [offerFloats]
   Input<Vector<unsigned>> winnerTags;
   Input<Vector<unsigned>> progress;
   InOut<Vector<float>> keys;  // [n, classes]
-  InOut<Vector<float>> offer; // [kOfferFloats]
+  InOut<Vector<float>> offer; // [offerFloats]
   InOut<Vector<unsigned>> offerTags;
   const unsigned firstRow;
   const unsigned classes;
   const float sigma;
   const float floor;
+  const bool needsArea;
 
   bool compute() {
     if (progress[kOpen] && (progress[kCount] == 0 || decay()))
@@ -34,19 +35,21 @@ public:
   }
 
 private:
+  enum : unsigned { kCoordinates = coordinatesOf(Rotated) };
+
   // Returns whether the offer is out of date. A negative key rises as it decays, and may overtake it.
   bool decay() {
-    const Box won = boxOf(&winner[1]);
+    const auto won = Box<Rotated>::of(&winner[kGiven]);
     const unsigned wonBox = winnerTags[kRow] - firstRow, wonLabel = winnerTags[kLabel], *label = labels.begin();
-    const T *corner = corners.begin();
+    const T *given = boxes.begin();
     const float offered = offer[0];
     float *row = keys.begin();
     bool stale = false;
-    for (unsigned i = 0, count = labels.size(); i < count; ++i, row += classes, corner += 4) {
+    for (unsigned i = 0, count = labels.size(); i < count; ++i, row += classes, given += kCoordinates) {
       const unsigned column = wonLabel - label[i];
       if (column >= classes || row[column] == kAbsent)
         continue;
-      const float overlap = iou(won, boxOf(corner));
+      const float overlap = iou(won, Box<Rotated>::of(given));
       if (i == wonBox || overlap > 0.0f) {
         const float decayed = row[column] * std::exp(-(overlap * overlap) / sigma);
         stale |= row[column] == offered || decayed >= offered;
@@ -62,7 +65,7 @@ private:
     const float *key = keys.begin();
     for (unsigned i = 0; i < labels.size(); ++i) {
       for (unsigned column = 0; column < classes; ++column, ++key) {
-        if (*key > best && !hasNaN(&corners[4 * i])) {
+        if (*key > best && Box<Rotated>::usable(&boxes[kCoordinates * i], needsArea)) {
           best = *key;
           bestBox = i;
           bestColumn = column;
@@ -70,8 +73,8 @@ private:
       }
     }
     offer[0] = best;
-    for (unsigned c = 0; c < 4; ++c)
-      offer[1 + c] = corners[4 * bestBox + c];
+    for (unsigned c = 0; c < kCoordinates; ++c)
+      offer[kGiven + c] = boxes[kCoordinates * bestBox + c];
     offerTags[kRow] = firstRow + bestBox;
     offerTags[kLabel] = labels[bestBox] + bestColumn;
   }
@@ -81,7 +84,7 @@ private:
 class Choose : public Vertex {
 public:
   Choose();
-  Input<Vector<float>> offers;       // [holders, kOfferFloats]
+  Input<Vector<float>> offers;       // [holders, offerFloats]
   Input<Vector<unsigned>> offerTags; // [holders, kTags]
   Output<Vector<float>> winner;
   Output<Vector<unsigned>> winnerTags;
@@ -89,15 +92,16 @@ public:
   const unsigned limit;
 
   bool compute() {
+    const unsigned floats = winner.size();
     unsigned best = 0;
-    for (unsigned holder = 1; holder * kOfferFloats < offers.size(); ++holder)
-      if (offers[holder * kOfferFloats] > offers[best * kOfferFloats])
+    for (unsigned holder = 1; holder * floats < offers.size(); ++holder)
+      if (offers[holder * floats] > offers[best * floats])
         best = holder;
-    for (unsigned i = 0; i < kOfferFloats; ++i)
-      winner[i] = offers[best * kOfferFloats + i];
+    for (unsigned i = 0; i < floats; ++i)
+      winner[i] = offers[best * floats + i];
     for (unsigned i = 0; i < kTags; ++i)
       winnerTags[i] = offerTags[best * kTags + i];
-    const bool found = progress[kOpen] && offers[best * kOfferFloats] > kAbsent;
+    const bool found = progress[kOpen] && offers[best * floats] > kAbsent;
     progress[kBefore] = progress[kCount];
     progress[kCount] += found;
     progress[kOpen] = found && progress[kCount] < limit;
@@ -105,7 +109,6 @@ public:
   }
 };
 
-template class Decay<float>;
-template class Decay<half>;
+NMS_FOR_EACH_BOX(Decay);
 
 } // namespace nms

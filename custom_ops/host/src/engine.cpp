@@ -20,6 +20,28 @@ bool shareVariable(const View &a, const View &b) {
   });
 }
 
+// Makes the piece part of the last move if it continues its steps.
+void addMove(std::vector<Move> &moves, char *to, const char *from, std::size_t bytes) {
+  const auto distance = [](const char *a, const char *b) {
+    return static_cast<std::ptrdiff_t>(reinterpret_cast<std::uintptr_t>(b) - reinterpret_cast<std::uintptr_t>(a));
+  };
+  if (!moves.empty() && moves.back().bytes == bytes) {
+    Move &last = moves.back();
+    const std::ptrdiff_t toStep = distance(last.to, to), fromStep = distance(last.from, from), count = last.count;
+    if (count == 1)
+      last.toStep = toStep, last.fromStep = fromStep;
+    if (toStep == count * last.toStep && fromStep == count * last.fromStep)
+      return static_cast<void>(++last.count);
+  }
+  moves.push_back({to, from, bytes});
+}
+
+// With `bytes` as a constant, a piece is one load and one store.
+template <class Size> void applyPieces(const Move move, Size bytes) {
+  for (std::ptrdiff_t i = 0, count = move.count; i < count; ++i)
+    std::memcpy(move.to + i * move.toStep, move.from + i * move.fromStep, bytes);
+}
+
 // Pairs off the runs of two views of one size.
 std::vector<Move> directMoves(const View &from, const View &to) {
   std::vector<Move> moves;
@@ -27,8 +49,8 @@ std::vector<Move> directMoves(const View &from, const View &to) {
   for (std::size_t done = 0, f = 0, t = 0; done < from.size;) {
     const std::size_t fromEnd = from.starts[f] + from.runs[f].count, toEnd = to.starts[t] + to.runs[t].count;
     const std::size_t end = std::min(fromEnd, toEnd);
-    moves.push_back({to.runs[t].data() + (done - to.starts[t]) * width,
-                     from.runs[f].data() + (done - from.starts[f]) * width, (end - done) * width});
+    addMove(moves, to.runs[t].data() + (done - to.starts[t]) * width,
+            from.runs[f].data() + (done - from.starts[f]) * width, (end - done) * width);
     f += end == fromEnd;
     t += end == toEnd;
     done = end;
@@ -61,6 +83,10 @@ std::function<void()> lowerCall(const LibraryCall &call) {
   };
 }
 
+[[noreturn]] void failStopped(const Vertex &vertex) {
+  fail(vertex.describe(), " returned false, which stops the device");
+}
+
 void fillWithJunk(const poplar::Tensor &t) {
   for (const Run &run : t.view().runs)
     std::memset(run.data(), junkFor(t.elementType()), run.count * bytesOf(t.elementType()));
@@ -69,22 +95,28 @@ void fillWithJunk(const poplar::Tensor &t) {
 } // namespace
 
 void apply(const std::vector<Move> &moves) {
-  for (const Move &move : moves)
-    copyBytes(move.to, move.from, move.bytes);
+  for (const Move &move : moves) {
+    if (move.bytes == 4)
+      applyPieces(move, std::integral_constant<std::size_t, 4>());
+    else if (move.bytes == 16)
+      applyPieces(move, std::integral_constant<std::size_t, 16>());
+    else
+      applyPieces(move, move.bytes);
+  }
 }
 
 void addGather(std::vector<Move> &moves, const poplar::Tensor &from, char *to) {
   const View &view = from.view();
   const std::size_t width = bytesOf(view.type);
   for (std::size_t r = 0; r < view.runs.size(); ++r)
-    moves.push_back({to + view.starts[r] * width, view.runs[r].data(), view.runs[r].count * width});
+    addMove(moves, to + view.starts[r] * width, view.runs[r].data(), view.runs[r].count * width);
 }
 
 void addScatter(std::vector<Move> &moves, const char *from, const poplar::Tensor &to) {
   const View &view = to.view();
   const std::size_t width = bytesOf(view.type);
   for (std::size_t r = 0; r < view.runs.size(); ++r)
-    moves.push_back({view.runs[r].data(), from + view.starts[r] * width, view.runs[r].count * width});
+    addMove(moves, view.runs[r].data(), from + view.starts[r] * width, view.runs[r].count * width);
 }
 
 char *Staging::place(const poplar::Tensor &t, Access access) {
@@ -101,7 +133,7 @@ char *Staging::place(const poplar::Tensor &t, Access access) {
 
 void BoundVertex::run(bool reverseWorkers) const {
   if (!vertex->type->codelet.run(object, reverseWorkers))
-    fail(vertex->describe(), " returned false, which stops the device");
+    failStopped(*vertex);
 }
 
 BoundSet::BoundSet(const ComputeSet &set) {
@@ -139,6 +171,7 @@ BoundSet::BoundSet(const ComputeSet &set) {
       }
     }
     vertices.push_back(std::move(bound));
+    calls.emplace_back(vertex.type->codelet.run, object);
     object += slot(vertex);
   }
 }
@@ -148,8 +181,9 @@ void BoundSet::run(bool checked) const {
   if (checked)
     runChecked(vertices);
   else
-    for (const BoundVertex &vertex : vertices)
-      vertex.run(false);
+    for (const auto &call : calls)
+      if (!call.first(call.second, false))
+        failStopped(*vertices[&call - calls.data()].vertex);
   staging.scatter();
 }
 

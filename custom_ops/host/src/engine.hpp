@@ -10,10 +10,12 @@ namespace ipu_host {
 // What memory holds before anything is written to it: a huge float, half and integer, never a lucky zero.
 inline char junkFor(poplar::Type type) { return type == poplar::BOOL ? 1 : 0x7b; }
 
+// `count` pieces of `bytes` each, at even steps: a column of a matrix is one Move.
 struct Move {
   char *to;
   const char *from;
-  std::size_t bytes;
+  std::size_t bytes, count = 1;
+  std::ptrdiff_t toStep = 0, fromStep = 0;
 };
 
 void apply(const std::vector<Move> &moves);
@@ -57,6 +59,8 @@ public:
 
 private:
   std::vector<BoundVertex> vertices;
+  std::vector<std::pair<decltype(Codelet::run), char *>>
+      calls; // of each vertex, with nothing between them in the cache
   Buffer objects;
   std::deque<Buffer> vectors;
   Staging staging;

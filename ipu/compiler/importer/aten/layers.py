@@ -153,11 +153,19 @@ def running_norm(
 
 
 @aten("ipu::nms")
-def nms(inputs: Sequence[Tensor], threshold: float, count: int, sigma: float, least: float | None) -> list[Tensor]:
+def nms(
+    inputs: Sequence[Tensor],
+    threshold: float,
+    count: int,
+    sigma: float,
+    least: float | None,
+    rotated: int | None = None,
+) -> list[Tensor]:
     attributes: dict[str, Any] = {
         "threshold": threshold,
         "numDetections": count,
         "sigma": sigma,
         "scoreThreshold": least,
+        "rotated": rotated,
     }
     return emit_many("Nms", inputs, 5, GRAPHCORE, **attributes)
