@@ -1,14 +1,14 @@
 """DETR on the simulator against transformers, on the same cores and input size, and over 4 simulated IPUs.
 
-python benchmarks/detr.py [--images 5]
+python benchmarks/detr.py [--images 2] [--rounds 7]
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,6 +18,7 @@ from typing import Any, Callable
 
 import numpy as np
 from PIL import Image
+from timing import in_turns, ratio, spread
 
 import ipu
 from ipu import builder as bF
@@ -34,16 +35,12 @@ main(sys.argv[1:])
 """
 
 
-def seconds_each(runs: dict[str, Callable[[list[Any]], Any]], items: list[Any], rounds: int = 3) -> dict[str, float]:
-    """The median over rounds in which the runs take turns, so that a busy machine slows them alike."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
+def seconds_each(runs: dict[str, Callable[[list[Any]], Any]], items: list[Any], rounds: int) -> dict[str, list[float]]:
+    """The time for an item, round by round, after one item to warm up."""
     for run in runs.values():
         run(items[:1])
-    for name, run in [*runs.items()] * rounds:
-        start = time.perf_counter()
-        run(items)
-        times[name].append((time.perf_counter() - start) / len(items))
-    return {name: statistics.median(values) for name, values in times.items()}
+    times = in_turns({name: functools.partial(run, items) for name, run in runs.items()}, rounds)
+    return {name: [seconds / len(items) for seconds in values] for name, values in times.items()}
 
 
 def command_line(photos: list[np.ndarray]) -> None:
@@ -58,7 +55,7 @@ def command_line(photos: list[np.ndarray]) -> None:
     print(f"ipu detect: first image after {float(first.stdout) - start:.1f} s; {peak:.2f} GB with all five canvases")
 
 
-def against_transformers(photos: list[np.ndarray]) -> None:
+def against_transformers(photos: list[np.ndarray], rounds: int) -> None:
     import torch
     import transformers
 
@@ -72,12 +69,14 @@ def against_transformers(photos: list[np.ndarray]) -> None:
             processor.post_process_object_detection(peer(**processor(photo, return_tensors="pt")), threshold=0)
 
     with Detector(device="sim") as detector:
-        times = seconds_each({"ours": lambda batch: list(detector.stream(enumerate(batch))), "peer": theirs}, photos)
-    ours, peer_time = times["ours"], times["peer"]
-    print(f"simulator {1 / ours:.2f} images/s, transformers {1 / peer_time:.2f}: {peer_time / ours:.2f} times as many")
+        times = seconds_each(
+            {"ours": lambda batch: list(detector.stream(enumerate(batch))), "peer": theirs}, photos, rounds
+        )
+    ours, others = (spread([1 / seconds for seconds in times[name]]) for name in ("ours", "peer"))
+    print(f"images/s: simulator {ours}, transformers {others}: {ratio(times['peer'], times['ours'])} times as many")
 
 
-def pipelined(photos: list[np.ndarray]) -> None:
+def pipelined(photos: list[np.ndarray], rounds: int) -> None:
     """The peer is the same graph, without its NMS node, on one IPU: a single ONNX Runtime session."""
     with bF.Graph() as graph:
         pixels, filled = (
@@ -93,13 +92,16 @@ def pipelined(photos: list[np.ndarray]) -> None:
             "ours": lambda batch: list(session.stream(batch)),
             "peer": lambda batch: [plain.run(item) for item in batch],
         }
-        times = seconds_each(runs, feeds, rounds=11)  # the difference is smaller than the noise of one round
-    print(f"4 simulated IPUs take {times['ours'] / times['peer']:.2f} times one ONNX Runtime session's time")
+        times = seconds_each(runs, feeds, rounds)
+    print(f"4 simulated IPUs take {ratio(times['ours'], times['peer'])} times one ONNX Runtime session's time")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=5)
-    samples = list(np.random.default_rng(0).integers(0, 256, (parser.parse_args().images, HEIGHT, WIDTH, 3), np.uint8))
-    for benchmark in (command_line, against_transformers, pipelined):
-        benchmark(samples)
+    parser.add_argument("--images", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    samples = list(np.random.default_rng(0).integers(0, 256, (arguments.images, HEIGHT, WIDTH, 3), np.uint8))
+    command_line(samples)
+    against_transformers(samples, arguments.rounds)
+    pipelined(samples, arguments.rounds)

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import multiprocessing
 import resource
-import statistics
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+from timing import ratio, spread
 
 import ipu
 from ipu import builder as bF
@@ -62,8 +62,8 @@ def rates(shape: tuple[int, ...], dims: tuple[int, ...] | None) -> list[str]:
         )
         for _ in range(ROUNDS)
     ]
-    ours, memcpy = (count * batch.nbytes / statistics.median(times) / 1e9 for times in zip(*pairs))
-    return [f"{ours:.1f}", f"{memcpy:.1f}", f"{ours / memcpy:.2f}"]
+    ours, memcpy = ([count * batch.nbytes / taken / 1e9 for taken in times] for times in zip(*pairs))
+    return [spread(ours, 1), spread(memcpy, 1), ratio(ours, memcpy)]
 
 
 def peak_mib(count: int) -> float:

@@ -8,12 +8,12 @@ from __future__ import annotations
 import argparse
 import os
 import resource
-import statistics
 import time
 from pydoc_data.topics import topics
 from typing import Any, Callable
 
 import numpy as np
+from timing import in_turns, ratio, spread
 
 import ipu
 from ipu.jobs.scoring import DEFAULT_MODEL, LanguageModel
@@ -64,17 +64,10 @@ def main(count: int, batch: int) -> None:
             "transformers": lambda: peer(texts),
             "transformers, sorted by length": lambda: peer(by_length),
         }
-        rates: dict[str, list[float]] = {name: [] for name in runs}
-        for name, run in [*runs.items()] * 3:  # in turns, so that a busy machine slows them alike
-            start = time.perf_counter()
-            run()
-            rates[name].append(found.lengths.sum() / (time.perf_counter() - start))
+        rates = {name: [found.lengths.sum() / taken for taken in times] for name, times in in_turns(runs, 3).items()}
     print(f"{count} texts of {found.lengths.min()} to {found.lengths.max()} tokens; totals differ by {difference:.1e}")
     for name, values in rates.items():
-        rate = statistics.median(values)
-        print(
-            f"{name}: {rate:.0f} tokens/s; the simulator has {statistics.median(rates['simulator']) / rate:.2f} times"
-        )
+        print(f"{name}: {spread(values, 0)} tokens/s; the simulator has {ratio(rates['simulator'], values)} times")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any, Iterator
 
+from timing import ratio, spread
+
 ROUNDS = 7
 SIDES = ("ymin", "xmin", "ymax", "xmax")
 COMPARED = ("image", "groundtruth_boxes", "groundtruth_classes", "groundtruth_area", "groundtruth_is_crowd")
@@ -113,11 +115,11 @@ def main() -> None:
         rounds = [[ask(child, "time", folder / "b") for child in (ours, theirs)] for _ in range(ROUNDS)]
         tenfold_seconds, tenfold_megabytes = ask(ours, "time", folder / "c")
 
-    seconds = [statistics.median(result[0] for result in results) for results in zip(*rounds)]
+    seconds = [[result[0] for result in results] for results in zip(*rounds)]
     for reader, taken, (_, megabytes) in zip(("ipu", "tensorflow"), seconds, rounds[-1]):
-        print(f"{reader}: {options.records / taken:.0f} records/s, {megabytes:.0f} MB")
-    print(f"speed ratio: {seconds[1] / seconds[0]:.2f} (target: at least 1)")
-    growth = tenfold_seconds / seconds[0]
+        print(f"{reader}: {spread([options.records / each for each in taken], 0)} records/s, {megabytes:.0f} MB")
+    print(f"speed ratio: {ratio(seconds[1], seconds[0])} (target: at least 1)")
+    growth = tenfold_seconds / statistics.median(seconds[0])
     print(f"ten times the records: {growth:.1f} times the time (target: at most 12), {tenfold_megabytes:.0f} MB")
 
 

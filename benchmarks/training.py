@@ -18,6 +18,7 @@ from typing import Any, Callable
 import numpy as np
 import torch
 import torchvision
+from timing import ratio, spread
 
 import ipu
 from ipu import builder as bF
@@ -75,8 +76,8 @@ def speed(args: argparse.Namespace) -> None:
             losses.append(step(*batch))
             seconds.append(time.perf_counter() - start)
         np.testing.assert_allclose(*losses, rtol=2e-2)
-    ours, theirs = np.median(np.reshape(seconds, (-1, 2))[2:], axis=0)
-    print(f"simulator {ours * 1e3:.0f} ms, torch {theirs * 1e3:.0f} ms, ratio {ours / theirs:.2f}")
+    ours, theirs = (1000 * np.reshape(seconds, (-1, 2))[2:].T).tolist()
+    print(f"simulator {spread(ours, 0)} ms, torch {spread(theirs, 0)} ms, ratio {ratio(ours, theirs)}")
 
 
 def memory(args: argparse.Namespace) -> None:

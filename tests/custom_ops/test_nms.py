@@ -1,6 +1,5 @@
 """The NMS op on the stand-in, against brute force and ONNX Runtime."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,36 +9,8 @@ from hypothesis import strategies as st
 
 import ipu
 from ipu import custom_ops
-from support.nms import brute_force, onnxruntime_nms, random_boxes
-
-NO_CLASS = 2**31 - 1
-EXAMPLES = int(os.environ.get("NMS_EXAMPLES", 200))  # Fewer under the sanitizers; more for a long hunt.
-
-
-def grow(inputs, *, op="Nms", tiles=1472, checks=True, **attributes):
-    attributes = {name: value for name, value in attributes.items() if value is not None}
-    specs = [(array.shape, array.dtype) for array in inputs]
-    return custom_ops.HostOp("ai.graphcore", op, attributes, specs, tiles=tiles, checks=checks)
-
-
-def run(*inputs, **options):
-    return grow(inputs, **options).run(inputs)
-
-
-def check(inputs, *, threshold=0.5, limit=100, score_threshold=None, sigma=0.0, **options):
-    """Compare all five outputs, padding included, with brute force."""
-    attributes = {"threshold": threshold, "numDetections": limit, "scoreThreshold": score_threshold, "sigma": sigma}
-    outputs = run(*inputs, **attributes, **options)
-    for image, (indices, scores, boxes, classes, count) in enumerate(zip(*outputs)):
-        wanted = brute_force(
-            *(x[image] for x in inputs), threshold=threshold, limit=limit, score_threshold=score_threshold, sigma=sigma
-        )
-        padding = limit - count
-        assert indices.tolist() == wanted[0].tolist() + [-1] * padding
-        assert classes.tolist() == wanted[2].tolist() + [NO_CLASS] * padding
-        np.testing.assert_array_equal(boxes, np.pad(inputs[1][image][wanted[0]], [(0, padding), (0, 0)]))
-        tolerance = 10 * np.finfo(scores.dtype).eps if sigma else 0
-        np.testing.assert_allclose(scores, np.pad(wanted[1].astype(scores.dtype), (0, padding)), tolerance, 1e-30)
+from support.nms import onnxruntime_nms, random_boxes
+from support.nms_op import EXAMPLES, check, grow, run
 
 
 @st.composite
@@ -174,13 +145,12 @@ def test_the_budget_for_faster_rcnns_proposals():
     assert 0 < shares["nms/testKept"] + shares["nms/findRivals"] <= 0.01  # The two steps that compute IoUs.
 
 
-def test_the_most_compute_sets_that_any_input_takes():
-    # One box over and over, so that every block is visited. Classes add a second lookup to each round.
+def test_one_box_over_and_over_takes_two_rounds():
     inputs = [np.ones((1, 18000), np.float32), np.tile(np.float32([0, 0, 1, 1]), (1, 18000, 1))]
     inputs.append(np.zeros((1, 18000), np.int32))
     op = grow(inputs, numDetections=2000, checks=False)
     assert op.run(inputs)[4] == 1
-    assert 400 < op.profile()["compute_sets"] <= 1000
+    assert {step["name"]: step["compute_sets"] for step in op.steps()}["nms/settle"] == 2
     assert op.profile()["peak_tile_bytes"] <= 64 * 1024
 
 
@@ -192,7 +162,7 @@ def test_the_size_of_the_code_does_not_depend_on_how_often_it_runs():
     )
     assert quick["compute_sets"] < slow["compute_sets"]
     assert quick["program_steps"] == slow["program_steps"] > 12 * 13 / 2  # a bitonic sort of 4,096 is written out
-    assert quick["codelets"] == slow["codelets"] == 11  # the classes in frame_codelets.cpp and hard_codelets.cpp
+    assert quick["codelets"] == slow["codelets"] == 22  # all but Advance, soft-NMS's and the other kinds of box
 
 
 def test_an_estimate_needs_no_data():
@@ -213,6 +183,7 @@ FITTING = [((1, 5), F4), ((1, 5, 4), F4)]
     ("op", "attributes", "inputs", "message"),
     [
         ("Nms", {}, [((1, 5), F4), ((1, 6, 4), F4)], r"scores \[1, 5\] and boxes \[1, 6, 4\] do not fit"),
+        ("Nms", {"rotated": 1}, FITTING, r"do not fit; expected .* \[B, N, 5\]"),
         ("Nms", {}, [((5,), F4), ((5, 4), F4)], "do not fit"),
         ("nms", {}, [((1, 5, 2), F4), ((1, 5, 4), F4)], "do not fit"),
         ("Nms", {}, [((1, 5), F4), ((1, 5, 4), np.float16)], "both must be FLOAT or both FLOAT16"),

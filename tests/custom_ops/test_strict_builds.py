@@ -45,5 +45,6 @@ def test_the_nms_tests_pass_under_sanitizers():
     build = "from ipu.custom_ops import library, toolchain as t; t.build_for_host(t.Sources.read(library._NMS))"
     subprocess.run([sys.executable, "-c", build], env=environment, check=True)
     environment.update(LD_PRELOAD=" ".join(runtimes), NMS_EXAMPLES="25")
-    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", HERE / "test_nms.py"]
+    tests = [HERE / f"test_nms{part}.py" for part in ("", "_sweeps", "_rotated")]
+    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", *tests, "-k", "not twice"]
     subprocess.run(command, env=environment, check=True)

@@ -8,6 +8,9 @@ from onnx import TensorProto, helper
 
 from ipu.metrics import pairwise_iou3d
 
+# The sizes that detectors run: boxes in, boxes out, threshold.
+GRID = [(1000, 100, 0.5), (3000, 1000, 0.7), (8400, 300, 0.45), (18_000, 2000, 0.7), (100_000, 1000, 0.6)]
+
 
 def random_boxes(rng, count, *, canvas=800, sides=(5, 500), clusters=None):
     """float32 [count, 4] with uniform centres and sides, or jittered around `clusters` such boxes."""
@@ -120,7 +123,9 @@ def clipped_iou(a, b):
 
 def metrics_iou(boxes, others=None):
     """The IoU matrix of rotated boxes by `ipu.metrics`, as solids of one height."""
-    solids = [np.insert(x.astype(np.float64), [2, 4], [0, 1], axis=1) for x in (boxes, boxes if others is None else others)]
+    solids = [
+        np.insert(x.astype(np.float64), [2, 4], [0, 1], axis=1) for x in (boxes, boxes if others is None else others)
+    ]
     return pairwise_iou3d(*solids)
 
 

@@ -16,7 +16,7 @@ import ipu
 import ipu.torch
 from ipu import custom_ops
 from ipu.sim import poptorch
-from support.nms import brute_force, random_boxes
+from support.nms import brute_force, greedy, metrics_iou, random_boxes, rotated_boxes
 
 HAS_DYNAMO = "dynamo" in inspect.signature(torch.onnx.export).parameters  # unlike the torch that PopTorch needs
 
@@ -85,6 +85,8 @@ def test_nms_drops_boxes_without_area_and_leaves_its_inputs():
         (lambda s, b: ipu.torch.nms(s.numpy(), b), "needs torch tensors; got ndarray"),
         (lambda s, b: ipu.torch.batched_nms(s, b, s), "classes must be integers"),
         (lambda s, b: ipu.torch.batched_nms(s, b, s[:2].int()), r"got \[3\], \[3, 4\], \[2\]"),
+        (lambda s, b: ipu.torch.batched_nms(s, b, rotated=True), r"boxes \[B,N,5\]; got"),
+        (lambda s, b: ipu.torch.batched_nms(s, torch.ones(3, 5)), "or rotated=True"),
         (lambda s, b: ipu.torch.batched_nms(s, b, threshold=50), "threshold from 0 to 1"),
     ],
 )
@@ -104,6 +106,33 @@ def test_each_exporter_writes_the_graphcore_node(head, options):
     assert {entry.domain: entry.version for entry in model.opset_import}["ai.graphcore"] == 1
     with ipu.Session(ipu.compile(model), device="sim") as session:
         assert_same(session.run({"x": boxes_of(1).numpy()}), head, boxes_of(1))
+
+
+class BirdsEye(torch.nn.Module):
+    def forward(self, boxes):
+        kept = ipu.torch.batched_nms(boxes[:, 0], boxes, threshold=0.1, max_detections=6, rotated=True)
+        return {"headings": kept.boxes[0, :, 4]}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_rotated_boxes_on_the_cpu_compiled_and_under_poptorch():
+    array = rotated_boxes(np.random.default_rng(0), 60, clusters=10)
+    expected = array[greedy(array[:, 0], metrics_iou(array).__getitem__, 0.1, 6), 4]
+    module, boxes, file = BirdsEye().eval(), torch.from_numpy(array), io.BytesIO()
+    results = [module(boxes), poptorch.inferenceModel(module)(boxes)]
+    torch.onnx.export(
+        module,
+        (boxes,),
+        file,
+        input_names=["boxes"],
+        output_names=["headings"],
+        **({"dynamo": False} if HAS_DYNAMO else {}),
+    )
+    for bundle in (ipu.compile(module, (boxes,)), ipu.compile(onnx.load_from_string(file.getvalue()))):
+        with ipu.Session(bundle, device="sim") as session:
+            results.append(session.run({"boxes": array}))
+    for result in results:
+        np.testing.assert_array_equal(result["headings"], expected)
 
 
 def test_ipu_compile_takes_the_module(head, tmp_path):
