@@ -162,7 +162,14 @@ def _c_array(kind: Any, values: Sequence[Any]) -> Any:
 
 
 def _pointers(arrays: Sequence[np.ndarray]) -> Any:
-    return _c_array(ctypes.c_void_p, [array.ctypes.data for array in arrays])
+    return (ctypes.c_void_p * len(arrays))(*map(_address, arrays))
+
+
+def _address(array: np.ndarray) -> int:
+    """`array.ctypes` is slow enough to show in a small op's time, but alone takes an empty or read-only array."""
+    if array.size and array.flags.writeable:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    return array.ctypes.data
 
 
 def _describe(specs: Sequence[Spec]) -> str:

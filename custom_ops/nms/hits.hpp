@@ -18,21 +18,18 @@ public:
       : planes(planes + group * planesOf(false) * kGroup), labels(labels + group * kGroup), wanted(wanted) {}
 
   void test(const Box<false> &box, unsigned label, float threshold) {
-    for (unsigned i = 0; i < kGroup; ++i)
-      hit[i] |= -unsigned((iou(box, Box<false>::load(planes + i, kGroup)) > threshold) & (labels[i] == label));
-  }
-
-  unsigned bits() const {
     unsigned word = 0;
     for (unsigned i = 0; i < kGroup; ++i)
-      word |= hit[i] & 1u << i;
-    return word & wanted;
+      word |= -unsigned((iou(box, Box<false>::load(planes + i, kGroup)) > threshold) & (labels[i] == label)) & 1u << i;
+    hit |= word;
   }
+
+  unsigned bits() const { return hit & wanted; }
 
 private:
   const float *planes;
   const unsigned *labels;
-  unsigned wanted, hit[kGroup] = {};
+  unsigned wanted, hit = 0;
 };
 
 template <> class Hits<true> {

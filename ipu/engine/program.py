@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Container, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -41,6 +41,13 @@ def _schedule(nodes: Sequence[Node], alone: Mapping[Node, Any]) -> Iterator[list
         yield from ([node] for node in run) if turn % 2 else [run]
 
 
+def _source(value: Value, nodes: Container[Node]) -> Value:
+    """The value before any Identity or Detach, which alone would take a session and a copy."""
+    while value.producer in nodes and record_of(value.producer).removed:
+        value = value.producer.inputs[0]
+    return value
+
+
 class Program:
     """From the arrays of `parameters` to those of `results`."""
 
@@ -54,9 +61,13 @@ class Program:
         hosts = ((node, record_of(node).host) for node in nodes)
         alone = {node: run for node, host in hosts if host and (run := host(node, engine))}
         self.steps: list[_Step] = []
+        own = set(nodes)
         for group in reversed(list(_schedule(nodes, alone))):
             if group[0] in alone:
                 run, inputs, outputs = alone[group[0]], list(filter(None, group[0].reads)), group[0].outputs
+                inputs = [_source(value, own) for value in inputs] if record_of(group[0]).custom else inputs
+            elif all(record_of(node).removed and wanted.isdisjoint(node.outputs) for node in group):
+                continue
             else:
                 run = Segment(group, engine.options, wanted, engine.overflows)
                 inputs, outputs = run.inputs, run.outputs

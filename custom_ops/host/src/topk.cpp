@@ -1,7 +1,6 @@
 // popops::topKWithPermutation. The host radix-sorts; the cost is that of PopLibs' bitonic network.
 #include "model.hpp"
 
-#include <array>
 #include <cstring>
 #include <popops/TopK.hpp>
 
@@ -41,6 +40,59 @@ std::uint32_t rankOf(float key) {
 std::uint32_t rankOf(int key) { return static_cast<std::uint32_t>(key) ^ 0x80000000u; }
 std::uint32_t rankOf(unsigned key) { return key; }
 
+struct Item {
+  std::uint32_t rank, position;
+};
+
+// A stable sort. Two radix passes take the highest bits in which the ranks differ: enough that few items agree in all
+// of them, and those few are then put right.
+void sortByRank(Item *items, Item *spare, std::size_t count) {
+  constexpr unsigned kMostBits = 12, kFew = 24;
+  std::uint32_t lowest = ~0u, highest = 0;
+  for (std::size_t i = 0; i < count; ++i)
+    lowest = std::min(lowest, items[i].rank), highest = std::max(highest, items[i].rank);
+  if (lowest >= highest)
+    return;
+  const unsigned span = ceilLog2(std::size_t{highest - lowest} + 1);
+  const unsigned bits = std::min({kMostBits, ceilLog2(count) / 2 + 4, (span + 1) / 2});
+  const unsigned shift = span > 2 * bits ? span - 2 * bits : 0, values = 1u << bits;
+  const auto coarse = [=](Item item) { return (item.rank - lowest) >> shift; };
+
+  std::vector<std::uint32_t> starts(2 * values);
+  std::uint32_t *const low = starts.data(), *const high = low + values;
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::uint32_t digits = coarse(items[i]);
+    ++low[digits & (values - 1)], ++high[digits >> bits];
+  }
+  for (std::uint32_t i = 0, lowTotal = 0, highTotal = 0; i < values; ++i)
+    lowTotal += std::exchange(low[i], lowTotal), highTotal += std::exchange(high[i], highTotal);
+  for (std::size_t i = 0; i < count; ++i) {
+    const Item item = items[i];
+    spare[low[coarse(item) & (values - 1)]++] = item;
+  }
+  for (std::size_t i = 0; i < count; ++i) {
+    const Item item = spare[i];
+    items[high[coarse(item) >> bits]++] = item;
+  }
+
+  for (std::size_t i = 1; shift > 0 && i < count; ++i) {
+    const Item item = items[i];
+    if (item.rank >= items[i - 1].rank)
+      continue;
+    std::size_t at = i;
+    for (; at > 0 && item.rank < items[at - 1].rank; --at)
+      items[at] = items[at - 1];
+    items[at] = item;
+    if (i - at > kFew) { // Insertion would take quadratic time over these.
+      while (at > 0 && coarse(items[at - 1]) == coarse(item))
+        --at;
+      while (i + 1 < count && coarse(items[i + 1]) == coarse(item))
+        ++i;
+      sortByRank(items + at, spare, i + 1 - at);
+    }
+  }
+}
+
 class Sorter {
 public:
   Sorter(std::size_t batch, std::size_t n, popops::TopKParams params) : batch(batch), n(n), params(params) {}
@@ -61,14 +113,6 @@ public:
   }
 
 private:
-  struct Item {
-    std::uint32_t rank, position;
-  };
-  static constexpr unsigned kBits = 11, kDigits = 3, kValues = 1u << kBits;
-  using Histograms = std::array<std::array<std::uint32_t, kValues>, kDigits>;
-
-  static unsigned digit(Item item, unsigned d) { return item.rank >> d * kBits & (kValues - 1); }
-
   // Writes the positions of the best k, best first.
   template <class T> void select(const T *keys, unsigned *best) {
     const std::uint32_t flip = params.largest ? ~0u : 0u, count = n;
@@ -82,31 +126,21 @@ private:
     for (std::uint32_t i = 0; i < count; i += 61)
       mask = std::max(mask, rankOf(keys[i]) ^ flip);
 
-    Histograms starts{};
-    Item *from = items.data(), *to = spare.data(), *end = from;
+    Item *end = items.data();
     unsigned *maskedEnd = masked.data();
     for (std::uint32_t i = 0, position = first; i < count; ++i, position += stride) {
       const Item item{rankOf(keys[position]) ^ flip, position};
-      if (item.rank == mask) {
+      if (item.rank == mask)
         *maskedEnd++ = position;
-      } else {
+      else
         *end++ = item;
-        ++starts[0][digit(item, 0)], ++starts[1][digit(item, 1)], ++starts[2][digit(item, 2)];
-      }
     }
-    const std::size_t sorted = end - from;
-    for (unsigned d = 0; d < kDigits; ++d, std::swap(from, to)) {
-      std::uint32_t total = 0;
-      for (auto &start : starts[d])
-        total += std::exchange(start, total);
-      for (std::size_t i = 0; i < sorted; ++i)
-        to[starts[d][digit(from[i], d)]++] = from[i];
-    }
+    sortByRank(items.data(), spare.data(), end - items.data());
 
     // The sample may have missed keys that are worse still; they follow the ones set aside.
-    const Item *item = from, *const last = from + sorted;
+    const Item *item = items.data();
     unsigned *const bestEnd = best + params.k;
-    while (best != bestEnd && item != last && item->rank < mask)
+    while (best != bestEnd && item != end && item->rank < mask)
       *best++ = item++->position;
     best = std::copy_n(masked.data(), std::min(maskedEnd - masked.data(), bestEnd - best), best);
     while (best != bestEnd)
