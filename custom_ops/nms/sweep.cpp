@@ -150,6 +150,8 @@ Sequence Sweep::scout() {
   const Tensor counts = f.variable(UNSIGNED_INT, {f.batch}, "scoutCounts");
   const Tensor rivals = f.variable(UNSIGNED_INT, {f.batch, sweepers, kScouts}, "scoutRivals");
   const Tensor sure = f.variable(UNSIGNED_INT, {f.batch, kScouts}, "sure");
+  for (size_t image = 0; image < f.batch; ++image) // PopLibs asks where they lie.
+    f.graph.setTileMapping(ranks[image], f.leaderOf(image));
   const ComputeSet spread = f.step(sequence, "spread");
   const Candidates scouts = ranking.fetch(step, ranks, kGroup);
   const Unpacked boxes = unpack(f, f.step(step, "unpackScouts"), scouts, counts);

@@ -69,6 +69,18 @@ def test_nms_drops_boxes_without_area_and_keeps_any_score():
     assert (keep.tolist(), valid.tolist()) == ([[2, 0, -1]], [2])
 
 
+def test_inputs_reach_the_op_whether_or_not_they_are_also_fetched():
+    scores, boxes = np.float32([[1, 3, 2]]), np.float32([APART])
+    scores.flags.writeable = False
+
+    def fetch_both(scores, boxes):
+        passed_on = bF.detach(scores)
+        return bF.batched_nms(passed_on, bF.constant([APART], "float32"), max_detections=3).indices, passed_on
+
+    np.testing.assert_equal(run(fetch_both, scores, boxes), [[[1, 2, 0]], scores])
+    assert run(bF.batched_nms, scores, boxes, max_detections=3)[0].tolist() == [[1, 2, 0]]
+
+
 def test_the_profile_is_of_the_last_run():
     rng = np.random.default_rng(0)
     scores, boxes = rng.random((1, 2000), np.float32), random_boxes(rng, 2000)[None]

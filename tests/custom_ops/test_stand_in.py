@@ -89,6 +89,13 @@ def test_top_k_is_stable(dtype, n, largest, descending, data):
     check("top keys", [x], np.take_along_axis(x, positions, 1), ints=ints)
 
 
+@pytest.mark.parametrize("spread", [1e-6, 1e-3, 1.0, 1e30])
+def test_top_k_orders_keys_that_differ_only_in_their_last_bits(spread):
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.choice([-1e38, -1, 1, 3e20], 20_000) + rng.normal(0, spread, 20_000))
+    check("top positions", [x], np.argsort(x, kind="stable").astype(np.uint32), ints=[len(x), False, ASCENDING])
+
+
 @pytest.mark.parametrize(("n", "k", "steps"), [(1024, 1024, 55), (1025, 1025, 66), (1024, 4, 3 + 8 * 3), (1, 1, 0)])
 def test_top_k_is_charged_the_steps_of_a_bitonic_network(n, k, steps):
     x = np.arange(n, dtype=np.float32)
