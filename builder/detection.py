@@ -9,7 +9,7 @@ from ipu.builder.graph import op
 from ipu.builder.ops.elementwise import cast, detach
 from ipu.builder.tensor import Tensor, as_tensor, emit_many
 from ipu.errors import ShapeError
-from ipu.ir.dtypes import FLOAT32, INT32
+from ipu.ir.dtypes import FLOAT16, FLOAT32, INT32
 from ipu.ir.graph import GRAPHCORE
 
 
@@ -67,7 +67,7 @@ def _suppress(
         )
     if len(inputs) > 2 and inputs[2].info.dtype.kind == "f":
         raise ShapeError("the classes must be integers")
-    dtype = inputs[0].dtype if inputs[0].dtype == inputs[1].dtype else FLOAT32
+    dtype = FLOAT16 if inputs[0].dtype == inputs[1].dtype == FLOAT16 else FLOAT32
     outputs = emit_many(
         "Nms",
         [*(detach(cast(x, dtype)) for x in inputs[:2]), *(cast(x, INT32) for x in inputs[2:])],

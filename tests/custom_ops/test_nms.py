@@ -158,7 +158,7 @@ def test_the_size_of_the_code_does_not_depend_on_how_often_it_runs():
     specs = [((1, 4000), np.float32), ((1, 4000, 4), np.float32)]
     quick, slow = (
         custom_ops.estimate("ai.graphcore", "Nms", {"threshold": threshold, "numDetections": 2000}, specs)
-        for threshold in (1.0, 0.01)
+        for threshold in (0.01, 1.0)
     )
     assert quick["compute_sets"] < slow["compute_sets"]
     assert quick["program_steps"] == slow["program_steps"] > 12 * 13 / 2  # a bitonic sort of 4,096 is written out

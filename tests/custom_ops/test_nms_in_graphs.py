@@ -63,9 +63,10 @@ def test_indices_equal_onnxruntimes(count, limit, clusters):
     np.testing.assert_equal((scores, boxes), before)
 
 
-def test_nms_drops_boxes_without_area_and_keeps_any_score():
-    boxes = np.float32([[0, 0, 2, 2], [4, 4, 4, 6], [8, 8, 9, 9]])
-    _, keep, valid = run(bF.nms, np.float32([-1, 5, 0]), boxes, numDetections=3)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32])
+def test_nms_drops_boxes_without_area_and_keeps_any_score(dtype):
+    boxes = dtype([[0, 0, 2, 2], [4, 4, 4, 6], [8, 8, 9, 9]])
+    _, keep, valid = run(bF.nms, dtype([-1, 5, 0]), boxes, numDetections=3)
     assert (keep.tolist(), valid.tolist()) == ([[2, 0, -1]], [2])
 
 

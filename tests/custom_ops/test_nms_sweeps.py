@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.nms import GRID, banded_boxes, onnxruntime_nms, random_boxes
+from support.nms import GRID, banded_boxes, brute_force, onnxruntime_nms, random_boxes
 from support.nms_op import EXAMPLES, check, grow
 
 
@@ -54,7 +54,7 @@ def test_a_sweep_takes_several_passes_when_many_are_kept():
     inputs = [rng.random((1, 12_000), np.float32), random_boxes(rng, 12_000, clusters=1300)[None]]
     op = check(inputs, threshold=0.7, limit=1500, checks=False)
     counts = {step["name"]: step["compute_sets"] for step in op.steps()}
-    assert counts["nms/strike"] > counts["nms/settle"]
+    assert counts["nms/strike"] >= counts["nms/settle"]  # The last round has no sweep.
 
 
 def test_a_sweep_leaves_nothing_for_the_next_run():
@@ -64,6 +64,17 @@ def test_a_sweep_leaves_nothing_for_the_next_run():
     for scores, boxes in cases:
         indices, *_, count = op.run([scores[None], boxes[None]])
         np.testing.assert_array_equal(indices[0, : count[0]], peer(scores, boxes)[:, 0])
+
+
+def test_a_box_without_area_can_be_dropped_by_a_sweep():
+    scores, boxes = banded_boxes(np.random.default_rng(0), 5000, 30)
+    boxes[::3, 2] = boxes[::3, 0]
+    inputs = [scores[None], boxes[None]]
+    op = grow(inputs, needsArea=1)
+    indices, *_, count = op.run(inputs)
+    scores[::3] = np.nan
+    assert indices[0, : count[0]].tolist() == brute_force(scores, boxes)[0].tolist()
+    assert "strike" in ran(op)
 
 
 def test_boxes_that_are_all_nan_are_swept_at_once():
