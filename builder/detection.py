@@ -67,7 +67,7 @@ def _suppress(
         )
     if len(inputs) > 2 and inputs[2].info.dtype.kind == "f":
         raise ShapeError("the classes must be integers")
-    dtype = FLOAT16 if inputs[0].dtype == inputs[1].dtype == FLOAT16 else FLOAT32
+    dtype = FLOAT16 if inputs[0].info.dtype == inputs[1].info.dtype == FLOAT16 else FLOAT32
     outputs = emit_many(
         "Nms",
         [*(detach(cast(x, dtype)) for x in inputs[:2]), *(cast(x, INT32) for x in inputs[2:])],

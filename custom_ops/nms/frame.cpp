@@ -155,6 +155,8 @@ Detections Frame::report() {
   // In one piece, so that whatever reads a result need not pick it from the shards element by element.
   const auto inOrder = [&](const Tensor &t) {
     const Tensor dealt = t.dimShuffle({0, 2, 1, 3}).flatten(1, 3).slice(0, params.detections, 1);
+    if (shards == 1)
+      return dealt;
     const Tensor result = variable(t.elementType(), dealt.shape(), "result");
     poputil::mapTensorLinearly(graph, result);
     prog.add(poplar::program::Copy(dealt, result));

@@ -22,12 +22,20 @@ size_t chooseWindow(const Frame &f) {
   return ceilDiv(each, ceilDiv(each, most));
 }
 
+// A few blocks are not worth the code of a sweep. An image with few tiles has room for its window only if it has them
+// to itself, and the sort, at 48 bytes a score, leaves about half of their memory.
+bool chooseSweeps(const Frame &f, size_t window) {
+  const bool spreadThin = window <= 2 * kWindowPerTile * f.tilesPerImage;
+  const bool roomy = f.batch <= f.tiles && f.scores.numElements() <= 6144 * f.tiles;
+  return window > 4 * kBlock && (spreadThin || roomy);
+}
+
 // Each method adds the next steps of a round to `body`, and returns what they produce.
 class Hard {
 public:
   explicit Hard(Frame &frame)
       : f(frame), window(chooseWindow(f)), groups(std::min(kBlock / kGroup, ceilDiv(window, kGroup))),
-        blockSize(groups * kGroup), sweeps(window > 4 * kBlock && f.batch <= f.tiles),
+        blockSize(groups * kGroup), sweeps(chooseSweeps(f, window)),
         scan(f.variable(UNSIGNED_INT, {f.batch, kScanWords}, "scan")), ranking(f, window, lookups()),
         sweep(f, ranking, scan, sweeps) {}
 
@@ -165,7 +173,6 @@ private:
 
   Frame &f;
   const size_t window, groups, blockSize;
-  // A few blocks are not worth the code of a sweep, and images that share a tile have no room for one.
   const bool sweeps;
   const Tensor scan;
   Ranking ranking;
