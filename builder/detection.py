@@ -56,7 +56,7 @@ def _suppress(
     max_detections: int,
     score_threshold: float | None,
     sigma: float,
-    **flags: int | None,
+    **flags: Any,
 ) -> Detections:
     if inputs[1].ndim == 2:
         inputs = [x[None] for x in inputs]

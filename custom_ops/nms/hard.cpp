@@ -23,10 +23,11 @@ size_t chooseWindow(const Frame &f) {
 }
 
 // A few blocks are not worth the code of a sweep. An image with few tiles has room for its window only if it has them
-// to itself, and the sort, at 48 bytes a score, leaves about half of their memory.
+// to itself, and the rest of the program, by a rough count, leaves half of their memory.
 bool chooseSweeps(const Frame &f, size_t window) {
   const bool spreadThin = window <= 2 * kWindowPerTile * f.tilesPerImage;
-  const bool roomy = f.batch <= f.tiles && f.scores.numElements() <= 6144 * f.tiles;
+  const size_t bytes = 48 * f.numBoxes * (f.numClasses + 1) + 100 * f.params.detections;
+  const bool roomy = f.batch <= f.tiles && 2 * bytes <= f.tilesPerImage * f.graph.getTarget().getBytesPerTile();
   return window > 4 * kBlock && (spreadThin || roomy);
 }
 

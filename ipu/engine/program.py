@@ -43,7 +43,7 @@ def _schedule(nodes: Sequence[Node], alone: Mapping[Node, Any]) -> Iterator[list
 
 def _source(value: Value, nodes: Container[Node]) -> Value:
     """The value before any Identity or Detach, which alone would take a session and a copy."""
-    while value.producer in nodes and record_of(value.producer).removed:
+    while value.producer and value.producer in nodes and record_of(value.producer).removed:
         value = value.producer.inputs[0]
     return value
 

@@ -162,7 +162,7 @@ def test_the_size_of_the_code_does_not_depend_on_how_often_it_runs():
     )
     assert quick["compute_sets"] < slow["compute_sets"]
     assert quick["program_steps"] == slow["program_steps"] > 12 * 13 / 2  # a bitonic sort of 4,096 is written out
-    assert quick["codelets"] == slow["codelets"] == 22  # all but Advance, soft-NMS's and the other kinds of box
+    assert quick["codelets"] == slow["codelets"] == 21  # all but Advance, soft-NMS's and the other kinds of box
 
 
 def test_an_estimate_needs_no_data():

@@ -37,7 +37,7 @@ def crowds(draw):
     st.sampled_from([0.0, 0.5, 0.7, 0.8]),
     st.sampled_from([30, 150, 700]),
     st.sampled_from([None, 0.3]),
-    st.sampled_from([3, 20, 1472]),
+    st.sampled_from([6, 20, 1472]),
 )
 def test_crowds_equal_brute_force(inputs, threshold, limit, score_threshold, tiles):
     check(inputs, threshold=threshold, limit=limit, score_threshold=score_threshold, tiles=tiles)
@@ -75,6 +75,12 @@ def test_a_box_without_area_can_be_dropped_by_a_sweep():
     scores[::3] = np.nan
     assert indices[0, : count[0]].tolist() == brute_force(scores, boxes)[0].tolist()
     assert "strike" in ran(op)
+
+
+def test_a_tile_without_room_for_a_sweep_does_without():
+    scores, boxes = banded_boxes(np.random.default_rng(0), 4400, 30)
+    inputs = [scores[None], boxes[None], np.zeros((1, 4400), np.int32)]
+    assert "strike" not in ran(check(inputs, limit=700, tiles=1))
 
 
 def test_boxes_that_are_all_nan_are_swept_at_once():
