@@ -44,6 +44,7 @@ class Bounds:
         self._inherited: dict[str, Bound] = dict(earlier._inherited) if earlier else {}  # from nodes after a site
         self._sought: dict[Size, int] = {}  # for the size that a site has made, the most that it looks for
         self._rooms: dict[str, int] = {}
+        self.joined: set[Dim] = set()  # lengths of several lists end to end, where a cap shortens each list
 
     def _needs(self) -> dict[str, int]:
         """For each site that looks for more than is ever used, how many would do."""
@@ -56,12 +57,12 @@ class Bounds:
     def can_tighten(self) -> bool:
         return bool(self._needs() or self._inherited)
 
-    def named(self, context: Context, aliases: Sequence[str] = ()) -> Bound | None:
-        """The least that the user gave for this node."""
+    def named(self, context: Context, aliases: Sequence[str] = (), *, first_output: int = 0) -> Bound | None:
+        """The least that the user gave for this node, or for its outputs from `first_output` on."""
         if not self._given:
             return None
-        path = module_path(context.label)
-        names = (context.label, path, path.partition(PREFIX)[2], context.node.op, *context.node.outputs, *aliases)
+        path, outputs = module_path(context.label), context.node.outputs[first_output:]
+        names = (context.label, path, path.partition(PREFIX)[2], context.node.op, *outputs, *aliases)
         found = [bound for bound in self._given if any(_matches(name, bound.name) for name in names)]
         self._matched.update(found)
         return min([*found, *filter(None, [self._inherited.get(context.label)])], default=None)
@@ -79,6 +80,12 @@ class Bounds:
         size = self.length(context, size)
         self._rooms[context.label] = sizes.high_of(size)
         return size
+
+    def by_place(self, dim: Dim) -> Dim:
+        """The length of items that depend on their place, which a cap on joined lists would shift."""
+        if isinstance(dim, Size) and dim in self.joined:
+            dim.need()
+        return dim
 
     def length(self, context: Context, dim: Dim) -> Dim:
         """A number as the length of an axis that this node makes."""

@@ -13,7 +13,7 @@ from ipu.builder import Tensor
 from ipu.builder.ops.control import LOOP_PARAMETERS, emit_if, emit_loop, trace
 from ipu.builder.tensor import emit
 from ipu.compiler.importer.bounded import sizes
-from ipu.compiler.importer.bounded.bounds import remedy
+from ipu.compiler.importer.bounded.bounds import Bound, remedy
 from ipu.compiler.importer.bounded.layout import concat, unsqueeze
 from ipu.compiler.importer.bounded.padded import Padded, as_padded, is_open, settled
 from ipu.compiler.importer.bounded.registry import Dims, Step, carrying
@@ -237,7 +237,10 @@ def loop(step: Step, trips: Optional[Dims] = None, condition: Value = None, *car
         return tuple(results)
     report.fault, going = fault, Known(_TRUE) if condition is None else _known(condition)
     state = [Known(np.array(0)), going if isinstance(going, Known) else going.reshape([]), *carried]
-    looping, bound = _Loop(step, count, body, condition is not None), step.bounds.named(step.context)
+    looping = _Loop(step, count, body, condition is not None)
+    is_counted = isinstance(count, int) and isinstance(going, Known) and (condition is None or _never_breaks(body))
+    # A bound on a tensor of its state is for that tensor's length, not for the steps.
+    bound = None if is_counted else step.bounds.named(step.context, first_output=len(carried))
     most = min(high_of(count), bound.items + 1 if bound else MOST, MOST)
     results = None
     if most < MOST or not looping.collected:
@@ -245,16 +248,30 @@ def loop(step: Step, trips: Optional[Dims] = None, condition: Value = None, *car
     if results is None:
         report.fault = fault
         results = looping.unrolled(state, most)
-    return _with_length(step, results, looping, most)
+    return _with_length(step, results, looping, most, bound)
 
 
-def _with_length(step: Step, results: List[Any], looping: _Loop, most: int) -> Tuple[Any, ...]:
+def _never_breaks(body: onnx.GraphProto) -> bool:
+    """Whether it hands its condition on unread, as the body of a `for` does."""
+    name = body.output[0].name
+    for node in reversed(body.node):
+        if node.op_type == "Identity" and node.output[0] == name:
+            name = node.input[0]
+    return name == body.input[1].name
+
+
+def _with_length(step: Step, results: List[Any], looping: _Loop, most: int, bound: Optional[Bound]) -> Tuple[Any, ...]:
     steps = results[0]
     taken: Dim = (
         steps.array.item()
         if isinstance(steps, Known)
         else sizes.measured(as_padded(steps).tensor, 0, most, step.context.label)
     )
-    taken = step.bounds.limited(step.context, taken, step.bounds.named(step.context))
+    if bound and isinstance(taken, int) and taken > bound.items:
+        raise Refusal(
+            f"it always takes more than {bound.items:,} steps, which is the bound set for {bound.name!r}",
+            "Raise the bound, or set it on a tensor.",
+        )
+    taken = step.bounds.limited(step.context, taken, bound)
     items = (as_padded(x).with_dim(0, taken) for x in results[looping.carried :])
     return (*results[2 : looping.carried], *items)

@@ -4,6 +4,8 @@ import itertools
 import math
 from typing import Any, Optional, Tuple
 
+import numpy as np
+
 from ipu import builder as bF
 from ipu.builder import Tensor
 from ipu.compiler.importer.bounded import sizes
@@ -43,7 +45,8 @@ def non_max_suppression(
     corners, classes = (None if center_point_box else _class_offsets(step.origins, boxes)) or (boxes.tensor, None)
     corners = Padded(corners, [batch, count, 4]).tensor
     classes = None if classes is None else Padded(classes, [batch, count]).tensor
-    values = Padded(scores.tensor, [batch, scores.dims[1], count]).filled(-math.inf)
+    values = scores.tensor if score_threshold is not None else _above_padding(scores.tensor)
+    values = Padded(values, [batch, scores.dims[1], count]).filled(-math.inf)
     most = step.bounds.enough(step.context, min(most, values.shape[2]))
     least = score_threshold.array.item() if isinstance(score_threshold, Known) else None
     if least is None and score_threshold is not None:
@@ -51,7 +54,17 @@ def non_max_suppression(
     is_limited = isinstance(wanted, Size) and not sizes.at_most(count, wanted)
     limit = sizes.read(sizes.maximum(wanted, 0)) if is_limited else None
     rows, kept = selected_rows(corners, values, most, iou_threshold, least, center_point_box, classes, limit)
-    return Padded(rows, [step.bounds.found(step.context, kept, len(rows), most), 3])
+    length = step.bounds.found(step.context, kept, len(rows), most)
+    if len(rows) > most:
+        step.bounds.joined.add(length)
+    return Padded(rows, [length, 3])
+
+
+def _above_padding(scores: Tensor) -> Tensor:
+    """Our op takes the lowest scores for padding, and ONNX's keeps them."""
+    lowest = np.finfo(scores.info.dtype).min
+    floor = bF.constant(np.nextafter(lowest, -lowest), scores.dtype)
+    return bF.where(scores < floor, floor, scores)
 
 
 def _operands(origins: Origins, value: Any, op: str) -> Any:

@@ -192,7 +192,9 @@ def strided_slice(
 ) -> Padded:
     chosen = normalize_axes(range(len(starts)) if axes is None else axes, x.ndim)
     for axis, start, end, stride in zip(chosen, starts, ends, steps or [1] * len(starts)):
-        x = sliced(x, axis, start, end, stride)
+        length, x = x.dims[axis], sliced(x, axis, start, end, stride)
+        if x.dims[axis] != length:
+            step.bounds.by_place(x.dims[axis])
     return x
 
 

@@ -35,12 +35,15 @@ def elementwise(step: Step, *inputs: Value) -> Padded:
 
 
 @carrying(
-    "Cast CastLike Dropout Trilu QuantizeLinear DequantizeLinear RandomNormalLike RandomUniformLike ai.graphcore.Detach"
+    "Cast CastLike Dropout EyeLike Trilu QuantizeLinear DequantizeLinear RandomNormalLike RandomUniformLike "
+    "ai.graphcore.Detach"
 )
 def in_place(step: Step, x: Padded, *others: Value) -> Tuple[Padded, ...]:
     if step.op == "CastLike":
         return (Padded(step.plain(x, Known(np.zeros((), others[0].dtype))), x.dims),)  # type: ignore[union-attr]
     _fixed(others)
+    for dim in x.dims[-2:] if step.op in ("EyeLike", "Trilu") else ():
+        step.bounds.by_place(dim)
     return tuple(Padded(y, x.dims) for y in step.plain_all())
 
 

@@ -108,5 +108,5 @@ def arange(step: Step, start: Value, limit: Value, delta: Value) -> Any:
         distance = bF.cast(as_padded(limit).tensor.reshape([]) - first, "float32")
         steps = bF.cast(bF.clip(bF.ceil(distance / bF.cast(stride, "float32")), 0, 2**30), "int32")
         count = Size(0, MOST, lambda: steps, site=step.context.label)
-    count = step.length(count)
+    count = step.bounds.by_place(step.length(count))
     return Padded(first + bF.cast(iota(high_of(count)), first.dtype) * stride, [count])

@@ -202,6 +202,75 @@ def test_a_loop_collects_as_many_items_as_it_takes_steps():
             session.run({"x": 17.0})
 
 
+def gathering(goes_on):
+    """Ten steps, each of which adds the items that equal its number."""
+    return parse(
+        f"""g (float[8] x) => (float[n] y) {{
+            negative = Less(x, zero)
+            start = Compress(x, negative)
+            [each] y = Loop(ten, yes, start) <body = b (int64 i, bool c, float[k] v) => (bool d, float[m] w) {{
+                d = {goes_on}
+                number = Cast <to = 1> (i)
+                same = Equal(x, number)
+                found = Compress(x, same)
+                w = Concat <axis = 0> (v, found)
+            }}>
+        }}""",
+        zero=np.float32(0),
+        ten=10,
+        yes=True,
+    )
+
+
+@pytest.mark.parametrize(("goes_on", "name"), [("Identity(c)", "y"), ("Identity(c)", "each"), ("Less(i, ten)", "y")])
+def test_a_bound_on_what_a_loop_gathers_does_not_end_it_early(goes_on, name):
+    with ipu.Session(ipu.compile(gathering(goes_on), bounds={name: 4}), device="sim") as session:
+        assert session.run({"x": np.float32([9, 20, 1, -1, 20, 7, 20, 20])}).y.tolist() == [-1, 1, 7, 9]
+        with pytest.raises(ipu.Error, match="more than 4 items"):
+            session.run({"x": abs(X)})
+
+
+def test_a_loop_that_always_exceeds_its_bound_is_refused():
+    with pytest.raises(ipu.Error, match="always takes more than 4 steps"):
+        ipu.compile(gathering("Less(i, ten)"), bounds={"Loop": 4})
+
+
+@pytest.mark.parametrize("places", ["n = Squeeze(count) a = Range(zero, n, one)", "a = Slice(table, first, count)"])
+def test_a_cap_on_several_classes_does_not_shift_the_places_of_their_rows(places):
+    model = parse(
+        f"""g (float[1, 60, 4] boxes, float[1, 3, 60] scores) => (int64[m] y) {{
+            rows = NonMaxSuppression(boxes, scores, all, threshold)
+            own = GatherND(scores, rows)
+            count = Shape(own)
+            k = Min(count, five)
+            top, order = TopK(own, k)
+            {places}
+            y = Gather(a, order)
+        }}""",
+        **{"all": [99], "five": [5], "first": [0], "zero": 0, "one": 1},
+        table=np.arange(200),
+        threshold=np.float32([0.3]),
+    )
+    feeds = {"boxes": crowd()["boxes"][None], "scores": np.random.default_rng(0).random((1, 3, 60), "f4")}
+
+    assert_same(run_imported(model, feeds, bounded=True), run_original(model, feeds))
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_nms_without_a_least_score_keeps_a_score_of_minus_infinity(precision):
+    model, feeds = detection("best = Identity(kept)"), crowd()
+    feeds.update(boxes=feeds["boxes"].round(), scores=np.where(feeds["scores"] > 0.9, 1, -np.inf).astype("f4"))
+
+    assert_same(run_imported(model, feeds, bounded=True, precision=precision), run_original(model, feeds))
+
+
+def test_an_identity_matrix_of_a_computed_size():
+    eye = "z = Compress(x, mask) n = Shape(z) s = Concat <axis = 0> (n, n) m = ConstantOfShape(s) y = EyeLike(m)"
+    model = parse(POSITIVE.replace("y = Compress(x, mask)", eye).replace("[n]", "[a, b]"))
+
+    np.testing.assert_array_equal(run_imported(model, {"x": X}, bounded=True)["y"], np.eye(4))
+
+
 def test_an_index_into_the_padding_fails_the_run():
     model = parse(POSITIVE.replace("y = Compress(x, mask)", "z = Compress(x, mask) y = Gather(z, places)"), places=[4])
 
