@@ -36,14 +36,18 @@ def non_max_suppression(
     score_threshold: Value = None,
     *,
     center_point_box: int = 0,
+    as_torchvision: int = 0,
 ) -> Any:
+    """The import of a module sets `as_torchvision`. There, a box whose corners are swapped overlaps nothing."""
     (wanted,) = max_output_boxes_per_class or [0]
     most = min(sizes.high_of(wanted), scores.tensor.shape[2])
     if most < 1 or not scores.tensor.size:
-        return step.ordinary([boxes.plain, scores.plain])[0]
+        return Known(np.zeros([0, 3], np.int64))
     batch, count = step.same([boxes.dims[0], scores.dims[0]]), step.same([boxes.dims[1], scores.dims[2]])
     corners, classes = (None if center_point_box else _class_offsets(step.origins, boxes)) or (boxes.tensor, None)
     corners = Padded(corners, [batch, count, 4]).tensor
+    if as_torchvision:
+        corners = bF.concat([corners[..., :2], bF.maximum(corners[..., :2], corners[..., 2:])], -1)
     classes = None if classes is None else Padded(classes, [batch, count]).tensor
     values = scores.tensor if score_threshold is not None else _above_padding(scores.tensor)
     values = Padded(values, [batch, scores.dims[1], count]).filled(-math.inf)

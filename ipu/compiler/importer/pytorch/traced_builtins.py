@@ -19,8 +19,10 @@ def _length(x: Any) -> Any:
 
 def _extreme(choose: Callable[..., Any], *numbers: Any) -> Any:
     traced = [x for x in numbers if isinstance(x, torch.Tensor) and x.dtype == torch.int64 and not x.ndim]
-    plain = [torch.tensor(x) for x in numbers if type(x) is int]
-    return functools.reduce(choose, traced + plain) if traced and len(traced + plain) == len(numbers) > 1 else None
+    plain = [x for x in numbers if type(x) is int and abs(x) <= sys.maxsize]
+    if not traced or not len(traced) + len(plain) == len(numbers) > 1:
+        return None
+    return functools.reduce(choose, [*traced, *map(torch.tensor, plain)])
 
 
 def _replacing(builtin: Callable[..., Any], traced: Callable[..., Any]) -> Callable[..., Any]:

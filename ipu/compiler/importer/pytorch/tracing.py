@@ -51,6 +51,8 @@ def trace(eager: Eager, run: Run, copies: Copies, *, dynamo: bool) -> tuple[Lowe
         model = onnx.ModelProto.FromString(content)
         for node in (node for node in all_nodes(model) if node.op_type == "Dropout"):
             del node.output[1:]  # the mask, which torch 2.0 lists and never reads
+        for node in (node for node in all_nodes(model) if node.op_type == "NonMaxSuppression"):
+            node.attribute.extend([onnx.helper.make_attribute("as_torchvision", 1)] * (call.bounds is not None))
         _widen_bfloat16(model)
         held = [x.name for x in model.graph.input if x.name not in call.inputs]
         del model.graph.input[:]  # tracing drops an input that is not used, but callers still feed it

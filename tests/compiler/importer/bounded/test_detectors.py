@@ -111,6 +111,27 @@ def test_torch_ops_on_a_selection(function):
             np.testing.assert_allclose(found, function(x), atol=1e-5)
 
 
+def test_min_and_max_of_plain_numbers_stay_plain_while_tracing():
+    """Python's own regular expressions compare with 2 ** 64."""
+
+    def function(x):
+        kept = torchvision.ops.nms(x[:, :4], x[:, 4], 0.5)
+        return kept[: min(2, 2**64)]
+
+    x = torch.tensor([[0, 0, 9, 9, 0.9], [0, 0, 9, 8, 0.8], [20, 20, 29, 29, 0.7], [40, 40, 49, 49, 0.6]])
+
+    with ipu.Session(ipu.compile(Function(function), {"x": x}, bounded=True), device="sim") as session:
+        assert [y.tolist() for y in session.run({"x": x.numpy()}).values()] == [[0, 2]]
+
+
+def test_a_box_with_swapped_corners_overlaps_nothing_as_in_torchvision():
+    module = Function(lambda x: torchvision.ops.nms(x[:, :4], x[:, 4], 0.5))
+    x = torch.tensor([[0, 0, 9, 9, 0.9], [9, 0, 0, 9, 0.8], [9, 9, 0, 0, 0.7], [0, 0, 9, 8, 0.6]])
+
+    with ipu.Session(ipu.compile(module, {"x": x}, bounded=True), device="sim") as session:
+        assert [y.tolist() for y in session.run({"x": x.numpy()}).values()] == [module(x).tolist()] == [[0, 1, 2]]
+
+
 def test_a_length_that_python_takes_as_a_number_is_refused_with_its_line():
     with pytest.raises(ipu.Error, match=r"test_detectors.py:\d+.*\s+Give it to torch's ops"):
         ipu.compile(Function(lambda x: (y := x[x > 0]) / float(len(y))), torch.linspace(-1, 2, 30), bounded=True)
