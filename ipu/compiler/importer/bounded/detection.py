@@ -79,7 +79,8 @@ def _operands(origins: Origins, value: Any, op: str) -> Any:
 def _class_offsets(origins: Origins, boxes: Padded) -> Optional[Tuple[Tensor, Tensor]]:
     """The boxes and the classes, if these are `boxes + classes[:, None] * (boxes.max() + 1)`.
 
-    That keeps classes apart for an NMS that has none, at the cost of the coordinates' low bits.
+    That keeps classes apart for an NMS that has none, at the cost of the coordinates' low bits. It fails to if a
+    coordinate is below -1, and for such an input the shifted boxes are taken as one class, as the model takes them.
     """
     for corners, offsets in _operands(origins, boxes.origin, "Add"):
         for classes, spacing in _operands(origins, offsets, "Mul"):
@@ -90,7 +91,9 @@ def _class_offsets(origins: Origins, boxes: Padded) -> Optional[Tuple[Tensor, Te
             rows = boxes.dims[1]
             is_by_row = plain.dims[-2:] == (rows, 4) and shifts.dims[-2:] == (rows, 1)
             if is_by_row and boxes.dims[0] == 1 and numbers.tensor.size == shifts.tensor.size:
-                return plain.tensor.reshape([1, -1, 4]), numbers.tensor.reshape([1, -1])
+                mixes = bF.any(Padded(plain.tensor < -1, plain.dims).filled(False))
+                corners = bF.where(mixes, boxes.tensor, plain.tensor.reshape([1, -1, 4]))
+                return corners, bF.where(mixes, 0, bF.cast(numbers.tensor, "int32").reshape([1, -1]))
     return None
 
 

@@ -87,8 +87,25 @@ def test_class_offsets_become_the_ops_classes():
     model = detection("best = Identity(kept)", OFFSETS)
 
     assert len(nms_node(model).input) == len(nms_node(detection("best = Identity(kept)")).input) + 1
-    assert "ReduceMax" not in {node.op_type for node in ipu.compile(model, bounded=True).onnx.graph.node}
     assert_same(run_imported(model, crowd(), bounded=True), run_original(model, crowd()))
+
+
+def test_class_offsets_cost_no_low_bits():
+    model, feeds = detection("best = Identity(kept)", OFFSETS), crowd()
+
+    found = run_imported(model, {**feeds, "classes": feeds["classes"] + 2**23}, bounded=True)
+
+    assert_same(found, run_original(model, feeds))
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize(("shift", "first_class"), [(-60, 0), (-3, 2000)])
+def test_class_offsets_act_as_in_the_model_on_negative_coordinates(shift, first_class, precision):
+    model, feeds = detection("best = Identity(kept)", OFFSETS), crowd()
+    scores = np.float32(feeds["scores"].argsort() / 64)
+    feeds.update(boxes=feeds["boxes"].round() + shift, scores=scores, classes=feeds["classes"] + first_class)
+
+    assert_same(run_imported(model, feeds, bounded=True, precision=precision), run_original(model, feeds))
 
 
 def test_nms_takes_its_count_and_its_least_score_from_the_feeds():
