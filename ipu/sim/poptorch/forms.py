@@ -13,7 +13,7 @@ from torch.nn import functional
 from ipu.compiler.importer.pytorch import faithful
 from ipu.engine.errors import NotSimulated
 from ipu.ir.graph import GRAPHCORE
-from ipu.sim.poptorch.errors import Unsupported, require
+from ipu.sim.poptorch.errors import BadValue, Unsupported, require
 from ipu.sim.poptorch.structures import mapped, tensors_in
 from ipu.sim.poptorch.views import put, untraced
 from ipu.torch import traced_node
@@ -54,7 +54,7 @@ def _real(x: Any) -> Any:
     return x if x.is_floating_point() else x.float()
 
 
-def _promoted(*given: Any) -> list[Any]:
+def promoted(*given: Any) -> list[Any]:
     with untraced():
         dtype = torch.result_type(*given)
     return [x.to(dtype) if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype) for x in given]
@@ -71,12 +71,14 @@ for _name in ("expm1", "log1p"):
 form("linear matmul __matmul__ mm bmm addmm baddbmm prelu")(lambda f, *args, **named: widened(f, args, named))
 form("layer_norm")(lambda f, *args, **named: widened(functools.partial(faithful._layer_norm, f), args, named))
 form("group_norm")(lambda f, *args, **named: widened(functools.partial(faithful._group_norm, f), args, named))
+form("broadcast_to")(lambda f, x, *sizes, size=None: x.expand(*(sizes or [size])))
 form("erfc")(lambda f, x: 1 - _real(x).erf())
 form("threshold _threshold")(lambda f, x, threshold, value, inplace=False: x.masked_fill(x <= threshold, value))
 form("all any")(
     lambda f, x, *args, **options: f(x != 0, *args, **options).to(torch.uint8 if x.dtype == torch.uint8 else torch.bool)
 )
 form("chunk")(lambda f, x, chunks, dim=0: x.split(-(-x.size(dim) // chunks), dim))
+form("sign")(lambda f, x: torch.where(x.isnan(), torch.zeros_like(x), x).sign() if x.is_floating_point() else x.sign())
 form("square")(lambda f, x: x * x)
 form("trunc fix")(lambda f, x: x.abs().floor() * x.sign() if x.is_floating_point() else x.clone())
 form("frac")(lambda f, x: x - x.abs().floor() * x.sign())
@@ -88,6 +90,10 @@ form("addmv")(
         (alpha * (mat @ vec) if alpha else mat.new_zeros(len(mat))) + (beta * x if beta else 0)
     )
 )
+form("addr")(lambda f, x, vec1, vec2, beta=1, alpha=1: alpha * vec1[:, None] * vec2 + (beta * x if beta else 0))
+form("hsplit")(lambda f, x, sections: _split_at(x, sections, min(1, x.dim() - 1)))
+form("vsplit")(lambda f, x, sections: _split_at(x, sections, 0))
+form("dsplit")(lambda f, x, sections: _split_at(x, sections, 2))
 form("count_nonzero")(lambda f, x, dim=None: (x != 0).long().sum(*([] if dim is None else [dim])))
 form("nansum")(
     lambda f, x, dim=None, keepdim=False, dtype=None: torch.where(x.isnan(), torch.zeros_like(x), x).sum(
@@ -97,12 +103,18 @@ form("nansum")(
 form("fill")(lambda f, x, value: value.expand(x.shape) if torch.is_tensor(value) else torch.full_like(x, value))
 form("zero")(lambda f, x: torch.zeros_like(x))
 form("copy")(lambda f, x, src, non_blocking=False: torch.as_tensor(src))
-form("floor_divide __floordiv__")(lambda f, x, other: torch.div(*_promoted(x, other), rounding_mode="floor"))
+form("floor_divide __floordiv__")(lambda f, x, other: torch.div(*promoted(x, other), rounding_mode="floor"))
+
+
+def _split_at(x: Any, sections: Any, dim: int) -> Any:
+    if isinstance(sections, int):
+        require(x.shape[dim] % sections == 0, f"{sections} sections do not divide {x.shape[dim]}", BadValue)
+    return x.tensor_split(sections, dim)
 
 
 def _bitwise(op: str, logical: Any, exact: Any) -> Callable[..., Any]:
     def apply(f: Any, *given: Any) -> Any:
-        operands = _promoted(*given) if len(given) > 1 else given
+        operands = promoted(*given) if len(given) > 1 else given
         return logical(*operands) if operands[0].dtype == torch.bool else _node(op, exact, *operands, domain=GRAPHCORE)
 
     return apply
@@ -121,7 +133,7 @@ def _clamp(f: Any, x: Any, min: Any = None, max: Any = None) -> Any:
         return torch.clamp(x, min, max)
     for limit, beyond in ((min, torch.lt), (max, torch.gt)):
         if limit is not None:
-            x, limit = _promoted(x, limit)
+            x, limit = promoted(x, limit)
             x = torch.where(beyond(x, limit), limit, x)
     return x
 
@@ -160,6 +172,35 @@ def norm(gaps: Any, p: float, keepdim: bool = False) -> Any:
 
 form("cdist")(lambda f, x1, x2, p=2, compute_mode=None: norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p))
 form("pairwise_distance")(lambda f, x1, x2, p=2, eps=1e-6, keepdim=False: norm(x1 - x2 + eps, p, keepdim))
+form("dist")(lambda f, x, other, p=2: norm((x - other).reshape(-1), p))
+
+
+@form("cosine_similarity")
+def _cosine_similarity(f: Any, x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
+    """`eps` bounds each length, not their product."""
+    a, b = (x.float().transpose(dim, -1) for x in torch.broadcast_tensors(x1, x2))
+    products = a / norm(a, 2, True).clamp(min=eps) * (b / norm(b, 2, True).clamp(min=eps))
+    return products.transpose(dim, -1).sum(dim).to(x1.dtype)
+
+
+@form("round")
+def _round(f: Any, x: Any, decimals: int = 0) -> Any:
+    if decimals:
+        raise NotSimulated("PopTorch ignores the decimals of round, which changes results. Scale, round and divide.")
+    return x.round() if x.is_floating_point() else x.clone()
+
+
+def with_padding_in_numbers(
+    x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> tuple:
+    """The arguments of a convolution without "same" or "valid", which torch 2.0 cannot export."""
+    if padding == "same":
+        with untraced():
+            gaps = (torch.tensor(dilation) * (torch.tensor(weight.shape[2:]) - 1)).tolist()
+        padding = [gap // 2 for gap in gaps]
+        if any(gap % 2 for gap in gaps):
+            x = functional.pad(x, [n for gap in gaps[::-1] for n in (0, gap % 2)])
+    return x, weight, bias, stride, 0 if padding == "valid" else padding, dilation, groups
 
 
 def strided_group_norm(f: Any, x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
@@ -193,6 +234,57 @@ def _tile(f: Any, x: Any, *counts: Any, dims: Any = None) -> Any:
 def _pixel_shuffle(f: Any, x: Any, upscale_factor: int) -> Any:
     images = f(x.reshape(-1, *x.shape[-3:]), upscale_factor)
     return images.reshape(*x.shape[:-3], *images.shape[1:])
+
+
+@form("pixel_unshuffle")
+def _pixel_unshuffle(f: Any, x: Any, downscale_factor: int) -> Any:
+    *batch, channels, height, width = x.shape
+    size = height // downscale_factor, width // downscale_factor
+    cells = x.reshape(-1, size[0], downscale_factor, size[1], downscale_factor).permute(0, 2, 4, 1, 3)
+    return cells.reshape(*batch, channels * downscale_factor**2, *size)
+
+
+def _at_least(rank: int, x: Any) -> Any:
+    shape = [1] * (min(rank, 2) - x.dim()) + list(x.shape)
+    return x.reshape(shape + [1] * (rank - len(shape)))
+
+
+@form("atleast_1d atleast_2d atleast_3d")
+def _at_least_each(f: Any, *given: Any) -> Any:
+    results = tuple(_at_least(int(f.__name__[-2]), x) for x in tensors_in(given))
+    return results[0] if len(given) == 1 and torch.is_tensor(given[0]) else results
+
+
+form("hstack")(lambda f, tensors: torch.cat([_at_least(1, x) for x in tensors], int(tensors[0].dim() > 1)))
+form("vstack row_stack")(lambda f, tensors: torch.cat([_at_least(2, x) for x in tensors]))
+form("dstack")(lambda f, tensors: torch.cat([_at_least(3, x) for x in tensors], 2))
+form("column_stack")(lambda f, tensors: torch.cat([x if x.dim() > 1 else x.reshape(-1, 1) for x in tensors], 1))
+
+
+@form("kron")
+def _kron(f: Any, x: Any, other: Any) -> Any:
+    a, b = ([1] * (max(x.dim(), other.dim()) - each.dim()) + list(each.shape) for each in (x, other))
+    pairs = x.reshape([n for size in a for n in (size, 1)]) * other.reshape([n for size in b for n in (1, size)])
+    return pairs.reshape([m * n for m, n in zip(a, b)])
+
+
+@form("isclose")
+def _isclose(f: Any, x: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
+    gap = (_real(x) - _real(other)).abs()
+    close = (x == other) | ((gap < math.inf) & (gap <= atol + rtol * _real(other).abs()))
+    return close | (x.isnan() & other.isnan()) if equal_nan else close
+
+
+@form("nanmean")
+def _nanmean(f: Any, x: Any, *args: Any, **options: Any) -> Any:
+    return FORMS["nansum"](f, x, *args, **options) / FORMS["nansum"](f, 1 - x.isnan().to(x.dtype), *args, **options)
+
+
+@form("block_diag")
+def _block_diag(f: Any, *tensors: Any) -> Any:
+    blocks = [x.reshape(x.shape if x.dim() == 2 else (1, -1)) for x in tensors]
+    widths = [x.shape[1] for x in blocks]
+    return torch.cat([functional.pad(x, (sum(widths[:at]), sum(widths[at + 1 :]))) for at, x in enumerate(blocks)])
 
 
 @form("unfold")
@@ -237,7 +329,7 @@ def _bincount(f: Any, x: Any, weights: Any = None, minlength: int = 0) -> Any:
 
 @form("bucketize")
 def _bucketize(f: Any, x: Any, boundaries: Any, out_int32: bool = False, right: bool = False) -> Any:
-    x, boundaries = _promoted(torch.as_tensor(x)[..., None], boundaries)
+    x, boundaries = promoted(torch.as_tensor(x)[..., None], boundaries)
     count = len(boundaries)
     places = torch.where(boundaries > x if right else boundaries >= x, torch.arange(count), count)
     return places.amin(-1).to(torch.int32 if out_int32 else torch.int64)
@@ -449,3 +541,9 @@ def _embedding_bag(f: Any, ids: Any, weight: Any, offsets: Any = None, *, mode: 
     with untraced():
         ends = offsets.tolist() + [len(ids)] * (not options.get("include_last_offset"))
     return torch.stack([reduce(rows[a:b], 0) if a < b else torch.zeros_like(rows[0]) for a, b in zip(ends, ends[1:])])
+
+
+FORMS.update({f"arc{name}": FORMS[f"a{name}"] for name in ("sinh", "cosh", "tanh", "tan2")})
+FORMS.update({f"special_{name}": FORMS[name] for name in ("erfc", "expm1", "log1p", "round")})
+# Which the exporter lacks, and torch writes in other ops for every device. Those are then traced and judged.
+COMPOSITES = frozenset("adjoint diff fliplr flipud ger inner matrix_power msort positive ravel special_ndtr".split())

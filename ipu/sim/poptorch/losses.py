@@ -21,13 +21,18 @@ def reduced(x: torch.Tensor, reduction: str) -> torch.Tensor:
     return x if reduction == "none" else getattr(x, reduction)()
 
 
+def _reduction(reduction: str, options: dict[str, Any]) -> str:
+    """The two older arguments, which this takes out of `options`, overrule it."""
+    legacy = [options.pop(key, None) for key in ("size_average", "reduce")]
+    return reduction if legacy == [None, None] else torch.nn._reduction.legacy_get_string(*legacy)
+
+
 def _loss(name: str) -> Callable[[Any], None]:
     def register(each: Callable[..., Any]) -> None:
         def loss(f: Any, *args: Any, reduction: str = "mean", weight: Any = None, **options: Any) -> torch.Tensor:
             if f not in LOSSES:  # torch's own spelling, with a number for the reduction
                 return f(*args, **options)
-            legacy = [options.pop(key, None) for key in ("size_average", "reduce")]
-            reduction = reduction if legacy == [None, None] else torch.nn._reduction.legacy_get_string(*legacy)
+            reduction = _reduction(reduction, options)
             losses = each(*args, **options)
             return reduced(losses if weight is None else losses * weight, reduction)
 
@@ -41,7 +46,9 @@ def _softplus(x: Any) -> Any:
 
 
 def _log(x: Any) -> Any:
-    return x.clamp(min=torch.finfo(x.dtype).tiny).log()
+    """As in torch's losses, that of 0 is -100."""
+    zero = (x == 0).to(x.dtype)
+    return (x + zero).log() - 100 * zero
 
 
 _loss("l1_loss")(lambda x, y: (x - y).abs())
@@ -68,7 +75,7 @@ def _with_logits(x: Any, y: Any, pos_weight: Any = None) -> Any:
 def _multilabel(f: Any, x: Any, y: Any, *, weight: Any, **options: Any) -> Any:
     each = _softplus(x) - x * y
     rows = (each if weight is None else each * weight).mean(-1)
-    return FORMS["l1_loss"](functional.l1_loss, rows, 0, **options)
+    return reduced(rows, _reduction(options["reduction"], options))
 
 
 @_loss("poisson_nll_loss")
@@ -95,6 +102,7 @@ def _triplet(anchor: Any, positive: Any, negative: Any, margin: float, p: float,
 def _cross_entropy(f: Any, x: Any, y: Any, *, label_smoothing: float = 0, **options: Any) -> Any:
     if not (label_smoothing or y.is_floating_point()) and x.dim() > 1:
         return f(x, y.long(), **options)
+    options["reduction"] = _reduction(options["reduction"], options)
     logs = x.log_softmax(axis := min(1, x.dim() - 1))
     if y.is_floating_point():
         each, counted = -(logs * y).sum(axis), torch.ones([], dtype=x.dtype)

@@ -23,22 +23,23 @@ from ipu.sim.poptorch.structures import tensors_in
 
 # With a handler in popart_canonicalization/, less those that torch takes apart before PopTorch meets them.
 _HANDLED = """
-_cdist_forward _convolution _embedding_bag _log_softmax _prelu_kernel _reshape_alias _softmax _unsafe_view
-_weight_norm_interface abs acos acosh add addcdiv addcmul addmm addmv all amax amin any arange argmax argmin argsort
-asin asinh atan atan2 atanh avg_pool2d avg_pool3d baddbmm bernoulli binary_cross_entropy
-binary_cross_entropy_with_logits bincount bitwise_and bitwise_not bitwise_or bitwise_xor bmm bucketize cat ceil celu
-clamp clamp_max clamp_min clone col2im constant_pad_nd convolution copy cos cosh count_nonzero cumprod cumsum detach div
-dot elu embedding eq erf erfc exp expand expm1 exponential flip floor floor_divide fmod frac full full_like gather ge
-gelu glu gt hardshrink hardsigmoid hardswish hardtanh im2col index index_fill index_put index_reduce index_select isnan
-le leaky_relu linalg_cross linalg_vector_norm log log10 log1p log2 log_sigmoid_forward logical_and logical_not
-logical_or logsumexp lt masked_fill max max_pool2d_with_indices max_pool3d_with_indices maximum mean median min minimum
-mish mm mse_loss mul mv nansum native_batch_norm native_group_norm native_layer_norm ne neg new_full new_ones new_zeros
-nll_loss2d_forward nll_loss_forward norm normal ones ones_like permute pixel_shuffle pow prod rand randint randn random
-randperm reciprocal reflection_pad1d reflection_pad2d relu remainder repeat replication_pad1d replication_pad2d
-replication_pad3d roll round rrelu_with_noise rsqrt rsub scatter scatter_add scatter_reduce select sigmoid sign silu sin
-sinh slice smooth_l1_loss soft_margin_loss softplus softshrink sort split split_with_sizes sqrt squeeze stack std
-std_mean sub sum t tan tanh threshold topk transpose trunc unbind unfold uniform unsqueeze upsample_bicubic2d
-upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d var var_mean view where zeros zeros_like
+_adaptive_avg_pool2d _adaptive_avg_pool3d _cdist_forward _convolution _embedding_bag _log_softmax _prelu_kernel
+_reshape_alias _softmax _unsafe_view _weight_norm_interface abs acos acosh add addcdiv addcmul addmm addmv all amax amin
+any arange argmax argmin argsort asin asinh atan atan2 atanh avg_pool2d avg_pool3d baddbmm bernoulli
+binary_cross_entropy binary_cross_entropy_with_logits bincount bitwise_and bitwise_not bitwise_or bitwise_xor bmm
+bucketize cat ceil celu clamp clamp_max clamp_min clone col2im constant_pad_nd convolution copy cos cosh count_nonzero
+cumprod cumsum detach div dot elu embedding eq erf erfc exp expand expm1 exponential flip floor floor_divide fmod frac
+full full_like gather ge gelu glu gt hardshrink hardsigmoid hardswish hardtanh im2col index index_fill index_put
+index_reduce index_select isnan le leaky_relu linalg_cross linalg_vector_norm log log10 log1p log2 log_sigmoid_forward
+logical_and logical_not logical_or logsumexp lt masked_fill max max_pool2d_with_indices max_pool3d_with_indices maximum
+mean median min minimum mish mm mse_loss mul mv nansum native_batch_norm native_group_norm native_layer_norm ne neg
+new_full new_ones new_zeros nll_loss2d_forward nll_loss_forward norm normal ones ones_like permute pixel_shuffle pow
+prod rand randint randn random randperm reciprocal reflection_pad1d reflection_pad2d relu remainder repeat
+replication_pad1d replication_pad2d replication_pad3d roll round rrelu_with_noise rsqrt rsub scatter scatter_add
+scatter_reduce select sigmoid sign silu sin sinh slice smooth_l1_loss soft_margin_loss softplus softshrink sort split
+split_with_sizes sqrt squeeze stack std std_mean sub sum t tan tanh threshold topk transpose trunc unbind unfold uniform
+unsqueeze upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d var var_mean
+view where zeros zeros_like
 """
 # Which torch itself writes in terms of those for any device, or which only a later torch makes of them.
 _COMPOSED = """
@@ -108,11 +109,15 @@ def blaming() -> Iterator[None]:
         raise Unsupported(f"{users_line()}: {error}") from None
 
 
-def refuse_read(how: str) -> None:
-    refuse(
+def _read_problem(how: str) -> str:
+    return (
         f"aten::item is only supported in eager mode, but was intercepted in a static graph: {how} needs a tensor's "
         "value before the graph has run. Keep it a tensor, and branch with torch.where or poptorch.cond."
     )
+
+
+def refuse_read(how: str) -> None:
+    refuse(_read_problem(how))
 
 
 def refuse_host_tensor(x: torch.Tensor) -> None:
@@ -156,6 +161,8 @@ def _adaptive_pool(rank: int) -> Callable[..., str]:
 
 
 def _embedding(*_: Any, scale_grad_by_freq: bool = False, sparse: bool = False, **options: Any) -> str:
+    if options.get("max_norm") is not None:
+        return "Unsupported op aten::embedding_renorm_: leave out max_norm, and scale the rows after the lookup."
     return "Unsupported aten::embedding operation: turn off sparse and scale_grad_by_freq." * (
         scale_grad_by_freq or sparse
     )
@@ -164,7 +171,7 @@ def _embedding(*_: Any, scale_grad_by_freq: bool = False, sparse: bool = False, 
 def _embedding_bag(*args: Any, **options: Any) -> str:
     if options.get("padding_idx") is not None:
         return "Unsupported aten::embedding_bag operation: padding_idx parameter is unsupported. Use Embedding and sum."
-    return _embedding(**options).replace("embedding", "embedding_bag")
+    return _embedding(**options).replace("embedding operation", "embedding_bag operation")
 
 
 def _bincount(input: Any, weights: Any = None, minlength: int = 0) -> str:
@@ -176,6 +183,11 @@ def _bincount(input: Any, weights: Any = None, minlength: int = 0) -> str:
 
 def _one_hot(tensor: Any, num_classes: int = -1) -> str:
     return "OneHot num classes must be specified and must be constant. Give num_classes." * (num_classes == -1)
+
+
+def _view(x: Any, *args: Any, **options: Any) -> str:
+    other = any(isinstance(each, torch.dtype) and each != x.dtype for each in (*args, *options.values()))
+    return "Viewing a tensor as another dtype is not supported. Convert it with .to(), or view it on the host." * other
 
 
 def _matrix_norm(A: Any, ord: Any = "fro", *_: Any, **options: Any) -> str:
@@ -209,6 +221,7 @@ FUNCTION_RULES: dict[str, Callable[..., str]] = {
     "embedding_bag": _embedding_bag,
     "bincount": _bincount,
     "one_hot": _one_hot,
+    "view": _view,
     "linalg_matrix_norm": _matrix_norm,
 }
 
@@ -230,6 +243,7 @@ def _bitwise(*args: Any) -> str:
 # The same, by the name of an ATen op.
 _OP_RULES: dict[str, Callable[..., str]] = {
     "upsample_bilinear2d": _bilinear,
+    **{f"_adaptive_avg_pool{rank}d": _adaptive_pool(rank) for rank in (2, 3)},  # for interpolate's "area"
     "upsample_bicubic2d": lambda x, size, aligned, *_: "Only support align_corners=False for 'bicubic'." * aligned,
     **{f"bitwise_{name}": _bitwise for name in ("and", "or", "xor")},
 }
@@ -265,6 +279,7 @@ class Judge(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._origins = {self._key(x): _Origin(varies=True) for x in fed}
         self._judging = True
+        self._read = ""  # the refusal of a read, until it is raised
 
     @staticmethod
     def _key(x: torch.Tensor) -> StorageWeakRef:
@@ -293,6 +308,18 @@ class Judge(TorchDispatchMode):  # type: ignore[misc]
                 raise Unsupported(origin.problem)
 
     @contextmanager
+    def refusing_reads(self) -> Iterator[None]:
+        """Raises once the call is over. An error while torch reads a call's arguments leaves its tracer with a pointer
+        into this trace, and a later trace then crashes the process.
+        """
+        try:
+            yield
+        finally:
+            problem, self._read = self._read, ""
+            if problem:
+                raise Unsupported(problem)
+
+    @contextmanager
     def excusing(self, excused: bool = True) -> Iterator[None]:
         """For ops that PopTorch would not meet."""
         before, self._judging = self._judging, self._judging and not excused
@@ -310,7 +337,7 @@ class Judge(TorchDispatchMode):  # type: ignore[misc]
         origins = self._of([args, kwargs])
         if self._judging and origins:
             if name in _READS:
-                refuse_read("`.item()`, a test or a size")
+                self._read = self._read or f"{users_line()}: {_read_problem('`.item()`, a test or a size')}"
             masks = name == "index" and any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1]))
             if name in _SIZED_BY_VALUES or (masks and self.on_device(args[1])):
                 refuse(_NONZERO)

@@ -19,7 +19,7 @@ from ipu.compiler.importer.pytorch import faithful, mend_exporter
 from ipu.engine.errors import NotSimulated
 from ipu.sim.poptorch import hooks, support
 from ipu.sim.poptorch.errors import Error, require
-from ipu.sim.poptorch.forms import FORMS, mark, strided_group_norm
+from ipu.sim.poptorch.forms import COMPOSITES, FORMS, mark, promoted, strided_group_norm, with_padding_in_numbers
 from ipu.sim.poptorch.losses import LOSSES
 from ipu.sim.poptorch.overlap import Overlaps
 from ipu.sim.poptorch.strategies import PipelinedExecution
@@ -156,7 +156,9 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
                 self._views.refresh(given)
             if function in _DETACHING:
                 return self._detach(*args)
-            result = self._apply(function, name, args, kwargs)
+            # torch 2.0 would make a TypeError of a refusal from __index__. The next call raises it.
+            with nullcontext() if name == "__index__" else self._judge.refusing_reads():
+                result = self._apply(function, name, args, kwargs)
             if made := tensors_in(result):
                 self._views.note(made, given)
                 self.overlaps.note_use(given)
@@ -198,8 +200,9 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         """Call the function or its form, so that a write reaches every tensor that shares the memory."""
         if function == torch.Tensor.mT.__get__:  # which the exporter lacks
             return args[0].transpose(-2, -1)
-        if function is torch.where and len(args) == 3 and not any(map(torch.is_tensor, args[1:])):
-            args = (args[0], *map(float, args[1:])) if float in map(type, args[1:]) else args
+        if function is torch.where and len(args) == 3:
+            with self._judge.excusing():
+                args = (args[0], *promoted(*args[1:]))
         if faithful.pools_one_sample(name, args):
             return faithful.with_batch(lambda *batched: self._apply(function, name, batched, kwargs), *args)
         pure = name.replace("i", "", 1) if _AUGMENTED.fullmatch(name) else re.sub("(?<!_)_$", "", name)
@@ -230,7 +233,14 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             args = (args[0], None, None)  # only a training session keeps the new statistics
         if _CONVOLUTION.fullmatch(name):
             self.grouped = None if self.grouped is None else self.grouped + 1
+            if any(isinstance(x, str) for x in (*args, *kwargs.values())):
+                args, kwargs = with_padding_in_numbers(*args, **kwargs), {}
             return self._judge.convolve(function, args, kwargs)
+        if name == "interpolate" and kwargs["mode"] == "area":  # which is exported only with a size in numbers
+            with untraced():
+                kwargs = {"size": function(*args, **kwargs).shape[2:], "mode": "area"}
+        if name in COMPOSITES and args:
+            return getattr(torch.ops.aten, name).default.decompose(*args, **kwargs)
         if form and (args or name in ("normal", "randint", "randperm")):
             with self._judge.excusing(), _plain_sizes, support.blaming():
                 copy = args if target is None else (target.clone(), *args[1:])
@@ -296,7 +306,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self._judge, versions = support.Judge(self._fed), self.writes()
         self._buffers = {id(stand_ins[id(buffer)]) for buffer in module.buffers()}
         args, kwargs = rebuilt(arguments, iter(inputs))
-        with _replaced(module, stand_ins), hooks.compiling(), self._judge, self:
+        with _replaced(module, stand_ins), hooks.compiling(), self._judge.refusing_reads(), self._judge, self:
             self.result = module(*args, **kwargs)
         if any(copy._version != version for copy, version in self._detached):
             raise NotSimulated("Writing in place to the result of .detach() or .data is not simulated. Clone it first.")
