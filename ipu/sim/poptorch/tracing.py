@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ipu.compiler.importer.pytorch import faithful, mend_exporter
 from ipu.engine.errors import NotSimulated
-from ipu.sim.poptorch import hooks, support
+from ipu.sim.poptorch import functions, hooks, support
 from ipu.sim.poptorch.errors import Error, require
 from ipu.sim.poptorch.forms import COMPOSITES, FORMS, mark, promoted, strided_group_norm, with_padding_in_numbers
 from ipu.sim.poptorch.losses import LOSSES
@@ -98,6 +98,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self.overlaps = Overlaps([])
         self._fed: list[torch.Tensor] = []
         self._views, self._judge = Views(), support.Judge([])
+        self._inlined: set[str] = set()  # the user's autograd Functions
         self._stages: dict[str, int] = {}
         self._buffers: set[int] = set()
         self._detached: list[tuple[torch.Tensor, int]] = []
@@ -129,7 +130,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         if function in _SIZES:
             with untraced():
                 return function(*args, **kwargs)
-        if not torch._C._is_fwd_grad_enabled():  # inside an autograd.Function, whose no_grad is not the user's
+        if not torch._C._is_fwd_grad_enabled():  # inside an autograd.Function that stands for one of PopART's ops
             with self._judge.excusing():
                 return function(*args, **kwargs)
         given = tensors_in([args, kwargs])
@@ -276,7 +277,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
 
         class Flat(torch.nn.Module):  # type: ignore[misc]
             def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-                with redirect_stdout(stdout):
+                with redirect_stdout(stdout), functions.inlining(trace._inlined):
                     return trace._call(module, arguments, state, tensors)
 
         names = [*(f"input/{index}" for index in range(len(inputs))), *state]
@@ -292,6 +293,12 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             raise Error(f"The simulator could not trace {type(module).__name__}: {error}") from error
         finally:
             active.reset(token)
+        if self.training and self._inlined:
+            warnings.warn(
+                f"PopTorch never calls the backward of {', '.join(sorted(self._inlined))}: it differentiates the "
+                "forward. For another gradient use detach(), as in x + (f(x) - x).detach(), or a custom op.",
+                stacklevel=2,
+            )
         return onnx.ModelProto.FromString(file.getvalue())
 
     def _call(self, module: Any, arguments: Any, state: Mapping[str, Any], traced: Sequence[Any]) -> tuple:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import ipu
 from ipu.sim import poptorch
@@ -28,6 +29,16 @@ def run(function, *inputs, options=None):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+def in_a_function(body):
+    class Own(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return body(x)
+
+    return Own.apply
 
 
 REFUSED = {
@@ -60,6 +71,12 @@ REFUSED = {
     "factor 3 for reducing_dim dim 4": lambda x: poptorch.serializedMatMul(x, x[0].t(), MODES.ReducingDim, 3),
     "factor 0 for output_channels": lambda x: poptorch.serializedMatMul(x, x[0].t(), MODES.OutputChannels),
     "nuclear": lambda x: torch.linalg.matrix_norm(x, "nuc"),
+    "embedding_renorm_": lambda x: F.embedding(x.long(), x[0], max_norm=1.0),
+    "another dtype": lambda x: x.view(torch.int32),
+    r"Input dim 1 \(4\)": lambda x: F.interpolate(x[None], (3, 3), mode="area"),
+    "or a size": lambda x: torch.zeros(x.long().sum() + 1) + 1,
+    "Multiply by a constant mask": in_a_function(torch.tril),
+    "static graph": lambda x: checkpoint(lambda y: y * y.max().item(), x, use_reentrant=True),
 }
 
 
@@ -80,6 +97,12 @@ def test_a_refusal_has_the_line_and_says_whether_compile_takes_the_model():
     with pytest.raises(poptorch.Error) as caught:
         run(lambda x: x.nonzero(), torch.rand(3, 3))
     assert "ipu.compile" not in str(caught.value)
+
+
+def test_a_refused_size_leaves_nothing_behind_in_the_tracer():
+    with pytest.raises(poptorch.Error, match="aten::item"):
+        run(lambda n: torch.arange(n), torch.tensor(3))
+    assert run(lambda x: x + torch.arange(2), torch.ones(2)).tolist() == [1, 2]
 
 
 def through_views(x):
@@ -137,6 +160,29 @@ LOWERED = {
     ),
     "serialised": lambda x: poptorch.serializedMatMul(x, x[0].t(), MODES.ReducingDim, 2),
     "ctc": ctc,
+    "padding in words": lambda x: (
+        F.conv1d(x, x[..., :2], padding="same", dilation=3),
+        F.conv2d(x[None], x[None, :, :2, :3], None, 1, "same"),
+        F.conv1d(x, x[..., :3], padding="valid"),
+    ),
+    "inside an autograd Function": in_a_function(lambda x: (x // 0.3, torch.cdist(x, x + 1, 1), *through_views(x))),
+    "short vectors": lambda x: (F.cosine_similarity(x * 1e-5, x[:1] * 1e-5), torch.dist(x, x[0], 3)),
+    "certain and wrong": lambda x: F.binary_cross_entropy((x > 0).float(), (x > 1).float()),
+    "older reductions": lambda x: (
+        F.cross_entropy(x[0], LABELS.to(x.device), size_average=False, label_smoothing=0.2),
+        F.multilabel_soft_margin_loss(x[0], x[0] * 9, reduce=False),
+    ),
+    "other names": lambda x: (x.arcsinh(), torch.special.log1p(x.abs() * 1e-9) * 1e9, torch.special.round(x)),
+    "areas": lambda x: (F.interpolate(x, 2, mode="area"), F.interpolate(x[None, :, :2], None, 0.5, "area")),
+    "stacks": lambda x: [
+        f([part, part + 1])
+        for f in (torch.hstack, torch.vstack, torch.dstack, torch.column_stack)
+        for part in (x[0, 0], x[0])
+    ],
+    "blocks": lambda x: (torch.kron(x, x[0]), torch.block_diag(x[0], x[1, 0]), F.pixel_unshuffle(x[:, :2], 2)),
+    "composites": lambda x: (x.diff(), x.fliplr(), x.inner(x), x[0].addr(x[1, :, 0], x[1, 0]), *x.dsplit(2)),
+    "NaN": lambda x: (x.log().sign(), torch.cat([x.log(), x]).nanmean(0), x.log().isclose(x.log(), equal_nan=True)),
+    "where of two types": lambda x: (torch.where(x > 0, x.int(), x), torch.where(x > 0, x.int(), 0.5)),
     "views": through_views,
     "indices": through_indices,
 }
@@ -241,6 +287,11 @@ def test_the_nearest_point_is_one_of_the_same_sample():
 def test_a_divisor_that_a_pod_would_ignore_is_named():
     with pytest.raises(ipu.Error, match="divisor_override"):
         run(nn.AvgPool2d(2, divisor_override=1), torch.ones(1, 2, 2))
+
+
+def test_decimals_that_a_pod_would_ignore_are_named():
+    with pytest.raises(ipu.Error, match="decimals"):
+        run(lambda x: x.round(decimals=1), torch.ones(1))
 
 
 def test_overlapped_transfers_need_sharding_io_tiles_and_the_input_to_themselves():

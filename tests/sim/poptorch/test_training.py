@@ -217,6 +217,22 @@ def test_groups_have_their_own_values_and_change_only_with_set_optimizer():
     assert_close(dict(model.state_dict()), dict(twin.state_dict()))
 
 
+def test_an_autograd_function_has_the_gradient_of_its_forward_and_warns():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.view_as(x))
+        backward = staticmethod(lambda context, gradient: -gradient)
+
+    model, inputs = WithLoss(), batch()
+    twin = copy.deepcopy(model)
+    model.loss = lambda y, target: F.mse_loss(Reversed.apply(y), target)
+    with pytest.warns(UserWarning, match="never calls the backward of Reversed"):
+        poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 0.1))(*inputs)
+    train_on_cpu(twin, torch.optim.SGD(twin.parameters(), 0.1), inputs)
+    assert_close(dict(model.state_dict()), dict(twin.state_dict()))
+    x = torch.ones(1, requires_grad=True)
+    assert torch.autograd.grad(Reversed.apply(x), x)[0].item() == -1  # on the host it is as it was
+
+
 def test_parameters_outside_the_optimizer_train_with_a_warning():
     model = WithLoss()
     before = model.net[0].bias.detach().clone()
