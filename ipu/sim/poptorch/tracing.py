@@ -98,7 +98,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self.overlaps = Overlaps([])
         self._fed: list[torch.Tensor] = []
         self._views, self._judge = Views(), support.Judge([])
-        self._inlined: set[str] = set()  # the user's autograd Functions
+        self._functions: set[str] = set()  # the user's autograd Functions
         self._stages: dict[str, int] = {}
         self._buffers: set[int] = set()
         self._detached: list[tuple[torch.Tensor, int]] = []
@@ -130,9 +130,12 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         if function in _SIZES:
             with untraced():
                 return function(*args, **kwargs)
-        if not torch._C._is_fwd_grad_enabled():  # inside an autograd.Function that stands for one of PopART's ops
-            with self._judge.excusing():
-                return function(*args, **kwargs)
+        in_function = not torch._C._is_fwd_grad_enabled()  # an autograd.Function, whose no_grad is not the user's
+        if in_function:
+            if not (own := functions.not_inlined()):
+                with self._judge.excusing():
+                    return function(*args, **kwargs)
+            self._functions.add(own)
         given = tensors_in([args, kwargs])
         to_host = any(isinstance(x, str) and x == "cpu" for x in (*args, *kwargs.values()))
         to_device = any(map(_is_ipu, (*args, *kwargs.values()))) or name == "ipu"
@@ -152,10 +155,10 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             if name == "cpu" or (name == "to" and to_host):
                 support.refuse('Illegal move to CPU (via `.to("cpu")`). Instead, return this output as an IPU tensor.')
             self._check(name, args, kwargs, given)
-        with self.scope():
+        with nullcontext() if in_function else self.scope():  # the exporter cannot open a Function with scopes
             with self._judge.excusing(), _plain_sizes:
                 self._views.refresh(given)
-            if function in _DETACHING:
+            if function in _DETACHING and not in_function:
                 return self._detach(*args)
             # torch 2.0 would make a TypeError of a refusal from __index__. The next call raises it.
             with nullcontext() if name == "__index__" else self._judge.refusing_reads():
@@ -167,7 +170,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
                 result = self._moved(result, given)
             if self.training and function in LOSSES:
                 result = mark("IdentityLoss", result, reduction="None")
-            if self.training and not (torch.is_grad_enabled() or (args and result is args[0])):
+            if self.training and not (torch.is_grad_enabled() or in_function or (args and result is args[0])):
                 result = mapped(lambda x: mark("Detach", x) if x.is_floating_point() else x, result)
             if self._judge.on_device(result):
                 _show_indexing(result)
@@ -277,7 +280,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
 
         class Flat(torch.nn.Module):  # type: ignore[misc]
             def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-                with redirect_stdout(stdout), functions.inlining(trace._inlined):
+                with redirect_stdout(stdout), functions.inlining(trace._functions):
                     return trace._call(module, arguments, state, tensors)
 
         names = [*(f"input/{index}" for index in range(len(inputs))), *state]
@@ -293,9 +296,9 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             raise Error(f"The simulator could not trace {type(module).__name__}: {error}") from error
         finally:
             active.reset(token)
-        if self.training and self._inlined:
+        if self.training and self._functions:
             warnings.warn(
-                f"PopTorch never calls the backward of {', '.join(sorted(self._inlined))}: it differentiates the "
+                f"PopTorch never calls the backward of {', '.join(sorted(self._functions))}: it differentiates the "
                 "forward. For another gradient use detach(), as in x + (f(x) - x).detach(), or a custom op.",
                 stacklevel=2,
             )

@@ -31,14 +31,14 @@ def seed():
     torch.manual_seed(0)
 
 
-def in_a_function(body):
+def in_a_function(body, bound=False):
     class Own(torch.autograd.Function):
         @staticmethod
         def forward(context, x):
             context.save_for_backward(x)
             return body(x)
 
-    return Own.apply
+    return Own.apply if bound else lambda x: Own.apply(x)
 
 
 REFUSED = {
@@ -76,6 +76,7 @@ REFUSED = {
     r"Input dim 1 \(4\)": lambda x: F.interpolate(x[None], (3, 3), mode="area"),
     "or a size": lambda x: torch.zeros(x.long().sum() + 1) + 1,
     "Multiply by a constant mask": in_a_function(torch.tril),
+    "aten::lerp": in_a_function(lambda x: x.lerp(x * 2, 0.5), bound=True),
     "static graph": lambda x: checkpoint(lambda y: y * y.max().item(), x, use_reentrant=True),
 }
 
@@ -166,6 +167,7 @@ LOWERED = {
         F.conv1d(x, x[..., :3], padding="valid"),
     ),
     "inside an autograd Function": in_a_function(lambda x: (x // 0.3, torch.cdist(x, x + 1, 1), *through_views(x))),
+    "inside a bound apply": in_a_function(lambda x: torch.cdist(x // 0.3, x, 1), bound=True),
     "short vectors": lambda x: (F.cosine_similarity(x * 1e-5, x[:1] * 1e-5), torch.dist(x, x[0], 3)),
     "certain and wrong": lambda x: F.binary_cross_entropy((x > 0).float(), (x > 1).float()),
     "older reductions": lambda x: (
@@ -188,6 +190,7 @@ LOWERED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Using padding", "ignore:size_average")
 @pytest.mark.parametrize("name", LOWERED)
 def test_values_are_torchs(name):
     wrapped = poptorch.inferenceModel(LOWERED[name])

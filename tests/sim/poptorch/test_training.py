@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch")
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import ipu
 from ipu.sim import poptorch
@@ -231,6 +232,15 @@ def test_an_autograd_function_has_the_gradient_of_its_forward_and_warns():
     assert_close(dict(model.state_dict()), dict(twin.state_dict()))
     x = torch.ones(1, requires_grad=True)
     assert torch.autograd.grad(Reversed.apply(x), x)[0].item() == -1  # on the host it is as it was
+
+
+def test_a_checkpointed_norm_keeps_its_statistics():
+    model = WithLoss(F.mse_loss, nn.Linear(3, 2), nn.BatchNorm1d(2))
+    twin, inputs = copy.deepcopy(model), batch()
+    model.net.forward = lambda x: checkpoint(model.net[1], model.net[0](x), use_reentrant=True)
+    poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 0.1))(*inputs)
+    train_on_cpu(twin, torch.optim.SGD(twin.parameters(), 0.1), inputs)
+    assert_close(dict(model.state_dict()), dict(twin.state_dict()), rtol=1e-4, atol=1e-5)
 
 
 def test_parameters_outside_the_optimizer_train_with_a_warning():
