@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from ipu.compiler.importer.pytorch import faithful, mend_exporter
 from ipu.engine.errors import NotSimulated
-from ipu.sim.poptorch import hooks, support
+from ipu.sim.poptorch import functions, hooks, support
 from ipu.sim.poptorch.errors import Error, require
-from ipu.sim.poptorch.forms import FORMS, mark, strided_group_norm
+from ipu.sim.poptorch.forms import COMPOSITES, FORMS, mark, promoted, strided_group_norm, with_padding_in_numbers
 from ipu.sim.poptorch.losses import LOSSES
 from ipu.sim.poptorch.overlap import Overlaps
 from ipu.sim.poptorch.strategies import PipelinedExecution
@@ -98,6 +98,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self.overlaps = Overlaps([])
         self._fed: list[torch.Tensor] = []
         self._views, self._judge = Views(), support.Judge([])
+        self._functions: set[str] = set()  # the user's autograd Functions
         self._stages: dict[str, int] = {}
         self._buffers: set[int] = set()
         self._detached: list[tuple[torch.Tensor, int]] = []
@@ -129,9 +130,12 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         if function in _SIZES:
             with untraced():
                 return function(*args, **kwargs)
-        if not torch._C._is_fwd_grad_enabled():  # inside an autograd.Function, whose no_grad is not the user's
-            with self._judge.excusing():
-                return function(*args, **kwargs)
+        in_function = not torch._C._is_fwd_grad_enabled()  # an autograd.Function, whose no_grad is not the user's
+        if in_function:
+            if not (own := functions.not_inlined()):
+                with self._judge.excusing():
+                    return function(*args, **kwargs)
+            self._functions.add(own)
         given = tensors_in([args, kwargs])
         to_host = any(isinstance(x, str) and x == "cpu" for x in (*args, *kwargs.values()))
         to_device = any(map(_is_ipu, (*args, *kwargs.values()))) or name == "ipu"
@@ -151,12 +155,14 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             if name == "cpu" or (name == "to" and to_host):
                 support.refuse('Illegal move to CPU (via `.to("cpu")`). Instead, return this output as an IPU tensor.')
             self._check(name, args, kwargs, given)
-        with self.scope():
+        with nullcontext() if in_function else self.scope():  # the exporter cannot open a Function with scopes
             with self._judge.excusing(), _plain_sizes:
                 self._views.refresh(given)
-            if function in _DETACHING:
+            if function in _DETACHING and not in_function:
                 return self._detach(*args)
-            result = self._apply(function, name, args, kwargs)
+            # torch 2.0 would make a TypeError of a refusal from __index__. The next call raises it.
+            with nullcontext() if name == "__index__" else self._judge.refusing_reads():
+                result = self._apply(function, name, args, kwargs)
             if made := tensors_in(result):
                 self._views.note(made, given)
                 self.overlaps.note_use(given)
@@ -164,7 +170,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
                 result = self._moved(result, given)
             if self.training and function in LOSSES:
                 result = mark("IdentityLoss", result, reduction="None")
-            if self.training and not (torch.is_grad_enabled() or (args and result is args[0])):
+            if self.training and not (torch.is_grad_enabled() or in_function or (args and result is args[0])):
                 result = mapped(lambda x: mark("Detach", x) if x.is_floating_point() else x, result)
             if self._judge.on_device(result):
                 _show_indexing(result)
@@ -198,8 +204,9 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         """Call the function or its form, so that a write reaches every tensor that shares the memory."""
         if function == torch.Tensor.mT.__get__:  # which the exporter lacks
             return args[0].transpose(-2, -1)
-        if function is torch.where and len(args) == 3 and not any(map(torch.is_tensor, args[1:])):
-            args = (args[0], *map(float, args[1:])) if float in map(type, args[1:]) else args
+        if function is torch.where and len(args) == 3:
+            with self._judge.excusing():
+                args = (args[0], *promoted(*args[1:]))
         if faithful.pools_one_sample(name, args):
             return faithful.with_batch(lambda *batched: self._apply(function, name, batched, kwargs), *args)
         pure = name.replace("i", "", 1) if _AUGMENTED.fullmatch(name) else re.sub("(?<!_)_$", "", name)
@@ -230,7 +237,14 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             args = (args[0], None, None)  # only a training session keeps the new statistics
         if _CONVOLUTION.fullmatch(name):
             self.grouped = None if self.grouped is None else self.grouped + 1
+            if any(isinstance(x, str) for x in (*args, *kwargs.values())):
+                args, kwargs = with_padding_in_numbers(*args, **kwargs), {}
             return self._judge.convolve(function, args, kwargs)
+        if name == "interpolate" and kwargs["mode"] == "area":  # which is exported only with a size in numbers
+            with untraced():
+                kwargs = {"size": function(*args, **kwargs).shape[2:], "mode": "area"}
+        if name in COMPOSITES and args:
+            return getattr(torch.ops.aten, name).default.decompose(*args, **kwargs)
         if form and (args or name in ("normal", "randint", "randperm")):
             with self._judge.excusing(), _plain_sizes, support.blaming():
                 copy = args if target is None else (target.clone(), *args[1:])
@@ -266,7 +280,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
 
         class Flat(torch.nn.Module):  # type: ignore[misc]
             def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-                with redirect_stdout(stdout):
+                with redirect_stdout(stdout), functions.inlining(trace._functions):
                     return trace._call(module, arguments, state, tensors)
 
         names = [*(f"input/{index}" for index in range(len(inputs))), *state]
@@ -282,6 +296,12 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
             raise Error(f"The simulator could not trace {type(module).__name__}: {error}") from error
         finally:
             active.reset(token)
+        if self.training and self._functions:
+            warnings.warn(
+                f"PopTorch never calls the backward of {', '.join(sorted(self._functions))}: it differentiates the "
+                "forward. For another gradient use detach(), as in x + (f(x) - x).detach(), or a custom op.",
+                stacklevel=2,
+            )
         return onnx.ModelProto.FromString(file.getvalue())
 
     def _call(self, module: Any, arguments: Any, state: Mapping[str, Any], traced: Sequence[Any]) -> tuple:
@@ -296,7 +316,7 @@ class Trace(TorchFunctionMode):  # type: ignore[misc]
         self._judge, versions = support.Judge(self._fed), self.writes()
         self._buffers = {id(stand_ins[id(buffer)]) for buffer in module.buffers()}
         args, kwargs = rebuilt(arguments, iter(inputs))
-        with _replaced(module, stand_ins), hooks.compiling(), self._judge, self:
+        with _replaced(module, stand_ins), hooks.compiling(), self._judge.refusing_reads(), self._judge, self:
             self.result = module(*args, **kwargs)
         if any(copy._version != version for copy, version in self._detached):
             raise NotSimulated("Writing in place to the result of .detach() or .data is not simulated. Clone it first.")
