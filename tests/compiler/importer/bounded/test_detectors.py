@@ -9,6 +9,7 @@ import numpy as np
 from torchvision.models.detection import anchor_utils, roi_heads, ssd
 
 import ipu
+from ipu.compiler.importer.pytorch.traced_builtins import traced_builtins
 from support import detectors
 
 pytestmark = pytest.mark.slow
@@ -113,15 +114,11 @@ def test_torch_ops_on_a_selection(function):
 
 def test_min_and_max_of_plain_numbers_stay_plain_while_tracing():
     """Python's own regular expressions compare with 2 ** 64."""
+    with traced_builtins():
+        found = min(2, 2**64), max(3, 4), min(torch.tensor(5), 3)
 
-    def function(x):
-        kept = torchvision.ops.nms(x[:, :4], x[:, 4], 0.5)
-        return kept[: min(2, 2**64)]
-
-    x = torch.tensor([[0, 0, 9, 9, 0.9], [0, 0, 9, 8, 0.8], [20, 20, 29, 29, 0.7], [40, 40, 49, 49, 0.6]])
-
-    with ipu.Session(ipu.compile(Function(function), {"x": x}, bounded=True), device="sim") as session:
-        assert [y.tolist() for y in session.run({"x": x.numpy()}).values()] == [[0, 2]]
+    assert found == (2, 4, 3)
+    assert [type(x) for x in found] == [int, int, torch.Tensor]
 
 
 def test_a_box_with_swapped_corners_overlaps_nothing_as_in_torchvision():
