@@ -224,7 +224,7 @@ def test_rule_matches_central_differences(name):
 def test_every_rule_has_a_case():
     seen = {node.op for case in CASES.values() for node in build(*case)[0].model.nodes}
     ruled = {record.name for record in RECORDS.values() if callable(record.gradient) and not record.control}
-    assert ruled - seen == {"Upsample"}  # which PopART reads as a Resize
+    assert ruled - seen == {"Upsample", "*"}  # one that PopART reads as a Resize, and users' own ops
 
 
 small = st.integers(1, 3)

@@ -42,7 +42,7 @@ def test_the_nms_tests_pass_under_sanitizers():
     ]
     environment = {**os.environ, "IPU_CXXFLAGS": " ".join(WARNINGS + SANITIZERS), "ASAN_OPTIONS": "detect_leaks=0"}
     # Built apart, so that the compiler does not run with the sanitizer preloaded.
-    build = "from ipu.custom_ops import build; build(sdk=False)"
+    build = "from ipu.custom_ops import library as it; it.stand_in.build_folder(it.Sources.read(it._NMS))"
     subprocess.run([sys.executable, "-c", build], env=environment, check=True)
     environment.update(LD_PRELOAD=" ".join(runtimes), NMS_EXAMPLES="25")
     tests = [HERE / f"test_nms{part}.py" for part in ("", "_sweeps", "_rotated")]
