@@ -1,16 +1,23 @@
 """Small ONNX models written as text, and the two ways to run one."""
 
+import re
+
 import numpy as np
 import onnx
 import onnxruntime
 
 import ipu
 
+_NAMED = re.compile(r"^ *\[(\w+)\] (\w+)", re.MULTILINE)  # `[name] output = ...`, which the older parser lacks
+
 
 def parse(text, opset=18, domains=(), **weights):
     """A model from ONNX's text syntax, with `weights` as initializers."""
     imports = ", ".join([f'"": {opset}', *(f'"{domain}": 1' for domain in domains)])
+    names, text = {output: name for name, output in _NAMED.findall(text)}, _NAMED.sub(r"\2", text)
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> {text}")
+    for node in (node for node in model.graph.node if node.output[0] in names):
+        node.name = names[node.output[0]]
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
     return model
 
