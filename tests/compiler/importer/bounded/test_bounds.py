@@ -191,7 +191,7 @@ def test_room_that_no_ipu_has_is_refused_with_the_option_that_lowers_it():
 
 
 def test_a_range_up_to_an_input_needs_a_bound():
-    model = parse("g (int64 n) => (int64[m] y) { [count] y = Range(zero, n, two) }", zero=0, two=2)
+    model = parse("g (int64 n) => (int64[m] y) {\n [count] y = Range(zero, n, two) }", zero=0, two=2)
 
     with pytest.raises(ipu.Error, match="--bound 'count=N'"):
         ipu.compile(model, bounded=True)
@@ -202,7 +202,7 @@ def test_a_loop_collects_as_many_items_as_it_takes_steps():
     model = parse(
         """g (float x) => (float last, float[n] halves) {
             going = Greater(x, one)
-            [halving] last, halves = Loop("", going, x)
+            [halving] last, halves = Loop(none, going, x)
             <body = b (int64 i, bool c, float v) => (bool d, float w, float s) {
                 w = Div(v, two)
                 d = Greater(w, one)
@@ -212,6 +212,7 @@ def test_a_loop_collects_as_many_items_as_it_takes_steps():
         one=np.float32(1),
         two=np.float32(2),
     )
+    model.graph.node[-1].input[0] = ""
 
     with ipu.Session(ipu.compile(model, bounds={"halving": 4}), device="sim") as session:
         assert [session.run({"x": x}).halves.tolist() for x in (1.0, 3.0, 16.0)] == [[], [1.5, 0.75], [8, 4, 2, 1]]
