@@ -201,8 +201,8 @@ def _routes(eager: Eager, run: Run, copies: Copies) -> Iterator[Callable[[], Att
             yield lambda: exported(True)
     if not is_for_tracing:
         yield lambda: Attempt(*tracing.trace(eager, run, copies, dynamo=False))
-    if tracing.HAS_DYNAMO:
-        yield lambda: Attempt(*tracing.trace(eager, run, copies, dynamo=True))
+    if tracing.HAS_DYNAMO:  # which assumes that no selection is empty
+        yield lambda: Attempt(*tracing.trace(eager, run, copies, dynamo=True), is_bounded)
 
 
 def _first_success(eager: Eager, run: Run, copies: Copies) -> Attempt:

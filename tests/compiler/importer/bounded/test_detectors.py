@@ -134,6 +134,13 @@ def test_a_length_that_python_takes_as_a_number_is_refused_with_its_line():
         ipu.compile(Function(lambda x: (y := x[x > 0]) / float(len(y))), torch.linspace(-1, 2, 30), bounded=True)
 
 
+def test_what_the_newer_exporter_gets_wrong_for_an_empty_selection_is_refused():
+    module = Function(lambda x: (x[x > 0].asinh() > 1).any())  # tracing lacks asinh
+
+    with pytest.raises(ipu.Error, match="differs from torch"):
+        ipu.compile(module, torch.linspace(-1, 2, 30), bounded=True)
+
+
 def test_a_branch_on_a_length_that_no_check_reached_fails_the_run():
     def function(x):
         y = x[x > 0]
