@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from contextlib import nullcontext
 from typing import Any, Callable
 
 import torch
@@ -13,9 +12,9 @@ from torch.nn import functional
 from ipu.compiler.importer.pytorch import faithful
 from ipu.engine.errors import NotSimulated
 from ipu.ir.graph import GRAPHCORE
-from ipu.sim.poptorch.errors import BadValue, Unsupported, require
+from ipu.sim.poptorch.errors import BadValue, require
 from ipu.sim.poptorch.structures import mapped, tensors_in
-from ipu.sim.poptorch.views import put, untraced
+from ipu.sim.poptorch.views import untraced
 from ipu.torch import traced_node
 
 # By the name of a function. Each takes the function, and then its arguments. `name_` and `out=` follow from `name`.
@@ -58,10 +57,6 @@ def promoted(*given: Any) -> list[Any]:
     with untraced():
         dtype = torch.result_type(*given)
     return [x.to(dtype) if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype) for x in given]
-
-
-def _along(x: Any, dim: int, values: Any) -> Any:
-    return values.reshape([-1] + [1] * (x.dim() - 1 - dim % x.dim()))
 
 
 for _name in ("sinh", "cosh", "asinh", "acosh", "atanh"):
@@ -349,93 +344,6 @@ def _take_along_dim(f: Any, x: Any, indices: Any, dim: int | None = None) -> Any
     return x.expand(shape).gather(dim, indices.expand(shape))
 
 
-@form("scatter_reduce")
-def _scatter_reduce(f: Any, x: Any, dim: int, index: Any, src: Any, reduce: str, include_self: bool = True) -> Any:
-    src, index = src[tuple(map(slice, index.shape))], index.long()
-    counts = torch.zeros(x.shape).scatter_add(dim, index, torch.ones(index.shape))
-    if reduce in ("sum", "mean"):
-        total = (x if include_self else x * (counts == 0)).scatter_add(dim, index, src)
-        share = (counts + int(include_self)).clamp(min=1).to(x.dtype)
-        return total if reduce == "sum" else total / share if x.is_floating_point() else _FLOOR(f, total, share)
-    # Each element against each place that it could go to, along a new last axis.
-    limits = (torch.finfo if x.is_floating_point() else lambda _: torch.iinfo(torch.int32))(x.dtype)
-    neutral = torch.tensor({"prod": 1, "amax": limits.min, "amin": limits.max}[reduce], dtype=x.dtype)
-    hits = index.transpose(dim, -1).unsqueeze(-2) == torch.arange(x.shape[dim])[:, None]
-    found = getattr(torch.where(hits, src.transpose(dim, -1).unsqueeze(-2), neutral), reduce)(-1).transpose(dim, -1)
-    found = functional.pad(found, [n for old, new in zip(found.shape, x.shape) for n in (new - old, 0)][::-1])
-    both = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}[reduce]
-    return torch.where(counts == 0, x, both(x, found) if include_self else found)
-
-
-_FLOOR = FORMS["floor_divide"]
-
-
-@form("scatter")
-def _scatter(f: Any, x: Any, dim: int, index: Any, src: Any = None, *, value: Any = None, reduce: str = "") -> Any:
-    src = value if src is None else src
-    src = src[tuple(map(slice, index.shape))] if torch.is_tensor(src) else torch.full(index.shape, src, dtype=x.dtype)
-    if not reduce:
-        return x.scatter(dim, index.long(), src)
-    return _scatter_reduce(f, x, dim, index, src, {"add": "sum", "multiply": "prod"}[reduce])
-
-
-@form("index_reduce")
-def _index_reduce(f: Any, x: Any, dim: int, index: Any, source: Any, reduce: str, include_self: bool = True) -> Any:
-    return _scatter_reduce(f, x, dim, _along(x, dim, index).expand(source.shape), source, reduce, include_self)
-
-
-@form("__setitem__ index_put")
-def _index_put(f: Any, x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
-    values = values.to(x.dtype) if torch.is_tensor(values) else torch.tensor(values, dtype=x.dtype)
-    parts = tuple(indices) if isinstance(indices, tuple) or f.__name__ != "__setitem__" else (indices,)
-    tensors = [part for part in parts if torch.is_tensor(part)]
-    if any(part.dtype in (torch.bool, torch.uint8) for part in tensors):
-        return _masked_put(x, parts, values, accumulate)
-    with nullcontext() if tensors else untraced():
-        parts = tuple(part.long() if torch.is_tensor(part) else part for part in parts)
-        places = torch.arange(x.numel()).reshape(x.shape)[parts if len(parts) > 1 else parts[0]].clone()
-    values = values.reshape(values.shape[max(values.dim() - places.dim(), 0) :]).expand(places.shape)
-    return put(x, places, values, accumulate) if places.numel() else x
-
-
-def _masked_put(x: Any, parts: tuple, values: Any, accumulate: bool) -> Any:
-    """PopTorch makes a `where` of it, so the values cannot be counted out among the rows that the mask chooses."""
-    mask, *others = (part for part in parts if torch.is_tensor(part))
-    at = next(index for index, part in enumerate(parts) if part is mask)
-    whole = all(part is ... or part == slice(None) for part in parts if not torch.is_tensor(part))
-    after = len(parts) - at - 1 if any(part is ... for part in parts[:at]) else x.dim() - at - mask.dim()
-    require(
-        whole and not others and math.prod(values.shape[: max(values.dim() - after, 0)]) == 1,
-        "Assigning through a mask is supported for one mask, and the same values in each place. Use torch.where.",
-        Unsupported,
-    )
-    return torch.where(mask.bool().reshape(*mask.shape, *[1] * after), x + values if accumulate else values, x)
-
-
-@form("masked_fill")
-def _masked_fill(f: Any, x: Any, mask: Any, value: Any) -> Any:
-    return torch.where(
-        mask.bool(), value.to(x.dtype) if torch.is_tensor(value) else torch.full([], value, dtype=x.dtype), x
-    )
-
-
-@form("index_fill")
-def _index_fill(f: Any, x: Any, dim: int, index: Any, value: Any) -> Any:
-    hit = (torch.arange(x.shape[dim])[:, None] == index.reshape(-1)).any(1)
-    return _masked_fill(f, x, _along(x, dim, hit), value)
-
-
-@form("slice_scatter")
-def _slice_scatter(f: Any, x: Any, src: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    places = torch.tensor(range(x.shape[dim])[start:end:step])
-    return x.scatter(dim, _along(x, dim, places).expand(src.shape), src)
-
-
-@form("select_scatter")
-def _select_scatter(f: Any, x: Any, src: Any, dim: int, index: int) -> Any:
-    return _slice_scatter(f, x, src.unsqueeze(dim), dim, index, index + 1 or None)
-
-
 @form("batch_norm")
 def _batch_norm(f: Any, x: Any, mean: Any, variance: Any, *others: Any, **options: Any) -> Any:
     """When training, the new statistics must show as assignments to the buffers."""
@@ -457,67 +365,6 @@ def _batch_norm(f: Any, x: Any, mean: Any, variance: Any, *others: Any, **option
         if old is not None:
             old.mul_(1 - given["momentum"]).add_((mark("Detach", new) * given["momentum"]).to(old.dtype))
     return y.reshape(x.shape).to(x.dtype)
-
-
-def _drawn(draw: Any, shape: Any, dtype: Any = torch.float32) -> Any:
-    return draw(list(shape) or [1]).reshape(shape).to(dtype)
-
-
-form("uniform")(lambda f, x, a=0, b=1, generator=None, **named: _uniform(x, named.get("from", a), named.get("to", b)))
-form("exponential")(lambda f, x, lambd=1, generator=None: (1 - _drawn(torch.rand, x.shape)).log() / -lambd)
-form("randperm")(lambda f, n, dtype=None, **_: _drawn(torch.rand, [n]).topk(n)[1].to(dtype or torch.int64))
-
-
-def _uniform(x: Any, low: float, high: float) -> Any:
-    return _drawn(torch.rand, x.shape) * (high - low) + low
-
-
-@form("bernoulli")
-def _bernoulli(f: Any, x: Any, p: Any = None, generator: Any = None) -> Any:
-    default = 0.5 if f.__name__.endswith("_") else x
-    return (_drawn(torch.rand, x.shape) < (default if p is None else p)).to(x.dtype)
-
-
-@form("normal")
-def _normal(f: Any, mean: Any = 0.0, std: Any = 1.0, size: Any = None, dtype: Any = None, **_: Any) -> Any:
-    tensors = [x for x in (mean, std) if torch.is_tensor(x)]
-    shape = torch.broadcast_shapes(*(x.shape for x in tensors)) if size is None else size
-    return _drawn(torch.randn, shape, dtype or (tensors[0].dtype if tensors else torch.float32)) * std + mean
-
-
-form("normal_")(lambda f, x, mean=0.0, std=1.0, generator=None: _normal(f, mean, std, x.shape))
-
-
-@form("randint")
-def _randint(f: Any, *args: Any, dtype: Any = None, **named: Any) -> Any:
-    *bounds, size = [*args, *(named[key] for key in ("low", "high", "size") if key in named)]
-    low, high = [0, *bounds][-2:]
-    offsets = (_drawn(torch.rand, size) * float(high - low)).floor().clamp(max=float(high - low - 1))
-    return (offsets + float(low)).to(dtype or torch.int64)
-
-
-form("randint_like")(
-    lambda f, x, *args, dtype=None, **named: _randint(f, *args, size=x.shape, dtype=dtype or x.dtype, **named)
-)
-
-
-@form("random")
-def _random(f: Any, x: Any, *bounds: int, generator: Any = None, **named: int) -> Any:
-    most = 2 if x.dtype == torch.bool else 2**11 if x.dtype == torch.half else 2**24
-    if not x.is_floating_point() and x.dtype != torch.bool:
-        most = min(most, torch.iinfo(x.dtype).max + 1)
-    return _randint(f, *([*bounds, *(named[key] for key in ("from", "to") if key in named)] or [most]), x.shape)
-
-
-@form("rrelu")
-def _rrelu(f: Any, x: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, **_: Any) -> Any:
-    return torch.where(x > 0, x, x * (_uniform(x, lower, upper).to(x.dtype) if training else (lower + upper) / 2))
-
-
-@form("dropout1d dropout2d dropout3d")
-def _feature_dropout(f: Any, x: Any, p: float, training: bool, **_: Any) -> Any:
-    kept = 2 if f.__name__ == "dropout2d" or x.dim() == int(f.__name__[-2]) + 2 else 1
-    return x * functional.dropout(x.new_ones([*x.shape[:kept], *[1] * (x.dim() - kept)]), p, training)
 
 
 @form("fold")

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ipu.compiler.importer.pytorch import faithful, mend_exporter
 from ipu.engine.errors import NotSimulated
-from ipu.sim.poptorch import functions, hooks, support
+from ipu.sim.poptorch import draws, functions, hooks, scatters, support  # noqa: F401  (draws and scatters add to FORMS)
 from ipu.sim.poptorch.errors import Error, require
 from ipu.sim.poptorch.forms import COMPOSITES, FORMS, mark, promoted, strided_group_norm, with_padding_in_numbers
 from ipu.sim.poptorch.losses import LOSSES
