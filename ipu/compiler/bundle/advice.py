@@ -50,9 +50,8 @@ def bounds_advice(extents: Extents) -> str:
         f"\n  {site!r} has room for {length:,}, which makes a tensor of {size(nbytes)}"
         for site, (length, nbytes) in list(extents.sites.items())[:3]
     ]
-    return "\nA lower bound, with `bounds=` or --bound NODE=N, shrinks all that follows a node:" * bool(
-        lines
-    ) + "".join(lines)
+    heading = "\nA lower bound, with `bounds=` or --bound NODE=N, shrinks all that follows a node:"
+    return heading + "".join(lines) if lines else ""
 
 
 def advice(source: Module, target: Target, plan: Plan, replan: Callable[[Module, Target], Plan], by_hand: bool) -> str:

@@ -221,9 +221,8 @@ def _first_success(eager: Eager, run: Run, copies: Copies) -> Attempt:
             return attempt
         refused.append(attempt)
     if eager.call.bounds is not None:  # one route has no bounded form, and would advise what is set already
-        refused = [x for x in refused if not any(BOUNDED in p.remedy for p in x.lowered.problems)] or (
-            [] if errors else refused
-        )
+        useful = [x for x in refused if not any(BOUNDED in problem.remedy for problem in x.lowered.problems)]
+        refused = useful if useful or errors else refused
     if refused:
         return refused[0]
     cause = " ".join(str(errors[0]).strip().split("\n\n")[0].split())[:500]

@@ -187,6 +187,7 @@ def test_room_that_no_ipu_has_is_refused_with_the_option_that_lowers_it():
 
     with pytest.raises(ipu.Error, match=r"'choice'.*room for 1,000,000 items[^$]*--bound 'choice=N'"):
         ipu.compile(model, bounded=True)
+    assert "'choice' has room for 200,000" in str(check(model, bounds={"choice": 200_000}).problems)
     assert ipu.compile(model, bounds={"choice": 100}).plan.verdict == "fits"
 
 
