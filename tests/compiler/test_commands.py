@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from ipu import builder as bF
 from ipu.cli import main
 from ipu.cli.run import Batches
 from ipu.ir.dtypes import Info
+from support.commands import json_in
 from support.graphs import normal
 
 WEIGHT = normal(8, 8)
@@ -44,13 +44,9 @@ def cli(tmp_path, monkeypatch):
     return invoke
 
 
-def last_json(output):
-    return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
-
-
 def test_plan_as_a_table_json_and_a_picture(cli):
     assert "Estimate for 1 Bow IPU: fits" in cli("plan {}")
-    plan = last_json(cli("plan {} --ipus 2 --chip GC200 --json --picture plan.png"))
+    plan = json_in(cli("plan {} --ipus 2 --chip GC200 --json --picture plan.png"))
     assert plan["chip"] == "GC200" and plan["fits"] and [stage["ipu"] for stage in plan["stages"]] == [0, 1]
     assert all(each["bytes"] == sum(each["memory"].values()) for each in plan["ipus"])
     assert len(Image.open("plan.png").getcolors(2**16)) > 10
@@ -58,7 +54,7 @@ def test_plan_as_a_table_json_and_a_picture(cli):
 
 
 def test_layers_are_found_in_an_exported_model(cli):
-    assert last_json(cli("plan {} --layers-per-ipu 1,1 --json"))["stages"][1]["first"].startswith("layers.1/")
+    assert json_in(cli("plan {} --layers-per-ipu 1,1 --json"))["stages"][1]["first"].startswith("layers.1/")
     assert "3 of 2 layers" in cli("plan {} --layers-per-ipu 1,2", 1)
 
 
@@ -87,7 +83,7 @@ def test_compile_then_run_any_number_of_rows(cli, rows, options):
 
 def test_a_bundle_can_be_planned_and_compiled_again(cli):
     cli("compile {} -o bundle --ipus 2")
-    assert len(last_json(cli("plan bundle --json"))["stages"]) == 2
+    assert len(json_in(cli("plan bundle --json"))["stages"]) == 2
     cli("compile bundle -o half --ipus 1 --precision float16")
     assert (ipu.load("half").precision, len(ipu.load("half").plan.stages)) == ("float16", 1)
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import json
 import re
 import warnings
 from dataclasses import replace
@@ -23,6 +22,7 @@ from ipu.compiler.planning.chips import CHIPS
 from ipu.compiler.tuning import batches, recipes
 from ipu.errors import CompileError
 from ipu.sim import popart
+from support.commands import json_in
 from support.graphs import normal
 from support.onnx_models import parse
 
@@ -80,11 +80,6 @@ def test_a_model_that_fits_no_configuration_gets_the_smallest_pod_or_its_tensor(
         tune(functools.partial(network, width=32768, layers=2), pod=2, precision="float16")
 
 
-def printed(result):
-    """The JSON among a command's lines. Before click 8.2, the runner mixes warnings in."""
-    return json.loads(next(line for line in result.stdout.splitlines() if line.startswith("{")))
-
-
 def test_the_least_latency_that_a_refusal_names_is_the_least():
     options = {"pod": 2, "training": Training("", 2), "precision": "float16"}
     with pytest.raises(PlanError, match="least micro-batch and accumulation") as refusal:
@@ -119,9 +114,9 @@ def cli(tmp_path, monkeypatch):
 def test_the_flags_and_the_bundle_give_the_plan_that_was_shown(cli, options, tmp_path):
     done = cli("tune net.onnx --pod 2 --shape x=1,8,32 -o best --picture best.png --json", options)
     assert done.exit_code == 0, done.output
-    found = printed(done)
+    found = json_in(done.stdout)
     for command in (["plan net.onnx", *found["flags"]], ["plan best"]):
-        plan = printed(cli(*command, "--json"))
+        plan = json_in(cli(*command, "--json").stdout)
         assert [plan[key] for key in ("ipus", "stages", "throughput")] == [
             found["plan"][key] for key in ("ipus", "stages", "throughput")
         ]
@@ -134,7 +129,7 @@ _TRAINING = "--train --ipus 2 --replicas 2 --accumulation 8 --precision float16 
 
 def test_flags_change_only_what_they_name_in_a_bundle(cli):
     assert cli("compile net.onnx --shape x=4,8,32 --shape target=4,1 -o own", _TRAINING).exit_code == 0
-    plan = printed(cli("plan own --memory-proportion 0.1 --recompute --shard --json"))
+    plan = json_in(cli("plan own --memory-proportion 0.1 --recompute --shard --json").stdout)
     assert Settings(**plan["settings"]) == Settings(0.1, "float16", offload=True, shard=True)
     assert (plan["recompute"], plan["accumulation"], plan["replicas"]) == (True, 8, 2)
     assert "at most 256" in cli("plan own --replicas 256").output
@@ -145,7 +140,7 @@ def test_a_bundle_can_lose_its_proportion_and_runs_with_its_replicas(cli):
     assert not cli(
         "compile net.onnx --shape x=4,8,32 -o own --shape target=4,1 --memory-proportion 0.1 --replicas 2"
     ).exit_code
-    assert printed(cli("plan own --memory-proportion auto --json"))["ipus"][0]["memory_proportion"] == 0.6
+    assert json_in(cli("plan own --memory-proportion auto --json").stdout)["ipus"][0]["memory_proportion"] == 0.6
     for given, replicas in ((None, 2), (1, 1)):
         with ipu.Session(ipu.load("own"), device="sim", replicas=given) as session:
             assert session.profile()["replicas"] == replicas
@@ -160,9 +155,9 @@ def test_no_engine_for_inference_is_made_of_a_bundle_that_trains(cli, monkeypatc
 @pytest.mark.parametrize("options", ["--ipus 2 --memory-proportion 0.1,0.2", _TRAINING])
 def test_a_bundle_is_tuned_afresh_for_what_it_was_compiled_for(cli, options):
     assert cli("compile net.onnx --shape x=4,8,32 --shape target=4,1 -o own", options).exit_code == 0
-    found = printed(cli("tune own --pod 1 --json"))
+    found = json_in(cli("tune own --pod 1 --json").stdout)
     assert found["plan"]["training"] == ("--train" in options) and not found["plan"]["settings"]["offload"]
-    assert printed(cli("plan own --json", *found["flags"]))["throughput"] == found["plan"]["throughput"]
+    assert json_in(cli("plan own --json", *found["flags"]).stdout)["throughput"] == found["plan"]["throughput"]
     if "--train" not in options:
         assert "not compiled for training" in cli("tune own --pod 1 --train").output
 

@@ -11,6 +11,7 @@ from PIL import Image
 import ipu
 from ipu.cli import main
 from ipu.jobs import Detector
+from support.commands import json_in
 from support.onnx_models import parse
 
 PICTURES = {
@@ -67,11 +68,6 @@ def photo(*dots):
     return pixels
 
 
-def found(result):
-    """Before click 8.2, the runner mixes notes in."""
-    return json.loads(next(line for line in result.stdout.splitlines() if line.startswith("{")))["found"]
-
-
 def detect(folder, *words):
     (folder / "photos").mkdir(exist_ok=True)
     Image.fromarray(photo((10, 20, 255))).save(folder / "photos/a.png")
@@ -105,7 +101,7 @@ def test_boxes_are_in_the_photographs_pixels(tmp_path):
 def test_the_command_takes_names_from_the_file(tmp_path):
     result = detect(tmp_path, "--model", model(tmp_path, names="{0: 'no', 1: 'red dot'}"))
 
-    assert found(result) == {"a.png": {"red dot": 1}, "b.png": {}}
+    assert json_in(result.stdout)["found"] == {"a.png": {"red dot": 1}, "b.png": {}}
     assert [row["bbox"] for row in json.loads((tmp_path / "out/detections.json").read_text())] == [[10, 20, 4, 2]]
 
 
@@ -116,7 +112,7 @@ def test_the_command_takes_a_bundle_and_names(tmp_path, file, text):
 
     result = detect(tmp_path, "--model", tmp_path / "bundle", "--classes", tmp_path / file, "--ipus", 2)
 
-    assert found(result) == {"a.png": {"dot": 1}, "b.png": {}}
+    assert json_in(result.stdout)["found"] == {"a.png": {"dot": 1}, "b.png": {}}
 
 
 @pytest.mark.parametrize(
