@@ -90,6 +90,7 @@ _COMMANDS = {
     "compile": "Turn a model into a bundle that PopART loads.",
     "verify": "Compare a compiled model with the original.",
     "run": "Run a bundle on the arrays in an .npz file.",
+    "serve": "Serve a model over HTTP.",
     "train": "Train a detector.",
     "score": "Score lines of text with a language model.",
     "eval": "Compute COCO, VOC, KITTI, Waymo or mean-IoU metrics.",

@@ -85,6 +85,24 @@ def _model(ctx: click.Context, param: click.Parameter, model: Path) -> Path:
     return model
 
 
+constant_option = click.option(
+    "--constant",
+    "constants",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_constants,
+    help="Fix the value of an input, which is then not fed; repeat it for each.",
+)
+bound_option = click.option(
+    "--bound",
+    "bounds",
+    metavar="NAME=N",
+    multiple=True,
+    callback=_bounds,
+    help="The most items of a node or tensor whose shape depends on the data. It implies --bounded.",
+)
+
+
 def model_argument(function: Callable[..., None]) -> Callable[..., None]:
     """MODEL, with the options of its import."""
     function = click.option(
@@ -92,22 +110,7 @@ def model_argument(function: Callable[..., None]) -> Callable[..., None]:
         default=True,
         help="Compare the import of a torch module with the module. [default: check]",
     )(function)
-    function = click.option(
-        "--constant",
-        "constants",
-        metavar="NAME=VALUE",
-        multiple=True,
-        callback=_constants,
-        help="Fix the value of an input, which is then not fed; repeat it for each.",
-    )(function)
-    function = click.option(
-        "--bound",
-        "bounds",
-        metavar="NAME=N",
-        multiple=True,
-        callback=_bounds,
-        help="The most items of a node or tensor whose shape depends on the data. It implies --bounded.",
-    )(function)
+    function = bound_option(constant_option(function))
     function = click.option("--bounded", is_flag=True, help="Accept shapes that depend on the data.")(function)
     return click.argument("model", type=click.Path(path_type=Path), callback=_model)(function)
 

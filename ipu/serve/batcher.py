@@ -1,0 +1,149 @@
+"""Gathering requests of any size into the steps that a program was compiled for."""
+
+from __future__ import annotations
+
+import time
+from typing import Hashable, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from ipu.serve.errors import is_device_lost
+from ipu.serve.program import Program, rows_of
+from ipu.serve.service import Service
+from ipu.serve.worker import Job, Worker
+
+
+class Rows(Job):
+    """One request. If the program cannot be run by rows, the whole of it counts as one.
+
+    Attributes:
+        company: equal for jobs that may share a micro-batch, which has one value of each input without rows.
+    """
+
+    def __init__(self, program: Program, arrays: Mapping[str, np.ndarray]) -> None:
+        super().__init__()
+        layout, self.program, self.arrays = program.layout, program, arrays
+        self.count = next((arrays[name].shape[axis] for name, axis in layout.inputs.items()), 1)
+        common = tuple(arrays[name].tobytes() for name in program.inputs if layout.mixes and name not in layout.inputs)
+        self.company: Hashable = common if layout.mixes else object()
+        self.taken = 0
+        self.results = {name: np.empty(*program.result(name, self.count)) for name in layout.outputs}
+
+
+class Part(NamedTuple):
+    job: Rows
+    start: int
+    count: int
+
+
+Step = Sequence[Sequence[Part]]  # its micro-batches
+
+
+def packed(jobs: Sequence[Rows], size: int, batches: int) -> Step:
+    """The jobs' next rows, in at most `batches` micro-batches of `size`."""
+    step: list[list[Part]] = []
+    unfilled: dict[Hashable, tuple[list[Part], int]] = {}
+    for job in jobs:
+        start = job.taken
+        while start < job.count and (job.company in unfilled or len(step) < batches):
+            parts, room = unfilled.pop(job.company, None) or ([], size)
+            if not parts:
+                step.append(parts)
+            count = min(room, job.count - start)
+            parts.append(Part(job, start, count))
+            start += count
+            if count < room:
+                unfilled[job.company] = parts, room - count
+    return step
+
+
+def _feeds(parts: Sequence[Part]) -> dict[str, np.ndarray]:
+    """Padded with the last row, which unlike zeros is known to be valid input."""
+    job, start, count = parts[-1]
+    layout, feeds = job.program.layout, dict(job.arrays)
+    padding = layout.size - sum(part.count for part in parts)
+    for name, axis in layout.inputs.items():
+        pieces = [rows_of(part.job.arrays[name], axis, part.start, part.count) for part in parts]
+        last = rows_of(job.arrays[name], axis, start + count - 1, 1)
+        feeds[name] = np.concatenate([*pieces, last.repeat(padding, axis)], axis)
+    return feeds
+
+
+def _deliver(parts: Sequence[Part], results: Mapping[str, np.ndarray]) -> None:
+    place = 0
+    for job, start, count in parts:
+        for name, array in results.items():
+            axis = job.program.layout.outputs.get(name)
+            if axis is None:
+                job.results[name] = array
+            else:
+                rows_of(job.results[name], axis, start, count)[...] = rows_of(array, axis, place, count)
+        place, job.taken = place + count, start + count
+        if job.taken == job.count:
+            job.finish(job.results)
+
+
+class Batcher(Worker[Rows]):
+    """A step that is not full waits `min_wait` for company.
+
+    Clients that have just been answered tend to ask again. Without waiting for them, they would settle into two
+    groups that each fill half a step. So after a step the next also waits until as many requests are there as
+    before: for no longer than `max_wait`, nor than that step took.
+    """
+
+    def __init__(self, service: Service) -> None:
+        self._expected, self._patient_until = 0, 0.0
+        super().__init__(service)
+
+    def turn(self) -> None:
+        step = self._gathered()
+        if not step:
+            return
+        jobs = list(dict.fromkeys(part.job for parts in step for part in parts))
+        self.started(job for job in jobs if not job.taken)
+        start = time.monotonic()
+        self._run(step)
+        end = time.monotonic()
+        self._patient_until = end + min(self.service.max_wait, end - start)
+        with self._changed:  # what is left of a large request goes behind the others
+            self._jobs.sort(key=set(jobs).__contains__)
+
+    def _gathered(self) -> Step:
+        least = min(self.service.min_wait, self.service.max_wait)
+        with self._changed:
+            while jobs := self.pending():
+                program = jobs[0].program
+                same = [job for job in jobs if job.program is program]
+                step = packed(same, program.layout.size, program.batches)
+                is_full = sum(part.count for parts in step for part in parts) == program.layout.size * program.batches
+                is_closed = len(step) == program.batches and not program.layout.mixes
+                expects = len(same) == len(jobs) < self._expected
+                wait = max(jobs[0].arrived + least, self._patient_until if expects else 0) - time.monotonic()
+                if is_full or is_closed or wait <= 0:
+                    return step
+                self._changed.wait(wait)
+        return []
+
+    def _run(self, step: Step) -> None:
+        """If it fails, its requests run again in halves, until only those that cause it are left."""
+        program = step[0][0].job.program
+        try:
+            with self.metrics.steps.time():
+                results = program.run([_feeds(parts) for parts in step])
+        except Exception as error:
+            jobs = list(dict.fromkeys(part.job for parts in step for part in parts))
+            if len(jobs) == 1 or is_device_lost(error):
+                for job in jobs:
+                    job.fail(error)
+                return
+        else:
+            rows = sum(part.count for parts in step for part in parts)
+            self.metrics.batches.inc(len(step))
+            self.metrics.rows.inc(rows)
+            self.metrics.padding.inc(program.layout.size * program.batches - rows)
+            self._expected = len(self.pending())
+            for parts, arrays in zip(step, results):
+                _deliver(parts, arrays)
+            return
+        for half in (jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]):
+            self._run(packed(half, program.layout.size, program.batches))
