@@ -13,7 +13,7 @@ from typing import Any, Iterator
 from weakref import WeakValueDictionary
 
 from ipu import cache, custom_ops, instances, sdk
-from ipu.errors import DeviceError
+from ipu.errors import DataError, DeviceError, ShapeError
 from ipu.forks import parent_only
 from ipu.ir.flat import Model
 from ipu.ir.record import record_of
@@ -21,6 +21,21 @@ from ipu.ir.serde import to_onnx
 from ipu.sdk import ipus_to_acquire
 
 KINDS = ("auto", "sim", "ipu", "ipu-model")
+
+
+def _is(error: BaseException, name: str) -> bool:
+    """By name, since the SDK's PopART and the simulator each have a class of their own."""
+    return any(kind.__name__ == name for kind in type(error).__mro__)
+
+
+def is_fault_of_input(error: BaseException) -> bool:
+    """Whether a run failed because of what it was fed, so that the next may succeed."""
+    return isinstance(error, (DataError, ShapeError)) or _is(error, "poplar_application_runtime_error")
+
+
+def is_device_lost(error: BaseException) -> bool:
+    """Whether the IPUs must be attached or reset before they run anything again."""
+    return _is(error, "poplar_system_runtime_error")
 
 
 class Device:

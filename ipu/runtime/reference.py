@@ -8,6 +8,7 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 import numpy as np
 import onnx
 import onnxruntime
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession  # the public name may be set to ours
 
 from ipu.compiler.importer.model import Lowered
 from ipu.compiler.importer.reading import Original, all_nodes
@@ -85,7 +86,7 @@ def _run_in_onnxruntime(source: Original, inputs: Arrays, names: Sequence[str]) 
         settings.add_external_initializers(list(weights), values)
     try:
         content = original.SerializeToString() + more.SerializeToString()
-        session = onnxruntime.InferenceSession(content, settings, ["CPUExecutionProvider"])
+        session = InferenceSession(content, settings, ["CPUExecutionProvider"])
         return dict(zip(names, session.run(list(names), inputs)))
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise Error(

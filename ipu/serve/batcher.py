@@ -7,7 +7,7 @@ from typing import Hashable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu.serve.errors import is_device_lost
+from ipu.runtime.device import is_device_lost
 from ipu.serve.program import Program, rows_of
 from ipu.serve.service import Service
 from ipu.serve.worker import Job, Worker
@@ -33,7 +33,7 @@ class Rows(Job):
 class Part(NamedTuple):
     job: Rows
     start: int
-    count: int
+    length: int
 
 
 Step = Sequence[Sequence[Part]]  # its micro-batches
@@ -46,7 +46,7 @@ def packed(jobs: Sequence[Rows], size: int, batches: int) -> Step:
     for job in jobs:
         start = job.taken
         while start < job.count and (job.company in unfilled or len(step) < batches):
-            parts, room = unfilled.pop(job.company, None) or ([], size)
+            parts, room = unfilled.pop(job.company, ([], size))
             if not parts:
                 step.append(parts)
             count = min(room, job.count - start)
@@ -61,9 +61,9 @@ def _feeds(parts: Sequence[Part]) -> dict[str, np.ndarray]:
     """Padded with the last row, which unlike zeros is known to be valid input."""
     job, start, count = parts[-1]
     layout, feeds = job.program.layout, dict(job.arrays)
-    padding = layout.size - sum(part.count for part in parts)
+    padding = layout.size - sum(part.length for part in parts)
     for name, axis in layout.inputs.items():
-        pieces = [rows_of(part.job.arrays[name], axis, part.start, part.count) for part in parts]
+        pieces = [rows_of(part.job.arrays[name], axis, part.start, part.length) for part in parts]
         last = rows_of(job.arrays[name], axis, start + count - 1, 1)
         feeds[name] = np.concatenate([*pieces, last.repeat(padding, axis)], axis)
     return feeds
@@ -115,7 +115,7 @@ class Batcher(Worker[Rows]):
                 program = jobs[0].program
                 same = [job for job in jobs if job.program is program]
                 step = packed(same, program.layout.size, program.batches)
-                is_full = sum(part.count for parts in step for part in parts) == program.layout.size * program.batches
+                is_full = sum(part.length for parts in step for part in parts) == program.layout.size * program.batches
                 is_closed = len(step) == program.batches and not program.layout.mixes
                 expects = len(same) == len(jobs) < self._expected
                 wait = max(jobs[0].arrived + least, self._patient_until if expects else 0) - time.monotonic()
@@ -137,7 +137,7 @@ class Batcher(Worker[Rows]):
                     job.fail(error)
                 return
         else:
-            rows = sum(part.count for parts in step for part in parts)
+            rows = sum(part.length for parts in step for part in parts)
             self.metrics.batches.inc(len(step))
             self.metrics.rows.inc(rows)
             self.metrics.padding.inc(program.layout.size * program.batches - rows)

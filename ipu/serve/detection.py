@@ -14,8 +14,9 @@ from starlette.routing import Route
 from ipu.data.pixels import read_photo
 from ipu.errors import DataError
 from ipu.jobs.detector import Boxes, Detector
+from ipu.runtime.device import is_device_lost
 from ipu.runtime.open_shapes import Port
-from ipu.serve.errors import Refused, is_device_lost
+from ipu.serve.errors import Refused
 from ipu.serve.service import Service
 from ipu.serve.tensors import DTYPES, TensorModel, check_tensors
 from ipu.serve.web import json_response, read_body, read_form, while_connected

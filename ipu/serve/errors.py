@@ -7,7 +7,8 @@ from typing import Iterator
 
 from pydantic import ValidationError
 
-from ipu.errors import CompileError, DataError, Error, ShapeError
+from ipu.errors import CompileError, Error
+from ipu.runtime.device import is_fault_of_input
 
 
 class Refused(Error):
@@ -18,18 +19,9 @@ class Refused(Error):
         self.status, self.param, self.code = status, param, code
 
 
-def _is(error: BaseException, name: str) -> bool:
-    """By name, since the SDK's PopART and the simulator each have a class of their own."""
-    return any(kind.__name__ == name for kind in type(error).__mro__)
-
-
 def is_bad_input(error: BaseException) -> bool:
-    return isinstance(error, (DataError, ShapeError, CompileError)) or _is(error, "poplar_application_runtime_error")
-
-
-def is_device_lost(error: BaseException) -> bool:
-    """After such an error the IPUs run nothing until they are attached again."""
-    return _is(error, "poplar_system_runtime_error")
+    """A shape that cannot be compiled is the request's fault too."""
+    return is_fault_of_input(error) or isinstance(error, CompileError)
 
 
 @contextmanager

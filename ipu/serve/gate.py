@@ -14,7 +14,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ipu.serve.errors import Refused, is_bad_input, is_device_lost
+from ipu.runtime.device import is_device_lost
+from ipu.serve.errors import Refused, is_bad_input
 from ipu.serve.service import Service
 from ipu.serve.web import json_response, too_large
 

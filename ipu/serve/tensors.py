@@ -1,6 +1,5 @@
 """Tensors as the Open Inference Protocol writes them: in JSON, or after it with Triton's binary extension."""
 
-import abc
 import math
 import struct
 from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple
@@ -24,7 +23,7 @@ DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
-class TensorModel(abc.ABC):
+class TensorModel:
     """What the protocol serves. An output is sent in its port's dtype."""
 
     platform: str
@@ -33,11 +32,11 @@ class TensorModel(abc.ABC):
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
 
-    @abc.abstractmethod
-    async def infer(self, arrays: Mapping[str, np.ndarray]) -> Dict[str, np.ndarray]: ...
+    async def infer(self, arrays: Mapping[str, np.ndarray]) -> Dict[str, np.ndarray]:
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        raise NotImplementedError
 
 
 class _Strict(BaseModel):
@@ -83,7 +82,7 @@ class Head(_Strict):
         for output in self.outputs or ():
             if output.name not in offered:
                 raise Refused(f"The model has no output {output.name!r}. It has {_listed(offered)}.")
-            binary = output.parameters and output.parameters.binary_data
+            binary = output.parameters.binary_data if output.parameters else None
             found[output.name] = default if binary is None else binary
         return found or dict.fromkeys(offered, default)
 
@@ -130,7 +129,8 @@ def decode(body: bytes, header_length: Optional[str]) -> Tuple[Head, Dict[str, n
         raise Refused("'sequence_id' is not supported: the server keeps no state for a client.")
     arrays = {}
     for tensor in head.inputs:
-        what, size = f"The input {tensor.name!r}", tensor.parameters and tensor.parameters.binary_data_size
+        what = f"The input {tensor.name!r}"
+        size = tensor.parameters.binary_data_size if tensor.parameters else None
         if tensor.name in arrays:
             raise Refused(f"{what} is given twice.")
         if tensor.datatype not in DTYPES:
@@ -182,7 +182,8 @@ def _from_json(what: str, data: Any, dtype: np.dtype, shape: Sequence[int]) -> n
 def _from_binary(what: str, data: memoryview, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
     count = math.prod(shape)
     if dtype.kind == "O":
-        items, place = [], 0
+        items: List[bytes] = []
+        place = 0
         while place + 4 <= len(data) and len(items) < count:
             start = place + 4
             place = start + struct.unpack_from("<I", data, place)[0]
@@ -199,7 +200,8 @@ def _from_binary(what: str, data: memoryview, dtype: np.dtype, shape: Sequence[i
 
 def encode(fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray], binary: Mapping[str, bool]) -> List[Any]:
     """The JSON of a response, and then its binary parts."""
-    outputs, parts = [], []
+    outputs: List[Dict[str, Any]] = []
+    parts: List[Any] = []
     for name, array in arrays.items():
         outputs.append({"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape})
         if not binary[name]:

@@ -41,7 +41,7 @@ class Trace:
 
     def axis(self, value: Value) -> int | None:
         """The one that holds the rows, perhaps merged with others."""
-        shape, stride = value.info.shape, self.strides.get(value)
+        shape, stride = value.info.shape, self.strides.get(value, 0)
         for axis in range(len(shape)) if stride else ():
             if stride % _after(shape, axis) == 0 and _after(shape, axis - 1) % (stride * self.rows) == 0:
                 return axis
@@ -75,10 +75,11 @@ def _follow(node: Node, found: Trace) -> bool:
     moves = record_of(node).exact  # it copies elements, and trials show whether to another row
     if grown is not None and (any(len(each) > 1 for each in grown.values()) or not (moves or any(grown.values()))):
         return False
-    for value in list(axes) if grown and len(axes) > 1 else ():
-        if moves and value is node.inputs[0] and not any((_grown(node, {value: axes[value]}) or {0: 1}).values()):
+    if moves and grown and len(axes) > 1 and (table := node.inputs[0]) in axes:
+        alone = _grown(node, {table: axes[table]})
+        if alone and not any(alone.values()):  # the other operands choose among its rows
             found.looks_up = found.looks_up or node
-            del axes[value]
+            del axes[table]
     found.guessed |= not moves and not (grown and all(grown.values()))
     for result in filter(None, node.outputs):
         shape, strides = result.info.shape, set()

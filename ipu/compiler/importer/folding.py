@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession  # the public name may be set to ours
 
 from ipu.compiler.importer.exact import in_numpy, runtime_is_right
 from ipu.compiler.importer.reading import SourceNode
@@ -127,6 +128,6 @@ def _session(node: bytes, inputs: tuple[tuple[str, np.dtype], ...], opset: int) 
     options.intra_op_num_threads, options.log_severity_level, options.enable_cpu_mem_arena = 1, 4, False
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     except Exception:
         return None
