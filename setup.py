@@ -57,6 +57,7 @@ setup(
         "pycocotools",
         "lxml>=5",
         "pyyaml",
+        "jinja2>=3.1.6",  # earlier sandboxes leak
         "protobuf>=3.20.2",
         "google-crc32c",
         "cityhash",

@@ -11,10 +11,11 @@ from ipu.errors import Error
 from ipu.nested import NestedMap
 
 __version__ = "0.1.0"
-__all__ = ["Bundle", "Error", "NestedMap", "Session", "compile", "load"]
+__all__ = ["Bundle", "Error", "Generator", "NestedMap", "Session", "compile", "load"]
 
 # Imported on first use, so that `import ipu` and `ipu --help` stay quick.
 _HOMES = {"Session": "runtime", "Bundle": "compiler", "compile": "compiler", "load": "compiler"}
+_HOMES["Generator"] = "jobs.generation"
 _SUBPACKAGES = (
     "builder compiler custom_ops data infeed instances jobs metrics models runtime sim testing torch weights"
 ).split()

@@ -90,7 +90,11 @@ def _if_gradient(node: Node, dys: Sequence[Tensor | None], wanted: Sequence[Valu
 
 def _run_if(node: Node, machine: Machine) -> Any:
     taken, other = (machine.body(node, node.bodies[key]) for key in ("then_branch", "else_branch"))
-    return lambda arrays: (taken if arrays[0] else other)(arrays[1:])
+
+    def calls(arrays: Sequence[np.ndarray]) -> Any:
+        return (yield taken if arrays[0] else other, arrays[1:])
+
+    return machine.nested(node, calls)
 
 
 nested(
@@ -186,20 +190,20 @@ def _run_loop(node: Node, machine: Machine) -> Any:
     body, trips, count = machine.body(node, node.bodies["body"]), _trips(node), len(node.inputs) - 2
     counter, flag = _types(node.bodies["body"].inputs[:2])
 
-    def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def calls(arrays: Sequence[np.ndarray]) -> Any:
         going, state, outer = arrays[1], arrays[2 : 2 + count], arrays[2 + count :]
         stacks = [np.zeros(*value.info) for value in node.outputs[count:]]
         for trip in range(trips):
             if not going:
                 break
             number = np.array(trip, counter.dtype, ndmin=len(counter.shape))
-            going, *results = body([number, going.reshape(flag.shape), *state, *outer])
+            going, *results = yield body, [number, going.reshape(flag.shape), *state, *outer]
             state = results[:count]
             for collected, item in zip(stacks, results[count:]):
                 collected[trip] = item
         return [*state, *stacks]
 
-    return run
+    return machine.nested(node, calls)
 
 
 nested(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ipu.builder.opsets import method
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import same_shape
 from ipu.builder.records.kernels import longs
-from ipu.builder.records.simulation import Translator, carrier
+from ipu.builder.records.simulation import Machine, Run, Translator, carrier, check_indices
 from ipu.builder.tensor import Tensor, emit
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import GRAPHCORE, Node
@@ -55,6 +55,23 @@ def _update(t: Translator, node: Node, x: str, offsets: str, *update: str) -> st
     return part
 
 
+def _overwrite(node: Node, machine: Machine) -> Run:
+    shape, label = node.inputs[0].info.shape, node.label
+    spans = list(zip(node.attrs["axes"], node.attrs["sizes"]))
+
+    def run(arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        key = [slice(None)] * len(shape)
+        for (axis, size), first in zip(spans, map(int, arrays[1].flat)):
+            check_indices(label, shape[axis] - size, first, first)
+            key[axis] = slice(first, first + size)
+        part = arrays[0][tuple(key)]
+        new = arrays[2].reshape(part.shape) if len(arrays) > 2 else 0
+        part[...] = machine.overflows.added(part, np.asarray(new), node) if node.op == "DynamicAdd" else new
+        return arrays[:1]
+
+    return run
+
+
 def _dynamic(op: str, node: Node, *inputs: Tensor) -> Tensor:
     return emit(op, *inputs, domain=GRAPHCORE, axes=node.attrs["axes"], sizes=node.attrs["sizes"])
 
@@ -77,6 +94,7 @@ def writing(name: str, range: Any, gradient: Any, **optional: Any) -> None:
         cost=costs.exchanging(),
         range=range,
         simulate=_update,
+        overwrite=_overwrite,
         methods=methods,
     )
 

@@ -12,7 +12,7 @@ from ipu.builder.ops.shapes import reshape, swapaxes, unsqueeze
 from ipu.builder.records import costs, ranges
 from ipu.builder.records.common import by_onnx, common_dtype
 from ipu.builder.records.kernels import longs
-from ipu.builder.records.simulation import Translator, carrier, unchanged
+from ipu.builder.records.simulation import LARGE_BYTES, Translator, carrier, unchanged
 from ipu.builder.tensor import Tensor
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Node
@@ -21,6 +21,7 @@ from ipu.ir.record import define
 
 _PANEL = 16  # columns; the width in which ONNX Runtime's kernels read a matrix
 _BLOCK_BYTES = 2**19  # of rows that stay in a core's cache while all panels pass
+_FEW_ROWS = 48
 
 
 def _matmul_shape(node: Node, a: Info, b: Info) -> list[Info]:
@@ -72,6 +73,14 @@ def _matmul(t: Translator, node: Node, a: str, b: str) -> str:
     return t.reshape(y, t.result(node).shape)
 
 
+def _gemm(t: Translator, node: Node, a: str, b: str, *c: str) -> Any:
+    """ONNX Runtime repacks its right operand in each run, which for a few rows takes longer than the product."""
+    is_plain = not c and not node.attrs.get("transA") and node.attrs.get("transB")
+    if not (is_plain and t.info(node, 1).nbytes >= LARGE_BYTES and 1 < t.result(node).shape[0] <= _FEW_ROWS):
+        return unchanged(t, node, a, b, *c)
+    return t("Transpose", t("Gemm", b, a, **node.own_attrs), perm=[1, 0])
+
+
 def _flops(node: Node) -> int:
     return 2 * node.outputs[0].info.size * node.inputs[0].info.shape[0 if node.attrs.get("transA") else -1]
 
@@ -92,4 +101,4 @@ define(
     serial=True,
     **_PRODUCT,
 )
-define("", "Gemm", shape=by_onnx, gradient=_gemm_gradient, simulate=unchanged, floats_only=True, **_PRODUCT)
+define("", "Gemm", shape=by_onnx, gradient=_gemm_gradient, simulate=_gemm, floats_only=True, **_PRODUCT)

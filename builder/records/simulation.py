@@ -8,7 +8,7 @@ wraps where it would on a device.
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Container, Protocol, Sequence
+from typing import Any, Callable, Container, Generator, Protocol, Sequence
 
 import numpy as np
 
@@ -22,6 +22,8 @@ LARGE_BYTES = 2**16  # a constant from this size on is kept once for all the pro
 _ROUNDS_TO_INF = floats(65520)  # in float16
 
 Run = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
+# From an op's arrays: it yields a body and its arguments, is sent the body's results, and returns the op's.
+Calls = Callable[[Sequence[np.ndarray]], Generator[Any, Any, Any]]
 
 
 class Overflows(Protocol):
@@ -46,6 +48,9 @@ class Machine(Protocol):
 
     def body(self, node: Node, graph: Graph) -> Run:
         """From the arrays of the graph's inputs, and then of all that the node's bodies capture, to its outputs'."""
+
+    def nested(self, node: Node, calls: Calls) -> Run:
+        """An op that leaves running its bodies to the engine, so that the replicas can meet inside them."""
 
     def random(self) -> Callable[[], np.random.Generator]:
         """Gives the generator that follows the session's seed."""
@@ -110,7 +115,7 @@ class Translator(Draft):
         dtype = carrier(value.info.dtype) if value.info.dtype.kind in "iu" else INT32
         name = self.cast(name, dtype)
         least, greatest = (self(op, name, keepdims=0) for op in ("ReduceMin", "ReduceMax"))
-        self.checks.append(Check([least, greatest], functools.partial(_check_indices, node.label, last)))
+        self.checks.append(Check([least, greatest], functools.partial(check_indices, node.label, last)))
         return self("Clip", name, np.array(0, dtype), np.array(last, dtype))
 
     def divisor(self, node: Node) -> str:
@@ -191,7 +196,7 @@ def _watch(where: str, overflows: Overflows) -> Guard:
     return Guard(careful, limit=LARGEST**2)
 
 
-def _check_indices(node: str, last: int, low: np.ndarray, high: np.ndarray) -> None:
+def check_indices(node: str, last: int, low: Any, high: Any) -> None:
     if low < 0 or high > last:
         raise IndexError(
             f"Node {node!r} was given the index {low if low < 0 else high}, outside 0 to {last}. On an IPU that reads "

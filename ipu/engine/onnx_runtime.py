@@ -10,6 +10,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
+# From where it is defined, since a script may put ipu.InferenceSession in its usual place.
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
 from ipu.builder.records.kernels import Draft
 from ipu.engine.errors import NotSimulated
 from ipu.ir import serde
@@ -47,7 +50,7 @@ def _options(threaded: bool, lasting: bool) -> onnxruntime.SessionOptions:
 
 def open_session(
     draft: Draft, inputs: Mapping[str, Info], results: Sequence[str], *, threaded: bool = False, lasting: bool = True
-) -> tuple[onnxruntime.InferenceSession, list[str]]:
+) -> tuple[InferenceSession, list[str]]:
     """The session, and its names for `results`. It has its own copy of the constants that are not among `inputs`."""
     proto = onnx.ModelProto(ir_version=8)
     for domain in sorted({"", *(kernel.domain for kernel in draft.kernels)}):
@@ -75,7 +78,7 @@ def open_session(
     if large:
         options.add_external_initializers(list(large), values)  # copied while the session is made
     try:
-        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise NotSimulated(f"The simulator cannot run this graph: {error}") from error
     session.disable_fallback()

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 from typing import Any, Callable, Container, Iterator, Mapping, NamedTuple, Sequence
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ipu.builder.records.debugging import Aborted
-from ipu.builder.records.simulation import Run
+from ipu.builder.records.simulation import Calls, Run
 from ipu.engine.errors import NotSimulated, poplar_application_runtime_error
+from ipu.engine.in_place import Trail, in_order, joined, trails
+from ipu.engine.nested import Nested
 from ipu.engine.overflow import Overflows
 from ipu.engine.segment import Segment
 from ipu.ir.graph import Graph, Node, Value
@@ -26,15 +29,16 @@ class _Step(NamedTuple):
     inputs: list[int]
     outputs: list[int]
     spent: list[int]
-    collective: bool
+    together: Callable[[Any], Any] | None  # if the replicas meet in it: `run` for all of them at once
 
 
-def _schedule(nodes: Sequence[Node], alone: Mapping[Node, Any]) -> Iterator[list[Node]]:
+def _schedule(nodes: Sequence[Node], alone: Mapping[Node, Any], waits: Trail) -> Iterator[list[Node]]:
     """Cut the nodes into as few runs as the stages allow. Those that run alone get odd turns."""
     ready: dict[Value, tuple[int, int]] = {}
     turns = {}
-    for node in nodes:
-        stage, turn = max([(node.attrs.get(STAGE, 0), 0), *(ready[value] for value in node.reads if value in ready)])
+    for node in in_order(nodes, waits) if waits else nodes:
+        before = [*node.reads, *(value for other in waits.get(node, ()) for value in other.outputs)]
+        stage, turn = max([(node.attrs.get(STAGE, 0), 0), *(ready[value] for value in before if value in ready)])
         turns[node] = (stage, turn + (node in alone))
         ready.update(dict.fromkeys(node.outputs, (stage, turn + 2 * (node in alone))))
     for (_, turn), group in itertools.groupby(sorted(turns, key=turns.__getitem__), turns.__getitem__):
@@ -49,6 +53,25 @@ def _source(value: Value, nodes: Container[Node]) -> Value:
     return value
 
 
+def _on_host(node: Node, engine: Engine) -> Run | None:
+    record = record_of(node)
+    if record.host:
+        return record.host(node, engine)
+    if node not in engine.in_place:
+        return None
+    return record.overwrite(node, engine) if record.overwrite else lambda arrays: arrays[-1:]
+
+
+def _meeting(node: Node, run: Any) -> Callable[[Any], Any] | None:
+    if record_of(node).collective:
+        return lambda replicas: [[result] for result in run([arrays[0] for arrays in replicas])]
+    if not any(record_of(each).collective for each in node.walk()):
+        return None
+    if not hasattr(run, "together"):
+        raise NotSimulated(f"A collective op inside {node} is not simulated")
+    return run.together
+
+
 class Program:
     """From the arrays of `parameters` to those of `results`."""
 
@@ -59,11 +82,10 @@ class Program:
         def positions(values: Sequence[Value]) -> list[int]:
             return [slots[value] if value in slots else slots.setdefault(value, next(free)) for value in values]
 
-        hosts = ((node, record_of(node).host) for node in nodes)
-        alone = {node: run for node, host in hosts if host and (run := host(node, engine))}
+        alone = {node: run for node in nodes if (run := _on_host(node, engine))}
         self.steps: list[_Step] = []
         own = set(nodes)
-        for group in reversed(list(_schedule(nodes, alone))):
+        for group in reversed(list(_schedule(nodes, alone, engine.in_place))):
             if group[0] in alone:
                 run, inputs, outputs = alone[group[0]], list(filter(None, group[0].reads)), group[0].outputs
                 inputs = [_source(value, own) for value in inputs] if record_of(group[0]).custom else inputs
@@ -73,9 +95,7 @@ class Program:
                 run = Segment(group, engine.options, wanted, engine.overflows)
                 inputs, outputs = run.inputs, run.outputs
             spent = positions(list(set(inputs) - wanted))
-            self.steps.insert(
-                0, _Step(run, positions(inputs), positions(outputs), spent, record_of(group[0]).collective)
-            )
+            self.steps.insert(0, _Step(run, positions(inputs), positions(outputs), spent, _meeting(group[0], run)))
             wanted.update(inputs)
         self._results = positions(results)
         self._rest: list[Any] = [None] * (next(free) - len(parameters))
@@ -94,10 +114,9 @@ class Program:
     def together(self, replicas: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
         """For each replica, step by step, so that they can meet at a collective op."""
         states = [[*arrays, *self._rest] for arrays in replicas]
-        for run, inputs, outputs, spent, collective in self.steps:
-            shared = run([values[inputs[0]] for values in states]) if collective else None
-            for replica, values in enumerate(states):
-                results = [shared[replica]] if shared else run([values[slot] for slot in inputs])
+        for run, inputs, outputs, spent, together in self.steps:
+            arguments = [[values[slot] for slot in inputs] for values in states]
+            for values, results in zip(states, together(arguments) if together else map(run, arguments)):
                 for slot, array in zip(outputs, results):
                     values[slot] = array
                 for slot in spent:
@@ -112,6 +131,8 @@ class Engine:
         options: PopART's SessionOptions.
         sum_over_instances: adds arrays over the processes of the job.
         overflows: is told when float16 overflows. Without it, nothing looks.
+        overwrites: change a part of a variable where it lies, in an array of the engine's own. A caller who keeps
+            such an array says so with `share`.
     """
 
     def __init__(
@@ -121,7 +142,11 @@ class Engine:
         tiles: int,
         sum_over_instances: Callable[[list[np.ndarray]], list[np.ndarray]],
         overflows: Overflows | None = None,
+        overwrites: bool = False,
     ) -> None:
+        found = trails(graph) if overwrites else {}
+        self.in_place, self.overwritten = joined(list(found.values())), [value.name for value in found]
+        self._own: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
         self.overflows = overflows or Overflows(watching=False)
         self.options, self.tiles, self.sum_over_instances = options, tiles, sum_over_instances
         self.programs: list[tuple[Node, Any]] = []
@@ -135,13 +160,17 @@ class Engine:
             raise NotSimulated(str(error)) from None
         self.acts = bool(acting(graph))
         self.steps = self._program.steps
-        self.collective = any(step.collective for step in self.steps)
+        self.collective = any(step.together for step in self.steps)
 
     def body(self, node: Node, graph: Graph) -> Run:
-        program = Program(graph, [*graph.inputs, *node.reads[len(node.inputs) :]], graph.outputs, self)
-        if any(step.collective for step in program.steps):
-            raise NotSimulated(f"A collective op inside {node} is not simulated")
-        return program
+        return Program(graph, [*graph.inputs, *node.reads[len(node.inputs) :]], graph.outputs, self)
+
+    def nested(self, node: Node, calls: Calls) -> Run:
+        return Nested(node, calls)
+
+    def share(self) -> None:
+        """The variables' present arrays stay as they are from now on."""
+        self._own.clear()
 
     def random(self) -> Callable[[], np.random.Generator]:
         self.is_random = True
@@ -166,7 +195,11 @@ class Engine:
         except (IndexError, ZeroDivisionError, Aborted) as error:
             raise poplar_application_runtime_error(str(error)) from None
 
-    def _arguments(self, inputs: Arrays, variables: Arrays) -> list[np.ndarray]:
+    def _arguments(self, inputs: Arrays, variables: dict[str, np.ndarray]) -> list[np.ndarray]:
+        for name in self.overwritten:
+            if id(variables[name]) not in self._own:
+                array = variables[name] = variables[name].copy()
+                self._own[id(array)] = array
         return [*map(inputs.__getitem__, self._inputs), *map(variables.__getitem__, self._variables)]
 
     def _named(self, results: list[np.ndarray], variables: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -183,6 +183,8 @@ class Op:
 
     # (node, machine) to a function from its inputs' arrays to its outputs', or None to use `simulate`.
     host: Callable[[Node, Any], Any] | None = None
+    # Likewise, for a function that changes a part of the first array where it lies, and returns it.
+    overwrite: Callable[[Node, Any], Any] | None = None
 
 
 RECORDS: dict[tuple[str, str], Op] = {}

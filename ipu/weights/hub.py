@@ -54,6 +54,24 @@ def fetch(name_or_folder: PathLike, filename: str) -> Path:
     return Path(name, filename)
 
 
+def fetch_if_any(name_or_folder: PathLike, filename: str) -> Path | None:
+    """As `fetch`, for a file that a model may lack. With no network, it lacks any that is not in the cache."""
+    name = os.fspath(name_or_folder)
+    if os.path.isdir(name):
+        return Path(name, filename) if Path(name, filename).is_file() else None
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError
+
+    repository, _, revision = name.partition("@")
+    cached = try_to_load_from_cache(repository, filename, revision=revision or None)
+    try:
+        return _from_hub(name, [filename]) if cached is None or isinstance(cached, str) else None
+    except DataError as error:
+        if isinstance(error.__cause__, EntryNotFoundError):
+            return None
+        raise
+
+
 def weights_file(source: PathLike) -> Path:
     """`source` if it is a file, and otherwise the model.safetensors, or the index, of that folder or hub name.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import mmap
 import warnings
 from typing import Any, Iterable, Iterator, Mapping, Union
 
@@ -26,7 +27,7 @@ from ipu.forks import parent_only
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Module, Value
 from ipu.ir.record import acting, assignments, is_assignment
-from ipu.ir.weights import InFile, InMemory
+from ipu.ir.weights import InFile, InMemory, Weight
 from ipu.sim.popart import checks, libraries, pipelines, tuning
 from ipu.sim.popart.builder import serialize
 from ipu.sim.popart.collectives import sum_over_instances
@@ -40,10 +41,12 @@ from ipu.sim.popart.synthetic import synthetic
 
 StepIO = Union[PyStepIO, PyStepIOCallback]
 Arrays = Mapping[str, np.ndarray]
+_BLANK_BYTES = 2**20
 
 
 class InferenceSession:
     _was_loaded = False
+    _overwrites = True  # whether the engine may change a variable where it lies
     _runs_to_load = 1  # loading an engine runs the program that sets its random seed (popx/devicex.cpp)
 
     def __init__(
@@ -80,7 +83,7 @@ class InferenceSession:
             checks.check_nested_state(graph)
             # A variable that nothing changes is compiled in like a constant, until the host writes to one.
             self._settled = {x.name: x.weight for x in self._module.variables if not self._changes(x)}
-            self._host_weights.update((x.name, x.weight.read()) for x in self._module.variables if self._changes(x))
+            self._host_weights.update((x.name, _start(x.weight)) for x in self._module.variables if self._changes(x))
         self._info.update((value.name, value.info) for value in (*self._module.variables, *graph.values()))
         self._variables = dict.fromkeys(value.name for value in self._module.variables)
         self._inputs = {value.name: value.info for value in graph.inputs if not value.role}
@@ -164,10 +167,8 @@ class InferenceSession:
                     value.is_variable = value.name not in self._settled
                 resolve(module)
             over_instances = functools.partial(sum_over_instances, options=options)
-            before, self._engine = (
-                self._engine,
-                Engine(module.graph, options, self._device.tilesPerIPU, over_instances, self._overflows),
-            )
+            tiles, before = self._device.tilesPerIPU, self._engine
+            self._engine = Engine(module.graph, options, tiles, over_instances, self._overflows, self._overwrites)
         if before:
             self._engine.generator = before.generator
 
@@ -289,7 +290,7 @@ class InferenceSession:
             self._replica_weights = [dict(self._host_weights) for _ in self._replica_weights]
 
     def weightsToHost(self) -> None:
-        self._prepared("weightsToHost")
+        self._prepared("weightsToHost").share()
         instances.current().engine_run()
         if self._streams:
             self._fetched_weights.update(self._replica_weights[0])
@@ -360,6 +361,17 @@ class InferenceSession:
     def customOpProfile(self) -> list[dict[str, Any]]:
         """Not in PopART: what the program of each custom op did in the last micro-batch."""
         return self._prepared("customOpProfile").profile()
+
+
+def _start(weight: Weight) -> np.ndarray:
+    """A large variable of zeros, such as a cache, takes no memory on the host until the device's is fetched."""
+    array = weight.read()
+    is_blank = array.nbytes >= _BLANK_BYTES and not np.ascontiguousarray(array).view(np.uint8).any()
+    return (
+        np.frombuffer(mmap.mmap(-1, array.nbytes, mmap.MAP_PRIVATE), array.dtype).reshape(array.shape)
+        if is_blank
+        else array
+    )
 
 
 def _finite(results: Arrays) -> Arrays:

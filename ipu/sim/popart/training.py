@@ -46,6 +46,7 @@ _DRAWN = "filled by the session"
 
 
 class TrainingSession(InferenceSession):
+    _overwrites = False  # a pipeline keeps older values of its variables
     _runs_to_load = 2  # and the one that sends the optimizer
 
     def __init__(

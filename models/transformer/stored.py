@@ -1,0 +1,57 @@
+"""Weights as a language model holds them: in parts for its replicas, and in 8 bits. All are read lazily."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ipu.errors import DataError
+from ipu.ir.dtypes import FLOAT16, Info
+from ipu.ir.weights import Box, Derived, Weight
+
+_LARGEST = 127
+
+
+class Picked(Derived):
+    """The items at `places` along an axis of another weight. Where a place is negative, zeros."""
+
+    def __init__(self, source: Weight, axis: int, places: np.ndarray) -> None:
+        super().__init__(source, Info((*source.shape[:axis], len(places), *source.shape[axis + 1 :]), source.dtype))
+        self._axis, self._places = axis, places
+
+    def part(self, box: Box) -> np.ndarray:
+        axis, result = self._axis, np.zeros([len(span) for span in box], self.dtype)
+        places = self._places[box[axis].start : box[axis].stop]
+        real = places[places >= 0]
+        if len(real):
+            read = self.source.part([*box[:axis], range(real.min(), real.max() + 1), *box[axis + 1 :]])
+            result[(*[slice(None)] * axis, places >= 0)] = read.take(real - real.min(), axis)
+        return result
+
+
+class Scales(Derived):
+    """[rows, 1]: what a step of int8 is worth in each row of a matrix."""
+
+    def __init__(self, matrix: Weight, name: str) -> None:
+        super().__init__(matrix, Info((len(matrix), 1), FLOAT16))
+        self._name = name
+
+    def of(self, rows: np.ndarray) -> np.ndarray:
+        largest = np.abs(rows).max(1, keepdims=True).astype(np.float32)
+        if not (largest < np.finfo(FLOAT16).max).all():
+            raise DataError(f"The weight {self._name!r} has NaN or values beyond float16. Use precision='float32'.")
+        return np.nextafter((largest / _LARGEST).astype(FLOAT16), FLOAT16.type(np.inf))  # neither 0 nor too small
+
+    def part(self, box: Box) -> np.ndarray:
+        return self.of(self.source.part([box[0], range(self.source.shape[1])]))
+
+
+class Steps(Derived):
+    """The matrix as int8, to be multiplied by its scales."""
+
+    def __init__(self, scales: Scales) -> None:
+        super().__init__(scales.source, Info(scales.source.shape, np.dtype(np.int8)))
+        self._scales = scales
+
+    def part(self, box: Box) -> np.ndarray:
+        rows = self.source.part([box[0], range(self.shape[1])])
+        return np.rint(rows[:, box[1].start : box[1].stop] / self._scales.of(rows).astype(np.float32)).astype(np.int8)
