@@ -104,6 +104,7 @@ from ipu.builder.ops.nn import (
     softplus,
 )
 from ipu.builder.ops.reductions import all, any, argmax, argmin, cumsum, logsumexp, max, mean, min, prod, sum, topk, var
+from ipu.builder.ops.replicas import all_gather, all_reduce, per_replica
 from ipu.builder.ops.shapes import (
     broadcast_to,
     concat,
@@ -132,6 +133,7 @@ __all__ = [
     "TTensor", "add", "add_input_tensor", "cast", "div", "get_builder", "get_valid_area_mask", "load_lib",
     "mappin_gc2npy", "mul", "reduceSum", "sub", "to_tensor",
     "cond", "while_loop",
+    "all_gather", "all_reduce", "per_replica",
     "batched_nms", "nms", "mean_iou", "roi_align",
     "arange", "assign", "constant", "full", "group", "ones", "ones_like", "placeholder", "variable",
     "zeros", "zeros_like",

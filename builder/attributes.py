@@ -8,6 +8,7 @@ RECOMPUTE = "__recompute_output_in_backward_pass"
 CHECKPOINT = 1  # popart.RecomputeType.Checkpoint
 PROPORTION = "__available_memory"
 PARTIALS = "__partials_type"
+REPLICAS = "__replicas"  # ours, on a collective: how many the job has, and the number of this instance's first
 SERIAL_MODE, SERIAL_FACTOR = "__serialize_matmul_mode", "__serialize_matmul_factor"
 SERIAL_PRECISION = "__serialize_matmul_precision"
 SERIAL_MODES = ("input_channels", "reducing_dim", "output_channels")  # they cut the rows, the inner size, the columns

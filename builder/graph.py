@@ -50,6 +50,7 @@ class Graph:
         self.subgraphs: dict[str, tuple[Any, Any]] = {}  # name to (fetches, feeds)
         self.host_subgraphs: dict[str, HostSubgraph] = {}
         self.imported = Imported()
+        self.tensor_parallel: int | None = None  # the replicas that share its weights, once an op has said
 
     @property
     def module(self) -> Module:
@@ -87,7 +88,7 @@ class Graph:
         twin = Graph(self.module.copy())
         twin.frozen, twin.infeeds, twin.layers = set(self.frozen), list(self.infeeds), list(self.layers)
         twin.subgraphs, twin.host_subgraphs = dict(self.subgraphs), dict(self.host_subgraphs)
-        twin.imported = self.imported
+        twin.imported, twin.tensor_parallel = self.imported, self.tensor_parallel
         return twin
 
 

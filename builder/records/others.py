@@ -91,7 +91,7 @@ define("", ANY, shape=by_onnx, **_UNSIMULATED)  # PopART's builder takes these, 
 for name in (
     "AddBias AddLhsInplace AllReduce AutoLossScaleProxy BinaryConstScalar CastThenPow2Scale ConvFlipWeights "
     "Histogram HostLoad HostStore LossScaleUpdate Pow2ScaleThenCast RemoteCodeLoad RemoteLoad RemoteLoadInplace "
-    "RemoteStore ReplicatedAllGather ReplicatedAllReduceInplace Square UnaryZeroGrad "
+    "RemoteStore ReplicatedAllReduceInplace Square UnaryZeroGrad "
     "Zeros ZerosLike"
 ).split():
     define(GRAPHCORE, name, shape=_no_shape, **_UNSIMULATED)

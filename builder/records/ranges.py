@@ -51,7 +51,7 @@ def measure(weight: Weight) -> Range:
     found = Range(size, fixed=True) if Range(largest).fits else Range(largest, True, True)
     if weight.size > SMALL_TENSOR or not (vector or largest >= _OFFSET):
         return found
-    sizes = np.abs(np.atleast_1d(weight.read()).astype(np.float32))
+    sizes = np.abs(np.atleast_1d(weight.stored.read()).astype(np.float32))
     return found._replace(
         fragile=vector,
         offset=largest >= _OFFSET and bool((sizes >= _OFFSET).all(-1).any()),

@@ -90,7 +90,7 @@ def compile_model(
         note(
             f"The model uses {used} of the {settings['ipus']} IPUs: its stages are set by hand, or it has no more cuts."
         )
-    chip, total = find_chip(bundle.chip), used * bundle.plan.replicas
+    chip, total = find_chip(bundle.chip), used * bundle.plan.replicas * bundle.plan.tensor_parallel
     if total > chip.largest_pod:
         note(f"The replicas take {total:,} IPUs, and a {chip.name} system has at most {chip.largest_pod}.")
     return bundle

@@ -125,7 +125,12 @@ def prepare(
         raise CompileError(f"The shapes of a {type(source).__name__} are fixed; `shapes` is for ONNX models.")
     was, chip = (source.precision, chip or source.chip) if isinstance(source, Bundle) else ("float32", chip)
     target = Target(find_chip(chip or DEFAULT_CHIP), float16=precision == "float16" != was, **options)
-    target = replace(target, settings=settings or _own_settings(source, target))
+    parts = (
+        source.subgraph(source.main).target.tensor_parallel if isinstance(source, Bundle) else source.tensor_parallel
+    )
+    target = replace(target, settings=settings or _own_settings(source, target), tensor_parallel=parts or 1)
+    if target.tensor_parallel > 1:
+        target = _tensor_parallel(target, calibration is not None)
     _check_target(target)
     _check_calibration(target, calibration is not None)
     if isinstance(source, Bundle):
@@ -175,6 +180,22 @@ def _keeping(subgraph: Subgraph, target: Target) -> Target:
         return replace(target, ipus=subgraph.stages)
     places = {node.label: node.place for node in nodes}
     return replace(target, places=places, layers_per_ipu=subgraph.target.layers_per_ipu)
+
+
+def _tensor_parallel(target: Target, calibrates: bool) -> Target:
+    """Asking for the replicas that it has anyway changes nothing."""
+    count, chip = target.tensor_parallel, target.chip
+    opening = f"The model's weights are divided among {count} replicas by bF.per_replica"
+    if target.training:
+        raise CompileError(f"{opening}, and PopART has no gradient for the sum that joins them. Train it undivided.")
+    if calibrates:
+        raise CompileError(f"{opening}, and calibration runs only one. Name the nodes to keep with keep_float32.")
+    if target.replicas not in (1, count):
+        raise CompileError(f"{opening}, so it cannot run on {target.replicas!r}. Leave `replicas` out.")
+    each = max(int(target.ipus) if isinstance(target.ipus, Integral) else 1, len(target.layers_per_ipu or ()))
+    if each * count > chip.max_ipus:
+        raise PlanError(f"{opening}. With {each} IPUs each, they exceed the {chip.max_ipus} that can work together.")
+    return replace(target, replicas=1)
 
 
 def _check_target(target: Target) -> None:

@@ -29,7 +29,7 @@ class _Arrays(Mapping[str, np.ndarray]):
         self._weights = ByName((value.name, value.weight) for value in values)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._weights[name].read()
+        return self._weights[name].stored.read()
 
     def __contains__(self, name: object) -> bool:
         return name in self._weights

@@ -280,6 +280,7 @@ class Module:
     ) -> None:
         self.entries = {"default": Graph()} if entries is None else dict(entries)
         self.variables, self.opset = list(variables), opset
+        self.metadata: dict[str, str] = {}  # ONNX's, in which PopART finds the settings of inputs and variables
 
     @property
     def graph(self) -> Graph:
@@ -292,7 +293,9 @@ class Module:
         twins = Twins()
         entries = {name: self.entries[name].copy(twins) for name in (self.entries if names is None else names)}
         variables = [twins[value] for value in self.variables if names is None or value in twins]
-        return Module(entries, variables, self.opset)
+        twin = Module(entries, variables, self.opset)
+        twin.metadata = dict(self.metadata)
+        return twin
 
     def prune(self, keep: Container[Value] = ()) -> None:
         """Drop the nodes, and the inputs and variables other than `keep`, that nothing needs."""

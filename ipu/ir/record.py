@@ -39,6 +39,8 @@ class Cost(NamedTuple):
     code: int = 0  # bytes of vertex state, control and exchange code, counted alike; equal ops on one IPU share it
     in_place: bool = False  # whether its result can take over the memory of an input
     gradients: Callable[[], Cost] | None = None  # of the ops that PopART adds for it; planned only when asked for
+    hops: int = 0  # times that it waits for another replica
+    sent: float = 0  # bytes that it sends to other replicas, whose time is not among its cycles
 
     @property
     def backward(self) -> float:

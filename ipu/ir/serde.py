@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from ipu.errors import CompileError, DataError
+from ipu.ir import metadata
 from ipu.ir.dtypes import Info, from_onnx_code, onnx_code
 from ipu.ir.graph import OPSET, UNKNOWN, Graph, Module, Node, Value
 from ipu.ir.weight_files import WeightsFile
@@ -24,7 +25,7 @@ Opener = Callable[[onnx.TensorProto, str], WeightsFile]  # a tensor and its loca
 def to_onnx(module: Module, places: Places | None = None) -> onnx.ModelProto:
     """The module's one entry point. Its names must be unique."""
     places = places or {}
-    total = sum(value.info.nbytes for value in module.weights() if value.weight not in places)
+    total = sum(value.weight.stored.nbytes for value in module.weights() if value.weight not in places)
     if total > MAX_MODEL_BYTES:
         raise CompileError(
             f"The weights take {total / 2**20:,.0f} MiB, and one ONNX file holds at most "
@@ -35,9 +36,11 @@ def to_onnx(module: Module, places: Places | None = None) -> onnx.ModelProto:
     for domain in sorted({node.domain for node in module.graph.walk()} - {""}):
         proto.opset_import.add(domain=domain, version=1)
     _write_graph(module.graph, proto.graph, places, set())
-    proto.graph.input.extend(map(_declaration, module.variables))
+    for key, text in metadata.of(module).items():
+        proto.metadata_props.add(key=key, value=text)
     for value in module.variables:
-        write_tensor(value.weight, proto.graph.initializer.add(name=value.name), places.get(value.weight))
+        proto.graph.input.append(value.weight.stored.info.to_onnx(value.name))
+        write_tensor(value.weight.stored, proto.graph.initializer.add(name=value.name), places.get(value.weight))
     return proto
 
 
@@ -110,6 +113,7 @@ def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int = OPSET) -
 def from_onnx(proto: onnx.ModelProto, opener: Opener) -> Module:
     """The model as written, with types only for its weights and for inputs of a fixed size."""
     module = Module({}, opset=opset_of(proto.opset_import))
+    module.metadata = {entry.key: entry.value for entry in proto.metadata_props}
     module.entries["default"] = _read_graph(proto.graph, ChainMap(), module, opener)
     return module
 

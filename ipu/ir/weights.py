@@ -38,6 +38,11 @@ class Weight:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.read(), dtype) if copy else np.asarray(self.read(), dtype)
 
+    @property
+    def stored(self) -> Weight:
+        """What a file holds for it."""
+        return self
+
     def part(self, box: Box) -> np.ndarray:
         raise NotImplementedError
 
@@ -232,6 +237,50 @@ class Arranged(Derived):
 
     def samples(self) -> Iterator[np.ndarray]:
         return self.source.samples() if self.size == self.source.size else self.chunks()
+
+
+class Stacked(Weight):
+    """Weights of one type along a new first axis."""
+
+    def __init__(self, parts: Sequence[Weight]) -> None:
+        super().__init__(Info((len(parts), *parts[0].shape), parts[0].dtype))
+        self.parts = list(parts)
+        self.in_memory, self.present = all(x.in_memory for x in parts), all(x.present for x in parts)
+
+    def part(self, box: Box) -> np.ndarray:
+        result = np.empty([*map(len, box)], self.dtype)
+        for row, index in enumerate(box[0]):
+            result[row] = self.parts[index].part(box[1:])
+        return result
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        return (chunk for part in self.parts for chunk in part.chunks())
+
+    def samples(self) -> Iterator[np.ndarray]:
+        return (sample for part in self.parts for sample in part.samples())
+
+
+class PerReplica(Derived):
+    """A weight that differs between replicas. It has the type of one's part, and its source has a row for each."""
+
+    def __init__(self, source: Weight) -> None:
+        super().__init__(source, Info(source.shape[1:], source.dtype))
+
+    @property
+    def stored(self) -> Weight:
+        return self.source
+
+    def part(self, box: Box) -> np.ndarray:
+        raise DataError(f"A weight of {self.info} has another value on each of {len(self.source)} replicas, not one.")
+
+    def samples(self) -> Iterator[np.ndarray]:
+        return self.source.samples()
+
+    def astype(self, dtype: Any) -> Weight:
+        return self if self.dtype == dtype else PerReplica(self.source.astype(dtype))
+
+    def __getitem__(self, key: Any) -> Weight:
+        return PerReplica(self.source[(slice(None), *(key if isinstance(key, tuple) else (key,)))])
 
 
 def as_weight(value: Any, dtype: Any = None, what: str = "the value") -> Weight:

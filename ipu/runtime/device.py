@@ -88,7 +88,7 @@ class Device:
             # choose the folder.
             weights = dict.fromkeys((value.weight for value in module.weights()), ("", 0))
             key = hashlib.sha256(to_onnx(module, weights).SerializeToString())
-            for chunk in (chunk for value in module.weights() for chunk in value.weight.chunks()):
+            for chunk in (chunk for value in module.weights() for chunk in value.weight.stored.chunks()):
                 key.update(chunk.view("uint8").data)
             key.update(" ".join(sorted(library.digest for library in libraries)).encode())
             key.update(ascii(sorted(sdk.target_options(chip).items())).encode())

@@ -62,6 +62,8 @@ class Entries:
             self.started[names[0]] = Entry(trainer, 0, self._feeder(subgraph, *subgraph.signatures), trainer.fetches)
             return
         ready = isinstance(source, Bundle) and fetches is None and list(options.values()) == [None, "float32", None]
+        if isinstance(source, Bundle) and source.subgraph(source.main).target.tensor_parallel > 1:
+            ready = ready and request.replicas == 1  # the compiler judges any other number
         options["replicas"] = request.replicas
         self._bundle = bundle = source if isinstance(source, Bundle) and ready else prepare(source, fetches, **options)
         self.hosts = {name: bundle.host_subgraphs[name] for name in names if name in bundle.host_subgraphs}
@@ -77,7 +79,7 @@ class Entries:
     def _start(self, names: Sequence[str]) -> None:
         subgraph = self._bundle.subgraph(names)
         executable = Executable(subgraph, self._device, self._request.replicas, self._request.batches_per_step)
-        if len(names) > 1 and executable.replicas > 1 and assignments(subgraph.module.graph):
+        if len(names) > 1 and executable.copies > 1 and assignments(subgraph.module.graph):
             warnings.warn(
                 "Each replica has its own variables, and a micro-batch runs on one replica. What one subgraph "
                 f"assigns reaches all {executable.replicas} only if you stream it as many micro-batches.",

@@ -46,26 +46,34 @@ class Step:
 
 
 class Executable:
-    """Runs steps of `step_size` micro-batches, each of which comes back as one set of anchors."""
+    """Runs steps of `step_size` micro-batches, each of which comes back as one set of anchors.
+
+    Attributes:
+        replicas: PopART's. They are either `copies` that take micro-batches in turn, or the parts of a
+            tensor-parallel model, which all get every micro-batch.
+    """
 
     def __init__(
         self, subgraph: Subgraph, device: Device, replicas: int = 1, batches_per_step: int | None = None
     ) -> None:
-        self.subgraph, self.device, self.popart, self.replicas = subgraph, device, device.popart, replicas
+        self.subgraph, self.device, self.popart = subgraph, device, device.popart
+        self._parts = subgraph.target.tensor_parallel
+        self.copies = replicas if self._parts == 1 else 1
+        self.replicas = self.copies * self._parts
         module, self.execution, _ = subgraph.program
         graph = module.graph
         self.ipus, self.stages = (
             max((n.attrs.get(IPU_NUMBER, 0) for n in graph.nodes), default=0) + 1,
             max(subgraph.stages, 1),
         )
-        self.total_ipus = sdk.ipus_to_acquire(self.ipus, replicas) * replicas
+        self.total_ipus = sdk.ipus_to_acquire(self.ipus, self.replicas) * self.replicas
         # PopART wants a micro-batch for each stage. With twice that, filling and draining take a third of a step.
         depth = self.stages if self.execution.pipelined else 1
         self.batches = max(batches_per_step, depth) if batches_per_step else 2 * depth if depth > 1 else 1
-        self.step_size = self.batches * replicas
+        self.step_size = self.batches * self.copies
         self.inputs = {value.name: value.info for value in graph.inputs if not value.role}
         self.outputs = {value.name: value.info for value in graph.outputs}
-        self.variables = {value.name: value.info for value in module.variables}
+        self.variables = {value.name: value.weight.stored.info for value in module.variables}
         self._controls = {value.name: value.role for value in graph.inputs if value.role}
         self._assigned = [value.name for value in assignments(graph)]
         self._session: Any = None
@@ -170,7 +178,11 @@ class Executable:
         session = self.session
         anchors = session.initAnchorArrays()
         session.run(self.popart.PyStepIO(buffers, anchors))
-        return anchors
+        return anchors if self._parts == 1 else {name: self._first_part(name, x) for name, x in anchors.items()}
+
+    def _first_part(self, name: str, anchor: np.ndarray) -> np.ndarray:
+        rows = anchor.reshape(self.step_size, self._parts, *self.outputs[name].shape)[:, 0].copy()
+        return rows if self.step_size > 1 else rows[0, ...]
 
     def run(self, step: Step) -> list[dict[str, np.ndarray]]:
         """The anchors of each micro-batch that was added to `step`, and none of the padding's."""
@@ -188,7 +200,7 @@ class Executable:
         return self.run(step)[0]
 
     def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
-        """The variables' values on the device, from the first replica."""
+        """The variables' values on the device: the first replica's, or those of all if each has its own part."""
         arrays = {name: np.empty(*self.variables[name]) for name in names}
         if arrays:
             self.session.weightsToHost()
@@ -199,7 +211,7 @@ class Executable:
         """The present value of each of the source's variables that the entry points use."""
         source = self.subgraph.source
         used = {value for name in self.subgraph.signatures for value in source.entries[name].values()}
-        weights = {value.name: value.weight for value in source.variables if value in used}
+        weights = {value.name: value.weight.stored for value in source.variables if value in used}
         held = self.variables if self._session and not self.execution.constant_weights else {}
         found = self.read(name for name, weight in weights.items() if held.get(name) == weight.info)
         return {name: found[name] if name in found else np.array(weight.read()) for name, weight in weights.items()}

@@ -38,7 +38,7 @@ class Session:
         device: "auto", "sim", "ipu", "ipu-model", or a Device to share with other sessions.
         ipus: split each replica over this many IPUs, or "auto" for the fewest that fit.
         replicas: copies of the model that take micro-batches in turn. By default one, or those that a Bundle was
-            planned for, divided among the instances.
+            planned for, divided among the instances. A model with `bF.per_replica` weights is one copy.
         subgraph: which of the source's named subgraphs to run. Several in a list share their variables.
         loss, optimizer: train the graph's variables to lower this scalar, with one of `bF.optimizers`. For a
             Bundle that was compiled for training, `loss` is the name of that fetch.
@@ -212,7 +212,10 @@ class Session:
         return self._executables[0].step_size if self._entries and not self._entries.hosts else 1
 
     def weights(self) -> dict[str, np.ndarray]:
-        """The present value of each variable that the fetches use, by name."""
+        """The present value of each variable that the fetches use, by name.
+
+        In a tensor-parallel model, one that is divided or assigned has a first axis of replicas.
+        """
         with self._lock:
             self._check_open()
             return ByName(item for executable in self._executables for item in executable.weights().items())

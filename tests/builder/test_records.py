@@ -29,7 +29,7 @@ def gaps(record):
         "gradient": callable(record.gradient) or isinstance(record.gradient, (Flow, Lacking)),
         "simulate": callable(record.simulate) or (isinstance(record.simulate, Lacking) and record.simulate.reason),
         "compute": record.compute or not record.folded,
-        "methods": record.methods or record.domain != GRAPHCORE or record.custom or not runs,
+        "methods": record.methods or record.domain != GRAPHCORE or record.custom or record.collective or not runs,
         "expand": not record.control or record.control.trains or record.control.expand,
     }
     return [name for name, present in checks.items() if not present]

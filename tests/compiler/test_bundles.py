@@ -118,8 +118,8 @@ def test_a_manifest_saved_by_an_editor_still_loads(folder):
 
 
 def test_a_newer_bundle_is_refused_as_newer(folder):
-    edit(folder, lambda fields: fields.update(version=3, files=None), sign=False)
-    with pytest.raises(ipu.Error, match="version 3, which is newer.*Upgrade"):
+    edit(folder, lambda fields: fields.update(version=4, files=None), sign=False)
+    with pytest.raises(ipu.Error, match="version 4, which is newer.*Upgrade"):
         ipu.load(folder)
 
 

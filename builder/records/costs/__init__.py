@@ -2,6 +2,7 @@
 
 from ipu.builder.records.costs.lookups import gather, scatter
 from ipu.builder.records.costs.products import convolution, product, recurrent, running_sum
+from ipu.builder.records.costs.rings import ring
 from ipu.builder.records.costs.tiles import copy_cycles, in_turn, nbytes, on_fullest_tile, step, view
 from ipu.builder.records.costs.vectors import (
     elementwise,
@@ -15,6 +16,6 @@ from ipu.builder.records.costs.vectors import (
 
 __all__ = [
     "convolution", "copy_cycles", "elementwise", "exchanging", "gather", "in_turn", "nbytes", "normalising",
-    "on_fullest_tile", "pool", "product", "program", "recurrent", "reduction", "running_sum", "scatter", "sorting",
-    "step", "view",
+    "on_fullest_tile", "pool", "product", "program", "recurrent", "reduction", "ring", "running_sum", "scatter",
+    "sorting", "step", "view",
 ]  # fmt: skip

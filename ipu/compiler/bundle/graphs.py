@@ -9,7 +9,7 @@ import onnx
 
 from ipu.compiler.bundle import manifest
 from ipu.compiler.bundle.subgraph import Signature
-from ipu.ir import serde
+from ipu.ir import metadata, serde
 from ipu.ir.dtypes import Info, as_dtype
 from ipu.ir.extents import Extents
 from ipu.ir.graph import Graph, Module
@@ -32,6 +32,7 @@ def write_module(module: Module, stem: str, places: serde.Places, write: Write) 
 
 def read_module(record: Mapping[str, Any], read: Read, opener: serde.Opener) -> Module:
     module = serde.from_onnx(onnx.load_model_from_string(read(record["model"])), opener)
+    metadata.restore_parts(module)
     types = {
         name: Info(tuple(shape), as_dtype(dtype))
         for name, (dtype, shape) in json.loads(read(record["tensors"])).items()

@@ -18,7 +18,7 @@ from ipu.ir.weights import InFile
 
 NAME = "manifest.json"
 FORMAT = "ipu-deploy bundle"
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 2**26
 
 
@@ -48,7 +48,8 @@ def _checksum(fields: Mapping[str, Any]) -> str:
 
 
 def dumps(fields: Mapping[str, Any]) -> bytes:
-    fields = {"format": FORMAT, "version": VERSION, **fields}
+    """It has the lowest version that can say what it holds, so that earlier releases open all that they can run."""
+    fields = {"format": FORMAT, "version": 3 if "tensor_parallel" in fields else 2, **fields}
     return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode() + b"\n"
 
 

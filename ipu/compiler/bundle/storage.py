@@ -106,6 +106,7 @@ def _save(bundle: Contents, folder: Path) -> None:
             "layers_per_ipu": counts and list(map(int, counts)),
             "settings": asdict(target.settings),
             "replicas": target.replicas,
+            **({"tensor_parallel": target.tensor_parallel} if target.tensor_parallel > 1 else {}),
             "training": training and {**asdict(training), "frozen": sorted(training.frozen)},
             "subgraphs": records[: len(sources)],
             "merged": records[len(sources) :],
@@ -141,7 +142,7 @@ def _lay_out(modules: Sequence[Module]) -> dict[Weight, tuple[str, int]]:
     for value in (value for module in modules for value in module.weights()):
         if value.info.nbytes >= (1 if value.is_variable else INLINE_BYTES) and value.weight not in places:
             places[value.weight] = (WEIGHTS_FILE, end)
-            end += value.info.nbytes + -value.info.nbytes % _ALIGNMENT
+            end += value.weight.stored.nbytes + -value.weight.stored.nbytes % _ALIGNMENT
     return places
 
 
@@ -149,7 +150,7 @@ def _written(places: Mapping[Weight, tuple[str, int]], file: BinaryIO) -> Iterat
     """Write the weights a piece at a time, and yield each piece."""
     for weight, (_, offset) in places.items():
         padding = memoryview(bytes(offset - file.tell()))
-        for piece in itertools.chain([padding], (chunk.view(np.uint8).data for chunk in weight.chunks())):
+        for piece in itertools.chain([padding], (chunk.view(np.uint8).data for chunk in weight.stored.chunks())):
             file.write(piece)
             yield piece
 
@@ -195,6 +196,7 @@ def load(folder: PathLike, trust_ops: bool) -> Contents:
         )
         settings = Settings(**fields.get("settings", {}))
         target = replace(target, training=training, settings=settings, replicas=int(fields.get("replicas", 1)))
+        target = replace(target, tensor_parallel=int(fields.get("tensor_parallel", 1)))
         merged: list[Subgraph] = []
         if fields["version"] == 1:
             subgraphs = version1.read_subgraphs(fields, read, target)
@@ -229,8 +231,8 @@ def _read_subgraphs(
     def module_of(record: Mapping[str, Any]) -> Module:
         module = read_module(record, read, opener)
         for value in module.weights():
-            if isinstance(value.weight, InFile):  # one weight again, as it was before saving
-                value.weight = weights.setdefault((value.weight.offset, value.info), value.weight)
+            if isinstance(value.weight.stored, InFile):  # one weight again, as it was before saving
+                value.weight = weights.setdefault((value.weight.stored.offset, value.info), value.weight)
         return module
 
     def program_of(record: Mapping[str, Any]) -> Subgraph:

@@ -87,7 +87,7 @@ class Subgraph:
         unseen = len(self.signatures) > 1 or self.target.trains_in_graph
         is_free = self.target.ipus == "auto" and not self.by_hand and self.target.layers_per_ipu is None
         count = 2 * len(program.plan.ipus)
-        while unseen and is_free and program.plan.verdict != "fits" and count <= self.target.chip.max_ipus:
+        while unseen and is_free and program.plan.verdict != "fits" and count <= self.target.conditions.most_ipus:
             other = compiled(self.source.copy(self.signatures), replace(self.target, ipus=count))
             if other.plan.verdict == "fits" or not program.plan.fits:
                 program = other
@@ -161,11 +161,12 @@ class Subgraph:
     def external(self) -> dict[Weight, InFile]:
         """Nothing if one ONNX file holds the weights. Otherwise each in a file: its own, or else a temporary one."""
         values = self.module.weights()
-        if sum(value.info.nbytes for value in values) <= serde.MAX_MODEL_BYTES:
+        if sum(value.weight.stored.nbytes for value in values) <= serde.MAX_MODEL_BYTES:
             return {}
         weights = dict.fromkeys(value.weight for value in values if value.info.nbytes >= INLINE_BYTES)
-        others = [weight for weight in weights if not isinstance(weight, InFile)]
-        return {**{weight: weight for weight in weights}, **dict(zip(others, spill(others)))}
+        others = [weight for weight in weights if not isinstance(weight.stored, InFile)]
+        spilled = spill([weight.stored for weight in others]) if others else []
+        return {**{weight: weight.stored for weight in weights}, **dict(zip(others, spilled))}
 
     def locations(self) -> serde.Places:
         """Absolute, since PopART reads a relative one from the working directory (onnxutil.cpp)."""

@@ -15,6 +15,7 @@ from ipu.compiler.passes.gate_updates import gate_updates
 from ipu.compiler.passes.hoist_updates import hoist_updates
 from ipu.compiler.passes.merge_entries import merge_entries
 from ipu.compiler.passes.names import make_names_unique
+from ipu.compiler.passes.replicas import broadcast_inputs, separate_state
 from ipu.compiler.passes.slice_weights import slice_weights
 from ipu.compiler.passes.switch_entries import switch_entries
 from ipu.compiler.passes.target import Target
@@ -27,6 +28,7 @@ Pass = Callable[[Module, Target], Module]
 
 PASSES: list[Pass] = [
     to_float16,
+    separate_state,
     make_names_unique,
     # A bundle keeps the module as it is here, with all its entry points. Each program is made from a copy of some.
     hoist_updates,
@@ -44,10 +46,11 @@ PASSES: list[Pass] = [
     encode_bools,
     write_settings,
     make_names_unique,
+    broadcast_inputs,
     # The plan is estimated from the module as it is here, and PopART gets the same.
 ]
-TO_SOURCE, TO_PROGRAM = PASSES[:2], PASSES[2:]
-TO_STAGES = PASSES[2 : PASSES.index(assign_stages)]
+TO_SOURCE, TO_PROGRAM = PASSES[:3], PASSES[3:]
+TO_STAGES = TO_PROGRAM[: TO_PROGRAM.index(assign_stages)]
 VERIFY = False  # tests turn it on
 
 

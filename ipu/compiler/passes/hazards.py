@@ -13,7 +13,7 @@ from ipu.engine import Probe
 from ipu.engine.errors import popart_exception, poplar_exception
 from ipu.ir.graph import Graph, Module, Node, Value
 from ipu.ir.record import LARGEST, SMALLEST, Need, Range, changing, operands, record_of
-from ipu.ir.weights import InMemory
+from ipu.ir.weights import InMemory, PerReplica, Weight
 
 HEADROOM = 2  # other data may give values this many times as large as those measured
 _ANGLE_WEIGHTS = 2**16  # elements; a larger matrix is a layer's, and holds no frequencies
@@ -72,11 +72,15 @@ def _small_arithmetic(module: Module, state: set[Value]) -> list[Node]:
     return list(found)
 
 
+def _has_one_value(weight: Weight) -> bool:
+    return weight.present and not isinstance(weight, PerReplica)
+
+
 def _evaluate(nodes: list[Node]) -> dict[Value, Range]:
     """The ranges of their results, where the weights have values."""
     known: dict[Node, None] = {}
     for node in nodes:
-        if all(x.producer in known if x.weight is None else x.weight.present for x in node.inputs if x):
+        if all(x.producer in known if x.weight is None else _has_one_value(x.weight) for x in node.inputs if x):
             known[node] = None
     if all(record_of(node).view for node in known):
         return {}

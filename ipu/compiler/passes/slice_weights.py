@@ -10,13 +10,14 @@ from typing import Hashable
 from ipu.compiler.passes.target import Target
 from ipu.ir.graph import Module, Node, Value
 from ipu.ir.record import record_of
+from ipu.ir.weights import PerReplica
 
 
 def slice_weights(module: Module, target: Target) -> Module:
     if target.ipus in (None, 1) or target.training:
         return module
     stacks = [x for x in module.variables if len(x.uses) > 1 and all(_picks(node, x) for node in x.uses)]
-    for stack in stacks:
+    for stack in (x for x in stacks if not isinstance(x.weight, PerReplica)):
         keys = {node: _key(node) for node in stack.uses}
         firsts = {key: node for node, key in reversed(keys.items())}
         if len(firsts) < 2 or sum(node.outputs[0].info.size for node in firsts.values()) > stack.info.size:

@@ -29,7 +29,8 @@ class Target:
         float32: for each entry point, the nodes that the conversion kept and why, by label. The pass fills it.
         places: stages to keep from an earlier plan, as the marks of each node by its label.
         optimizer: of a session that trains.
-        replicas: those of all instances.
+        replicas: those of all instances, which take micro-batches in turn.
+        tensor_parallel: the replicas that work on each micro-batch together.
         sketch: the module's shapes were scaled and its constants were not, so it is only for estimates.
         writable: the host may write new weights, so PopART must not compile them in.
     """
@@ -47,6 +48,7 @@ class Target:
     places: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     optimizer: Accumulator | None = None
     replicas: int = 1
+    tensor_parallel: int = 1
     writable: bool = False
     sketch: bool = False
     settings: Settings = field(default_factory=Settings)
@@ -54,7 +56,8 @@ class Target:
 
     @property
     def conditions(self) -> Conditions:
-        return Conditions(self.chip, self.training, settings=self.settings, replicas=self.replicas, prices=self.prices)
+        counts: Any = {"replicas": self.replicas, "tensor_parallel": self.tensor_parallel}
+        return Conditions(self.chip, self.training, settings=self.settings, prices=self.prices, **counts)
 
     def conditions_of(self, program: Graph) -> Conditions:
         """Once every pass has added its nodes. An optimizer that PopART lacks is then among them."""

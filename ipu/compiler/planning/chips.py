@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from ipu.errors import CompileError
 from ipu.sdk import TILE_BYTES, TILES
 
+LINK_LATENCY = 2e-6  # seconds to synchronise two IPUs
+
 
 @dataclass(frozen=True)
 class Chip:

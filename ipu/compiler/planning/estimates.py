@@ -9,9 +9,10 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
+from ipu.compiler.planning.chips import LINK_LATENCY
 from ipu.compiler.planning.memory import Memory
 from ipu.compiler.planning.plan import Ipu, Plan, Stage
-from ipu.compiler.planning.table import LINK_LATENCY, Load, Table, beside, together, update_seconds
+from ipu.compiler.planning.table import Load, Table, beside, together, update_seconds
 from ipu.compiler.planning.workload import Resident, Workload
 from ipu.ir.graph import Value
 
@@ -94,6 +95,7 @@ class Layout:
         ipus = [self._ipu(ipu, proportions[ipu]) for ipu in sorted(set(self.ipus))]
         plan = Plan(work.chip.name, work.chip.memory, bool(training), stages, ipus, not self._takes_turns)
         plan = replace(plan, settings=conditions.settings, replicas=conditions.replicas)
+        plan = replace(plan, tensor_parallel=conditions.tensor_parallel)
         if not training:
             return plan
         held = (Resident(*work.residents @ self._held(self._stages_of(ipu.index))) for ipu in ipus)

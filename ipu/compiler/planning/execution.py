@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ipu.ir.graph import Graph, Value
 from ipu.ir.record import Control, assignments, record_of
+from ipu.ir.weights import PerReplica
 
 ENTRY = "__entry"  # in a program of several entry points, the attribute that names a node's
 
@@ -35,6 +36,7 @@ def execution_of(graph: Graph, *, pipelined: bool, training: bool, writable: boo
         for each in (graph.graphs() if nested else ())
         for value in {value for node in each.nodes for value in node.inputs if value.is_variable}
     )
-    constant = not (training or writable or assignments(graph) or max(readers.values(), default=0) > 1)
+    differs = any(isinstance(value.weight, PerReplica) for node in graph.walk() for value in node.inputs)
+    constant = not (training or writable or differs or assignments(graph) or max(readers.values(), default=0) > 1)
     could = (record_of(node).control.aliases and any(x.is_variable for x in node.reads) for node in nested)  # type: ignore[union-attr]
     return Execution(pipelined, constant, not (constant or pipelined or training) and any(could))

@@ -70,6 +70,7 @@ class Plan:
     recompute: bool = False
     accumulation: int = 1  # micro-batches of each replica in a training step
     update_seconds: float = 0
+    tensor_parallel: int = 1  # replicas that work on each micro-batch together, each as the stages and IPUs say
 
     def verdict_on(self, ipu: Ipu) -> str:
         return verdict(*bounds(ipu.memory, ipu.uneven), self.capacity)
@@ -138,7 +139,17 @@ class Plan:
         )
 
 
-_PLAIN = ("chip", "capacity", "training", "pipelined", "replicas", "recompute", "accumulation", "update_seconds")
+_PLAIN = (
+    "chip",
+    "capacity",
+    "training",
+    "pipelined",
+    "replicas",
+    "recompute",
+    "accumulation",
+    "update_seconds",
+    "tensor_parallel",
+)
 
 
 def _ipu_from(record: Mapping[str, Any]) -> Ipu:

@@ -49,9 +49,7 @@ def choose_split(graph: Graph, ipus: int | str, conditions: Conditions) -> Split
     if ipus == 1:
         return Split([nodes], [0])
     work, choices = workload(has_bodies)
-    most = min(
-        max(len(cuts.positions) for cuts in choices) - 1, conditions.chip.max_ipus if ipus == "auto" else int(ipus)
-    )
+    most = min(max(len(cuts.positions) for cuts in choices) - 1, conditions.most_ipus if ipus == "auto" else int(ipus))
     # IPUs are acquired in powers of two, so a count in between would only leave some of them idle.
     counts = [*(2**power for power in range((most - 1).bit_length()) if ipus == "auto"), most]
     least = work.residents[0].sum() / capacity

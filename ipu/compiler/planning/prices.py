@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 from typing import Any, Hashable, Mapping, NamedTuple
 
-from ipu.builder.attributes import PARTIALS, PROPORTION, SERIAL_FACTOR, SERIAL_MODE, serialized
+from ipu.builder.attributes import PARTIALS, PROPORTION, REPLICAS, SERIAL_FACTOR, SERIAL_MODE, serialized
+from ipu.compiler.planning.chips import LINK_LATENCY, Chip
 from ipu.compiler.planning.settings import Conditions
 from ipu.ir.dtypes import FLOAT16
 from ipu.ir.graph import Node
 from ipu.ir.record import record_of
 
 _MOST_PARTS = 64
-_TUNING = (PROPORTION, PARTIALS, SERIAL_MODE, SERIAL_FACTOR)
+_TUNING = (REPLICAS, PROPORTION, PARTIALS, SERIAL_MODE, SERIAL_FACTOR)
 
 
 class Price(NamedTuple):
@@ -48,26 +49,27 @@ def price(node: Node, key: Hashable, trained: bool, proportion: float, condition
             attrs[PARTIALS] = (
                 "HALF" if settings.partials == "float16" and node.inputs[0].info.dtype == FLOAT16 else "FLOAT"
             )
-        found = _price(node, attrs, trained)
+        found = _price(node, attrs, trained, conditions.chip)
         if record.serial and settings.serialize and SERIAL_MODE not in node.attrs:
-            found = _in_parts(node, found, trained, node.attrs.get(PROPORTION, proportion) * conditions.chip.memory)
+            found = _in_parts(node, found, trained, node.attrs.get(PROPORTION, proportion), conditions.chip)
         conditions.prices[known] = found
     return conditions.prices[known]
 
 
-def _price(node: Node, attrs: Mapping[str, Any], trained: bool) -> Price:
+def _price(node: Node, attrs: Mapping[str, Any], trained: bool, chip: Chip) -> Price:
     twin = copy.copy(node)
     twin.attrs = {**attrs, **node.attrs}
     cost, parts = record_of(node).cost(twin), twin.attrs.get(SERIAL_FACTOR, 1)
+    cost = cost._replace(cycles=cost.cycles + (cost.hops * LINK_LATENCY + cost.sent / chip.link_rate) * chip.clock)
     if not trained:
         return Price(cost.cycles, 0, cost.scratch, 0, cost.code, parts, cost.in_place, attrs)
     code, cycles = cost.code + cost.backward_code, cost.cycles * cost.backward
     return Price(cost.cycles, cycles, cost.scratch, cost.backward_scratch, code, parts, cost.in_place, attrs)
 
 
-def _in_parts(node: Node, whole: Price, trained: bool, allowed: float) -> Price:
+def _in_parts(node: Node, whole: Price, trained: bool, proportion: float, chip: Chip) -> Price:
     """The fewest parts whose temporaries, and whose share of a weight's gradient, are each within what is allowed."""
-    weight = node.inputs[1].info
+    weight, allowed = node.inputs[1].info, proportion * chip.memory
 
     def need(found: Price) -> float:
         return max(found.scratch, found.backward_scratch, trained * weight.nbytes / found.parts)
@@ -77,6 +79,6 @@ def _in_parts(node: Node, whole: Price, trained: bool, allowed: float) -> Price:
         if need(best) <= allowed:
             break
         if weight.shape[1] % parts == 0 and parts >= 1.5 * best.parts:
-            found = _price(node, {**whole.attrs, **serialized("output_channels", parts)}, trained)
+            found = _price(node, {**whole.attrs, **serialized("output_channels", parts)}, trained, chip)
             best = found if need(found) < 0.9 * need(best) else best
     return best

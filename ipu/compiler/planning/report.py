@@ -27,6 +27,7 @@ def summary(plan: Plan) -> str:
     if not plan.stages or not plan.interval:
         return "There is nothing to run."
     count, copies = plan.ipus[-1].index + 1, f"{plan.replicas} replicas of " * (plan.replicas > 1)
+    copies += f"{plan.tensor_parallel} tensor-parallel replicas of " * (plan.tensor_parallel > 1)
     verdict = {"fits": "fits", "tight": "TIGHT, it may not fit", "overflows": "OVERFLOWS, it DOES NOT FIT"}[
         plan.verdict
     ]

@@ -69,6 +69,12 @@ class Conditions:
     settings: Settings = field(default_factory=Settings)
     replicas: int = 1
     prices: dict[Hashable, Any] = field(default_factory=dict)  # those worked out already
+    tensor_parallel: int = 1
+
+    @property
+    def most_ipus(self) -> int:
+        """In one replica. Those that work together are one process's."""
+        return self.chip.max_ipus // self.tensor_parallel
 
     @property
     def shards(self) -> int:
@@ -76,4 +82,4 @@ class Conditions:
 
     def host_rate(self, ipus: int) -> float:
         """For a replica of so many IPUs. Those in one machine share its link."""
-        return self.chip.host_rate / max(min(self.replicas, self.chip.per_host_link // ipus), 1)
+        return self.chip.host_rate / max(min(self.replicas * self.tensor_parallel, self.chip.per_host_link // ipus), 1)

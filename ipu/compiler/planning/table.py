@@ -12,14 +12,13 @@ import numpy as np
 
 from ipu.builder.records.costs import copy_cycles
 from ipu.compiler.planning.backward import is_checkpoint
+from ipu.compiler.planning.chips import LINK_LATENCY
 from ipu.compiler.planning.holdings import Holdings
 from ipu.compiler.planning.memory import RUNTIME_BYTES, Memory
 from ipu.compiler.planning.order import running_total
 from ipu.compiler.planning.settings import Conditions
 from ipu.compiler.planning.workload import Resident, Workload
 from ipu.ir.graph import Value
-
-LINK_LATENCY = 2e-6  # seconds to synchronise two IPUs
 
 
 class Load(NamedTuple):

@@ -58,6 +58,13 @@ from ipu.sim.popart.options import (
     VirtualGraphMode,
 )
 from ipu.sim.popart.patterns import Patterns, PatternsLevel
+from ipu.sim.popart.replicas import (
+    ExchangeStrategy,
+    InputSettings,
+    ReplicatedStreamMode,
+    VariableRetrievalMode,
+    VariableSettings,
+)
 from ipu.sim.popart.session import InferenceSession
 from ipu.sim.popart.settings import (
     AccumulateOuterFragmentSchedule,
@@ -88,6 +95,7 @@ __all__ = [
     "TensorLocation", "TensorLocationSettings", "TensorStorage", "TileSet", "CommGroup", "CommGroupType",
     "ExecutionPhaseIOSchedule", "ExecutionPhaseSchedule", "ExecutionPhaseSettings", "ReplicatedCollectivesSettings",
     "BatchSerializationBatchSchedule", "Instrumentation",
+    "ExchangeStrategy", "InputSettings", "ReplicatedStreamMode", "VariableRetrievalMode", "VariableSettings",
     "AnchorReturnType", "AnchorReturnTypeId", "DataFlow", "PyStepIO", "PyStepIOCallback", "PyWeightsIO",
     "DeviceConnectionType", "DeviceInfo", "DeviceManager", "DeviceSelectionCriterion", "DeviceType", "SyncPattern",
     "MeanReductionStrategy", "Patterns", "PatternsLevel", "RecomputationType", "RecomputeType", "SessionOptions",

@@ -11,13 +11,17 @@ import onnx
 from ipu.builder import builder
 from ipu.builder.attributes import PARTIALS
 from ipu.builder.opsets import Opset
+from ipu.builder.records.collectives import CommGroupType
 from ipu.engine.errors import NotSimulated, as_popart_exception, require
 from ipu.errors import ShapeError
-from ipu.ir.graph import GRAPHCORE, IPU_NUMBER, PIPELINE_STAGE, Module, Value
+from ipu.ir import metadata
+from ipu.ir.graph import GRAPHCORE, IPU_NUMBER, PIPELINE_STAGE, UNKNOWN, Module, Value
 from ipu.ir.inference import give_types
 from ipu.ir.serde import Places, parse, to_onnx
 from ipu.sim.popart.checks import check_opset
+from ipu.sim.popart.dataflow import TensorInfo
 from ipu.sim.popart.loading import read_model
+from ipu.sim.popart.replicas import InputSettings, VariableSettings
 from ipu.sim.popart.stepio import host_array
 
 DEFAULT_OPSET = 10
@@ -134,10 +138,35 @@ class Builder(builder.Builder):
     def add_constant(self, value: Any, name: str = "") -> str:
         return super().add_constant(host_array(value.copy(), "A constant"), name)
 
-    def addInitializedInputTensor(self, initVal: Any, debugContext: str = "") -> str:
-        return super().addInitializedInputTensor(
-            host_array(np.array(initVal, order="C"), "An initial value"), debugContext
-        )
+    def addInputTensor(self, *args: Any, **kwargs: Any) -> str:
+        """PopART's binding drops the settings unless the type is given as a TensorInfo."""
+        given = [value for value in (*args, kwargs.pop("settings", None)) if isinstance(value, InputSettings)]
+        name = super().addInputTensor(*(value for value in args if value not in given), **kwargs)
+        if given and isinstance(args[0] if args else kwargs.get("tensorInfo"), TensorInfo):
+            self.module.metadata.update(metadata.stream_mode(name, int(given[0].replicatedStreamMode())))
+        return name
+
+    def addInitializedInputTensor(self, initVal: Any, *args: Any, **kwargs: Any) -> str:  # type: ignore[override]
+        """Takes (initVal, debugContext="") or (initVal, variableSettings, debugContext="")."""
+        settings = kwargs.pop("variableSettings", None)
+        if args and isinstance(args[0], VariableSettings):
+            settings, args = args[0], args[1:]
+        array = host_array(np.array(initVal, order="C"), "An initial value")
+        name = super().addInitializedInputTensor(array, *args, **kwargs)
+        if settings:
+            (kind, size), retrieval = settings.getSharedVariableDomain(), settings.getRetrievalMode()
+            self.module.metadata.update(metadata.variable_settings(name, int(kind), size, int(retrieval)))
+            if kind != CommGroupType.All:  # whether its first axis counts groups depends on the session's replicas
+                self.module.variables[-1].info = UNKNOWN
+        return name
+
+    def getTensorShape(self, id: str) -> list[int]:
+        value = self.lookup(id)
+        return list(value.weight.shape) if value and value.is_variable else super().getTensorShape(id)
+
+    def embedReplicationFactor(self, replicationFactor: int) -> None:
+        """PopART writes it down, and never reads it."""
+        self.module.metadata["__replicationFactor"] = str(replicationFactor)
 
     def getModelProto(self) -> bytes:
         return serialize(self.module)

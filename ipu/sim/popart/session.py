@@ -35,6 +35,7 @@ from ipu.sim.popart.devices import DeviceInfo, DeviceType
 from ipu.sim.popart.loading import narrow, read_model, release, resolve
 from ipu.sim.popart.options import SessionOptions, SyntheticDataMode
 from ipu.sim.popart.patterns import Patterns
+from ipu.sim.popart.replicas import broadcast_inputs, gathered, group_variables, scattered
 from ipu.sim.popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO, check_count
 from ipu.sim.popart.synthetic import synthetic
 
@@ -75,12 +76,16 @@ class InferenceSession:
             module = self._written.copy()
             first = options.globalReplicaOffset if options.enableDistributedReplicatedGraphs else 0
             assign_replicas(module.graph, options.getGlobalReplicationFactor(), first)
+            self._groupings = group_variables(module, options)
+            self._broadcast = broadcast_inputs(module)
             self._module = self._construct(module, patterns)
             graph = self._module.graph
             checks.check_nested_state(graph)
             # A variable that nothing changes is compiled in like a constant, until the host writes to one.
             self._settled = {x.name: x.weight for x in self._module.variables if not self._changes(x)}
-            self._host_weights.update((x.name, x.weight.read()) for x in self._module.variables if self._changes(x))
+            changing = filter(self._changes, self._module.variables)
+            self._host_weights.update((x.name, x.weight.stored.read()) for x in changing)
+            self._groupings = {name: each for name, each in self._groupings.items() if name in self._host_weights}
         self._info.update((value.name, value.info) for value in (*self._module.variables, *graph.values()))
         self._variables = dict.fromkeys(value.name for value in self._module.variables)
         self._inputs = {value.name: value.info for value in graph.inputs if not value.role}
@@ -90,13 +95,15 @@ class InferenceSession:
         }
         # PopART keeps two copies on the host: one that weightsFromHost sends, and one that weightsToHost fills.
         self._fetched_weights = dict(self._host_weights) if options.enableVariablesCaching else self._host_weights
-        self._replica_weights = [dict(self._host_weights) for _ in range(self.replicationFactor)]
+        self._send_weights()
         self._engine: Engine | None = None
         self._program, self._wiped = object(), False
         self._transfers = math.prod(self._factors().values())
         self._anchors = {name: (self._buffer_info(name), dataFlow.art(name)) for name in dataFlow.anchors()}
         self._all_of_each = all(kind.id() == AnchorReturnTypeId.All for _, kind in self._anchors.values())
-        self._input_sizes = {name: self._transfers * info.size for name, info in self._inputs.items()}
+        self._input_sizes = {
+            name: math.prod(self._factors_in(name).values()) * x.size for name, x in self._inputs.items()
+        }
         self._output_sizes = {name: info.size for name, (info, _) in self._anchors.items()}
 
     def _construct(self, module: Module, patterns: Patterns) -> Module:
@@ -109,7 +116,7 @@ class InferenceSession:
         named = {value.name: value for value in (*weights, *graph.inputs, *graph.constants)}
         named.update((value.name, value) for node in graph.nodes for value in node.outputs)
         for value in weights if options.constantWeights else ():
-            value.is_variable = value in assigned
+            value.is_variable = value in assigned or value.name in self._groupings
         module.variables = [value for value in weights if value.is_variable]
         libraries.apply(resolve(module), patterns, anchors)
         checks.check_limits(graph, patterns)
@@ -127,7 +134,12 @@ class InferenceSession:
         return module
 
     def _changes(self, variable: Value) -> bool:
-        return any(map(is_assignment, variable.uses))
+        """From one run to the next, or from one replica to another."""
+        return variable.name in self._groupings or any(map(is_assignment, variable.uses))
+
+    def _send_weights(self) -> None:
+        each = range(self.replicationFactor)
+        self._replica_weights = [scattered(self._host_weights, self._groupings, index) for index in each]
 
     def __getattr__(self, name: str) -> Any:
         raise NotSimulated(f"popart.{type(self).__name__}.{name} is not in the simulator")
@@ -198,6 +210,9 @@ class InferenceSession:
         batches = self.dataFlow.batchesPerStep() // period
         return {"accumulation": self.accumulationFactor, "replicas": self.replicationFactor, "batchesPerStep": batches}
 
+    def _factors_in(self, name: str) -> dict[str, int]:
+        return {key: n for key, n in self._factors().items() if key != "replicas" or name not in self._broadcast}
+
     def _buffer_info(self, anchor: str) -> Info:
         factors, (shape, dtype) = self._factors(anchor), self._info[anchor]
         leading = [factors[key] for key in ("batchesPerStep", "accumulation", "replicas") if factors.get(key, 1) > 1]
@@ -211,7 +226,7 @@ class InferenceSession:
             if array.size == self._input_sizes.get(name):
                 continue
             if name in self._inputs:
-                check_count("input", name, array, self._info[name], self._factors())
+                check_count("input", name, array, self._info[name], self._factors_in(name))
             elif any(value.name == name for value in self._written.graph.inputs):
                 warnings.warn(f"The input {name!r} was optimised away, so its array is not used", stacklevel=3)
             else:
@@ -229,7 +244,7 @@ class InferenceSession:
         if isinstance(stepio, PyStepIO) and stepio.asserts and self._streams:
             self._check_buffers(stepio)
         instances.current().engine_run()
-        results = self._compute(engine, map(functools.partial(self._read, stepio), range(self._transfers)))
+        results = self._compute(engine, map(functools.partial(self._read, stepio, {}), range(self._transfers)))
         results = map(_finite, results) if self._options.enableFloatingPointChecks else results
         if not self._streams:
             collections.deque(results, maxlen=0)
@@ -240,8 +255,16 @@ class InferenceSession:
         else:
             self._write_some(stepio, results)
 
-    def _read(self, stepio: StepIO, index: int) -> Arrays:
-        return self._synthetic or {name: stepio.read(name, info, index) for name, info in self._inputs.items()}
+    def _read(self, stepio: StepIO, shared: dict[str, np.ndarray], index: int) -> Arrays:
+        """A broadcast input is read for the first replica, and kept in `shared` for the others."""
+        if self._synthetic:
+            return self._synthetic
+        for name in self._broadcast:
+            if name in self._inputs and not index % self.replicationFactor:
+                shared[name] = stepio.read(name, self._inputs[name], index // self.replicationFactor)
+        return {
+            name: shared[name] if name in shared else stepio.read(name, x, index) for name, x in self._inputs.items()
+        }
 
     def _write_some(self, stepio: StepIO, results: Iterable[Arrays]) -> None:
         sums: dict[tuple[str, int], np.ndarray] = {}
@@ -273,7 +296,7 @@ class InferenceSession:
             for together in zip(*[inputs] * self.replicationFactor):
                 yield from engine.run_together(together, self._replica_weights)
         # A step is padded by repeating a micro-batch. Without state, that needs computing only once.
-        pure = not (engine.updates or engine.is_random or engine.acts)
+        pure = not (self._groupings or engine.updates or engine.is_random or engine.acts)
         last: Arrays | None = None
         for index, feeds in enumerate(inputs):
             if not (pure and index) or not same_feeds(feeds, last):
@@ -286,17 +309,21 @@ class InferenceSession:
         instances.current().engine_run()
         self._wiped = False
         if self._streams:
-            self._replica_weights = [dict(self._host_weights) for _ in self._replica_weights]
+            self._send_weights()
 
     def weightsToHost(self) -> None:
         self._prepared("weightsToHost")
         instances.current().engine_run()
         if self._streams:
-            self._fetched_weights.update(self._replica_weights[0])
+            self._fetched_weights.update(self._replica_weights[0], **self._gathered())
 
-    def _fitted(self, name: str, array: np.ndarray) -> np.ndarray:
+    def _gathered(self) -> Arrays:
+        return gathered(self._replica_weights, self._groupings)
+
+    def _fitted(self, name: str, array: np.ndarray, grouped: Arrays) -> np.ndarray:
+        """`grouped` has arrays of the shapes that the host has for variables with VariableSettings."""
         require(name in self._variables, f"{name!r} is not a variable. For inference, set constantWeights=False.")
-        info = self._info[name]
+        info = Info.of(grouped[name]) if name in self._groupings else self._info[name]
         require((array.size, array.dtype) == (info.size, info.dtype), f"{name!r} is {info}, not {Info.of(array)}")
         return array.reshape(info.shape)
 
@@ -304,7 +331,7 @@ class InferenceSession:
         self._check_writable()  # PopART would leave the arrays as they are
         for name, array in weightsIo.weights.items():
             np.copyto(
-                self._fitted(name, array),
+                self._fitted(name, array, self._fetched_weights),
                 self._settled[name].read() if name in self._settled else self._fetched_weights[name],
             )
 
@@ -313,7 +340,7 @@ class InferenceSession:
 
     def writeWeights(self, weightsIo: PyWeightsIO) -> None:
         self._check_writable()
-        arrays = {name: self._fitted(name, array).copy() for name, array in weightsIo.weights.items()}
+        arrays = {name: self._fitted(name, x, self._host_weights).copy() for name, x in weightsIo.weights.items()}
         if not self._settled.keys().isdisjoint(arrays):
             values, self._settled = {name: weight.read() for name, weight in self._settled.items()}, {}
             for weights in (self._host_weights, self._fetched_weights, *self._replica_weights):

@@ -67,6 +67,8 @@ class TrainingSession(InferenceSession):
         super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, name)
 
     def _construct(self, module: Module, patterns: Patterns) -> Module:
+        for name in self._groupings:
+            raise NotSimulated(f"The variable {name!r} has VariableSettings, which are simulated only in inference")
         graph, anchors = resolve(module).graph, self.dataFlow.anchors()
         self._outer = libraries.apply(module, patterns, [*anchors, self._loss], self._optimizer)
         checks.check_limits(graph, patterns)
