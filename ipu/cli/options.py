@@ -32,4 +32,12 @@ replicas_option = click.option(
 precision_option = click.option(
     "--precision", type=click.Choice(["float32", "float16"]), default="float32", show_default=True
 )
+decoder_precision_option = click.option(
+    "--precision",
+    type=click.Choice(["float32", "float16", "int8"]),
+    help="int8 is 8-bit weights in float16 arithmetic.  [default: float32]",
+)
+tensor_parallel_option = click.option(
+    "--tensor-parallel", type=click.IntRange(min=1), metavar="N", help="Split each layer over N replicas."
+)
 split_option = click.option("--split", metavar="NAME", help="The dataset's split, such as val, if it has several.")

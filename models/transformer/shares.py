@@ -10,6 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 
+def replicas_for(parts: int) -> int:
+    """A pod gives out replicas in powers of two."""
+    return 1 << (parts - 1).bit_length()
+
+
 def in_turn(count: int, replicas: int) -> np.ndarray:
     places = np.arange(-(-count // replicas) * replicas)
     return np.where(places < count, places, -1).reshape(replicas, -1)

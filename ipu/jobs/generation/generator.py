@@ -40,7 +40,8 @@ class Generator:
             to 2,048.
         batch: how many texts it works on at once; 1 by default. Further prompts wait for a slot.
         ipus: split the layers over this many IPUs, or "auto" for the fewest that fit.
-        tensor_parallel: split each layer over this many replicas, each with `ipus` IPUs; 1 by default.
+        tensor_parallel: split each layer over this many replicas, each with `ipus` IPUs; 1 by default. It is
+            rounded up to a power of two.
         precision: "float32" (the default), "float16", or "int8" for 8-bit weights in float16 arithmetic.
         device: as for `Session`.
         chunk: how many tokens of a prompt go in at a time; 64 by default.

@@ -15,6 +15,7 @@ from ipu.jobs.generation.sampling import require_number
 from ipu.jobs.published import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Published, model_type
 from ipu.models.transformer.config import Config, decoder_config, is_decoder
 from ipu.models.transformer.generation import ENTRIES, Layout, generation_graph
+from ipu.models.transformer.shares import replicas_for
 from ipu.weights import open_weights
 
 VERSION = 1
@@ -83,6 +84,7 @@ def layout_for(config: Config, **asked: Any) -> Layout:
         asked[name] = int(asked[name])
     longest = asked.setdefault("max_length", min(config.context, USUAL_LENGTH))
     asked["chunk"] = min(asked.get("chunk", USUAL_CHUNK), longest)
+    asked["tensor_parallel"] = replicas_for(asked.get("tensor_parallel", 1))
     if longest > config.context:
         problem = f"max_length is {longest}, and the model was made for {config.context} positions."
         if "positions" in config.family.names:
@@ -95,10 +97,11 @@ def _saved_layout(files: Published, config: Config, asked: dict[str, Any]) -> La
     saved = files.settings(_SETTINGS, VERSION, "generator")
     if set(saved) != set(Layout._fields):
         raise DataError(f"{files.path(_SETTINGS)} is damaged: it must have {', '.join(Layout._fields)}. Save it again.")
+    layout = layout_for(config, **saved)
     for name, value in asked.items():
-        if value != saved[name]:
+        if layout_for(config, **{**saved, name: value}) != layout:
             raise DataError(
                 f"{files.name} was compiled with {name}={saved[name]!r}, not {value!r}. Leave that out, or compile "
                 "the model again."
             )
-    return layout_for(config, **saved)
+    return layout
