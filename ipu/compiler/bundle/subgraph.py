@@ -25,6 +25,9 @@ from ipu.ir.weights import InFile, Weight, spill
 from ipu.nested import map_leaves
 
 INLINE_BYTES = 1024  # a smaller constant is never external data
+# Handing weights over inside the model takes three copies of them at once. A program of several entry points is of
+# use only to a Session, so nothing is lost by keeping its weights outside much sooner.
+SHARED_INLINE_BYTES = 2**25
 
 
 class Signature(NamedTuple):
@@ -161,7 +164,8 @@ class Subgraph:
     def external(self) -> dict[Weight, InFile]:
         """Nothing if one ONNX file holds the weights. Otherwise each in a file: its own, or else a temporary one."""
         values = self.module.weights()
-        if sum(value.weight.stored.nbytes for value in values) <= serde.MAX_MODEL_BYTES:
+        limit = serde.MAX_MODEL_BYTES if len(self.signatures) == 1 else min(serde.MAX_MODEL_BYTES, SHARED_INLINE_BYTES)
+        if sum(value.weight.stored.nbytes for value in values) <= limit:
             return {}
         weights = dict.fromkeys(value.weight for value in values if value.info.nbytes >= INLINE_BYTES)
         others = [weight for weight in weights if not isinstance(weight.stored, InFile)]
