@@ -92,6 +92,8 @@ _COMMANDS = {
     "run": "Run a bundle on the arrays in an .npz file.",
     "serve": "Serve a model over HTTP.",
     "train": "Train a detector.",
+    "generate": "Continue a text, or chat, with a language model.",
+    "transcribe": "Turn speech into text with Whisper.",
     "score": "Score lines of text with a language model.",
     "eval": "Compute COCO, VOC, KITTI, Waymo or mean-IoU metrics.",
     "data": "Check and prepare datasets.",
