@@ -13,9 +13,10 @@ from typing import IO, Callable, Iterator, Mapping
 
 import numpy as np
 
+from ipu.data.audio import opened
 from ipu.data.example import make_example
 from ipu.data.mel import SAMPLE_RATE, log_mel
-from ipu.errors import DataError, import_extra
+from ipu.errors import DataError
 from ipu.files import write_atomically
 
 TRANSCRIPTS_VERSION = 1
@@ -87,19 +88,15 @@ def utterance_record(uttid: str, audio: bytes, transcripts: Mapping[str, str]) -
 
 
 def _decode(audio: bytes) -> np.ndarray:
-    soundfile = import_extra("soundfile", "audio")
-    try:
-        with soundfile.SoundFile(io.BytesIO(audio)) as sound:
-            if sound.channels != 1:
-                raise DataError(f"it has {sound.channels} channels. Mix it down to mono.")
-            if sound.samplerate != SAMPLE_RATE:
-                raise DataError(f"its sample rate is {sound.samplerate} Hz. Resample it to {SAMPLE_RATE} Hz.")
-            if sound.frames > MAX_HOURS * 3600 * SAMPLE_RATE:
-                raise DataError(f"its header gives no length, or over {MAX_HOURS} hours. Split or re-encode it.")
-            # Asked for int16, libsndfile would round a float file's samples to -1, 0 and 1.
-            samples, promised = sound.read(dtype="float32"), sound.frames
-    except soundfile.SoundFileError as error:
-        raise DataError(f"its audio is damaged: {getattr(error, 'error_string', error)}") from None
+    with opened(io.BytesIO(audio)) as sound:
+        if sound.channels != 1:
+            raise DataError(f"it has {sound.channels} channels. Mix it down to mono.")
+        if sound.samplerate != SAMPLE_RATE:
+            raise DataError(f"its sample rate is {sound.samplerate} Hz. Resample it to {SAMPLE_RATE} Hz.")
+        if sound.frames > MAX_HOURS * 3600 * SAMPLE_RATE:
+            raise DataError(f"its header gives no length, or over {MAX_HOURS} hours. Split or re-encode it.")
+        # Asked for int16, libsndfile would round a float file's samples to -1, 0 and 1.
+        samples, promised = sound.read(dtype="float32"), sound.frames
     if len(samples) != promised:
         raise DataError(f"its audio is damaged: it ends after {len(samples)} of {promised} samples.")
     return (samples * 32768).round().clip(-32768, 32767).astype(np.int16)

@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parents[2]
 _ON_DEVICE = ("detect", "demo", "train")
 _SHARING = (*_ON_DEVICE, "data asr-features")
 _IMPORTING = ("check", "plan", "compile", "verify")
-_EXTRAS = {"demo": "demo", "test": "test", "data asr-features": "audio"}
+_EXTRAS = {"demo": "demo", "test": "test", "transcribe": "audio", "data asr-features": "audio"}
 _VIPU = {
     "partition": "IPUOF_VIPU_API_PARTITION_ID",
     "allocation": "VIPU_ALLOCATION_ID",

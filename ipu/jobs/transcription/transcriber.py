@@ -1,0 +1,227 @@
+"""Transcriber: recordings in, transcripts out."""
+
+from __future__ import annotations
+
+import io
+import os
+import threading
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, Generator, Iterable, Iterator
+
+import numpy as np
+
+from ipu.compiler import Plan, load
+from ipu.compiler.compilation import prepare
+from ipu.data.audio import MAX_HOURS, read_recording
+from ipu.errors import DataError, Error
+from ipu.files import PathLike
+from ipu.ir.dtypes import Info
+from ipu.jobs.generation.program import LIMITS
+from ipu.jobs.generation.sampling import require_number
+from ipu.jobs.published import TOKENIZER, Published, model_type
+from ipu.jobs.transcription.listening import Asked, Listener, Need
+from ipu.jobs.transcription.rules import Found
+from ipu.jobs.transcription.transcript import Transcript
+from ipu.models.transformer.shares import replicas_for
+from ipu.models.whisper.config import whisper_sizes, whisper_tokens
+from ipu.models.whisper.network import ENTRIES, whisper_graph
+from ipu.runtime import Device, Session
+from ipu.weights import open_weights
+
+DEFAULT_MODEL = "openai/whisper-tiny"
+VERSION = 1
+_SETTINGS, _TOKENS, _FEATURES = "transcriber.json", "generation_config.json", "preprocessor_config.json"
+_USUAL_FEATURES = {"sampling_rate": 16000, "n_fft": 400, "hop_length": 160, "dither": 0}
+_LOUDEST = 16  # times full scale
+
+
+def is_speech_model(source: PathLike) -> bool:
+    return model_type(source) == "whisper"
+
+
+@dataclass
+class _Slot:
+    number: int  # of its recording
+    listener: Generator[Need, Any, Transcript]
+    token: int = 0
+    position: int = 0
+    found: Found | None = None
+
+
+class Transcriber:
+    """Whisper on a device. It decodes greedily, and each window of 30 s without the text of the one before.
+
+    Args:
+        model: a name on the model hub, a folder of such files, or a folder that `save` wrote.
+        batch: how many recordings it works on at once; 1 by default.
+        ipus, tensor_parallel, precision, device, chip, revision: as for `ipu.Generator`.
+        max_hours: a longer recording is refused.
+    """
+
+    def __init__(
+        self,
+        model: PathLike = DEFAULT_MODEL,
+        *,
+        batch: int | None = None,
+        ipus: int | str | None = "auto",
+        tensor_parallel: int | None = None,
+        precision: str | None = None,
+        device: str | Device = "auto",
+        chip: str | None = None,
+        revision: str | None = None,
+        max_hours: float = MAX_HOURS,
+    ) -> None:
+        self._files = files = Published(model, revision)
+        self.name, self._max_hours, self._lock = files.name, max_hours, threading.Lock()
+        self._sizes = whisper_sizes(files.config, str(files.config_path))
+        self._tokens = whisper_tokens({**files.config, **files.table(_TOKENS)}, self._sizes, str(files.path(_TOKENS)))
+        for key, usual in _USUAL_FEATURES.items():
+            if (value := files.table(_FEATURES).get(key, usual)) != usual:
+                raise DataError(f"{files.path(_FEATURES)} has {key} = {value!r}, and only {usual} is implemented.")
+        self._tokenizer = files.tokenizer(specials=True)
+        self._settings = settings = self._settled(batch=batch, tensor_parallel=tensor_parallel, precision=precision)
+        if files.is_saved:
+            saved = load(model)
+            self.bundle = saved if ipus in (None, "auto") and not chip else prepare(saved, ipus=ipus, chip=chip)
+        else:
+            graph = whisper_graph(self._sizes, self._tokens, open_weights(files.source), **settings)
+            floats = "float32" if settings["precision"] == "float32" else "float16"
+            self.bundle = replace(prepare(graph, ipus=ipus, chip=chip), precision=floats)
+        self.batch, self.session = settings["batch"], Session(self.bundle, subgraph=ENTRIES, device=device)
+
+    def _settled(self, **given: Any) -> dict[str, Any]:
+        files, usual = self._files, {"batch": 1, "tensor_parallel": 1, "precision": "float32"}
+        saved = files.settings(_SETTINGS, VERSION, "transcriber") if files.is_saved else usual
+        settings = {name: saved.get(name) if value is None else value for name, value in given.items()}
+        for name in ("batch", "tensor_parallel"):
+            require_number(name, settings[name], Integral, LIMITS[name], least=1)
+        settings.update(batch=int(settings["batch"]), tensor_parallel=replicas_for(int(settings["tensor_parallel"])))
+        if files.is_saved and settings != saved:
+            raise DataError(f"{files.name} was compiled with {saved}. Leave those out, or compile the model again.")
+        return settings
+
+    @property
+    def plan(self) -> Plan:
+        """The stages, with their estimated time and memory."""
+        return self.bundle.subgraph(ENTRIES).plan
+
+    @property
+    def languages(self) -> list[str]:
+        return sorted(self._tokens.languages) or ["en"]
+
+    def save(self, folder: PathLike) -> None:
+        """Write the bundle and, beside it, the tokeniser and the settings."""
+        own = {_SETTINGS: {"version": VERSION, **self._settings}}
+        self._files.save(self.bundle, folder, "encode", (TOKENIZER, _TOKENS, _FEATURES), own)
+
+    def transcribe(self, audio: Any, **options: Any) -> Transcript:
+        """One recording, with the options of `transcribe_all`."""
+        (transcript,) = self.transcribe_all([audio], **options)
+        return transcript
+
+    def transcribe_all(
+        self,
+        recordings: Iterable[Any],
+        *,
+        language: str | None = None,
+        translate: bool = False,
+        timestamps: bool = True,
+    ) -> Iterator[Transcript]:
+        """Yield a transcript for each, in order. Another thread's call waits until this one has ended.
+
+        Args:
+            recordings: each a path, a binary file, or an array of 16 kHz mono samples: int16, or floats from -1 to 1.
+            language: a code such as "de". By default that of the first window with speech.
+            translate: write English, whatever is spoken.
+            timestamps: without them, a segment is a whole window, and a word may be cut where two meet.
+        """
+        code = language.lower() if isinstance(language, str) else language
+        if code is not None and code not in self.languages:
+            raise DataError(f"{self.name} does not know the language {language!r}. It has {', '.join(self.languages)}.")
+        asked = Asked(code, "translate" if translate else "transcribe", timestamps)
+        if self._tokens.languages and asked.task not in self._tokens.task_to_id:
+            raise DataError(f"{self._files.path(_TOKENS)} has no token for {asked.task!r} in task_to_id.")
+        listeners = (
+            Listener(self._sizes, self._tokens, self._tokenizer.decode, asked).listen(_samples(audio, self._max_hours))
+            for audio in recordings
+        )
+        return self._run(_Slot(*each) for each in enumerate(listeners))
+
+    def _run(self, waiting: Iterator[_Slot]) -> Iterator[Transcript]:
+        slots: list[_Slot | None] = [None] * self.batch
+        done: dict[int, Transcript] = {}
+        due = 0
+        with self._lock:
+            while True:
+                for place in range(self.batch):
+                    while slot := slots[place] or next(waiting, None):
+                        slots[place] = slot
+                        if (transcript := self._advance(slot, place)) is None:
+                            break
+                        slots[place], done[slot.number] = None, transcript
+                        while due in done:
+                            yield done.pop(due)
+                            due += 1
+                if not any(slots):
+                    return
+                self._decode(slots)
+
+    def _advance(self, slot: _Slot, place: int) -> Transcript | None:
+        """Until it has a token to decode, or has ended."""
+        try:
+            need = slot.listener.send(slot.found)
+            while isinstance(need, np.ndarray):
+                self.session.run({"features": need, "slot": np.array(place, np.int32)}, subgraph="encode")
+                slot.position, need = 0, next(slot.listener)
+        except StopIteration as stop:
+            return stop.value
+        slot.token = need
+        return None
+
+    def _decode(self, slots: list[_Slot | None]) -> None:
+        ids, positions = np.array([(slot.token, slot.position) if slot else (0, 0) for slot in slots], np.int32).T
+        found = self.session.run({"ids": ids, "positions": positions}, subgraph="decode")
+        for place, slot in enumerate(slots):
+            if slot:
+                slot.position, slot.found = slot.position + 1, Found(*(found[name][place] for name in Found._fields))
+                if not np.isfinite(slot.found.total):
+                    raise Error(f"The logits of {self.name} are not finite. Check its weights, or try float32.")
+
+    def close(self) -> None:
+        self.session.close()
+
+    def __enter__(self) -> Transcriber:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _samples(audio: Any, max_hours: float) -> np.ndarray:
+    is_path = isinstance(audio, (str, os.PathLike))
+    try:
+        if is_path:
+            with open(audio, "rb") as file:
+                return _checked(_read(file, max_hours))
+        return _checked(_read(audio, max_hours) if hasattr(audio, "read") else np.asarray(audio))
+    except (DataError, OSError) as error:
+        cause = error if isinstance(error, DataError) else f"it cannot be read: {error.strerror}."
+        raise DataError(f"{os.fspath(audio) if is_path else 'The recording'}: {cause}") from None
+
+
+def _read(file: Any, max_hours: float) -> np.ndarray:
+    file = file if file.seekable() else io.BytesIO(file.read())
+    if not file.read(1):
+        raise DataError("the file is empty. Give a WAV, FLAC, Ogg or MP3 file.")
+    file.seek(0)
+    return read_recording(file, max_hours)
+
+
+def _checked(samples: np.ndarray) -> np.ndarray:
+    if samples.ndim != 1 or not (samples.dtype == np.int16 or samples.dtype.kind == "f"):
+        raise DataError(f"it must be a path, a binary file, or a vector of int16 or floats, not {Info.of(samples)}.")
+    samples = samples / np.float32(32768) if samples.dtype == np.int16 else samples.astype(np.float32, copy=False)
+    if not (peak := np.abs([samples.min(initial=0), samples.max(initial=0)]).max()) <= _LOUDEST:
+        raise DataError(f"its samples peak at {peak:g}. They must be numbers from -1 to 1.")
+    return samples
