@@ -152,8 +152,17 @@ def test_weights_that_change_stay_float32():
 
 
 @pytest.mark.slow
-def test_detr_keeps_its_ap(golden, tmp_path):
-    arguments = ["detect", golden / "coco/images", "--annotations", golden / "coco/instances.json", "--out", tmp_path]
-    result = CliRunner().invoke(main, [*map(str, arguments), "--precision", "float16", "--json"])
-    reference = json.loads((golden / "detr/summary.json").read_text())["stats"]["AP"]  # transformers, in float32
-    assert json.loads(result.stdout)["ap"] == pytest.approx(reference, abs=0.02)
+def test_detr_finds_what_transformers_finds_in_float32(golden, tmp_path):
+    ids = (397133, 252219)
+    photos = [golden / f"coco/images/{number:012d}.jpg" for number in ids]
+    arguments = ["detect", *photos, "--annotations", golden / "coco/instances.json", "--out", tmp_path]
+    CliRunner().invoke(main, [*map(str, arguments), "--precision", "float16"], catch_exceptions=False)
+    ours, theirs = (json.loads((folder / "detections.json").read_text()) for folder in (tmp_path, golden / "detr"))
+    for some, others in ((ours, theirs), (theirs, ours)):
+        confident = [one for one in some if one["image_id"] in ids and one["score"] > 0.95]
+        assert len(confident) > 10
+        for one in confident:
+            alike = [x for x in others if all(x[key] == one[key] for key in ("image_id", "category_id"))]
+            nearest = min(alike, key=lambda x: np.abs(np.subtract(x["bbox"], one["bbox"])).max())
+            assert nearest["bbox"] == pytest.approx(one["bbox"], abs=2)  # pixels
+            assert nearest["score"] == pytest.approx(one["score"], abs=0.01)
