@@ -46,8 +46,11 @@ def _key() -> str | None:
 @click.option("--max-wait", metavar="MS", type=_MILLISECONDS, default=50, help="The longest wait for a batch to fill.")
 @click.option("--grace", metavar="S", type=click.IntRange(min=1), default=60, help="Seconds to finish after SIGTERM.")
 @click.option(
-    "--batch", type=click.IntRange(min=1), help="Rows of an open batch axis, or a language model's slots. [default: 8]"
+    "--batch",
+    type=click.IntRange(min=1),
+    help="Rows of an open batch axis, or texts at a time. [default: 8; Whisper 1]",
 )
+@click.option("--max-length", type=int, help="Tokens of prompt and answer together. [default: the context, to 2048]")
 @click.option("--max-shapes", type=click.IntRange(min=1), default=MAX_SHAPES, help="Programs to keep of an ONNX file.")
 @model_options.shape_option
 @model_options.constant_option
@@ -61,7 +64,8 @@ def _key() -> str | None:
 @options.device_option
 @options.ipus_option
 @click.option("--replicas", type=click.IntRange(min=1), help="Copies of the model. [default: a bundle's, or 1]")
-@options.precision_option
+@options.tensor_parallel_option
+@options.decoder_precision_option
 @click.pass_context
 def command(
     ctx: click.Context,

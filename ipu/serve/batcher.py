@@ -7,7 +7,6 @@ from typing import Hashable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu.runtime.device import is_device_lost
 from ipu.serve.program import Program, rows_of
 from ipu.serve.service import Service
 from ipu.serve.worker import Job, Worker
@@ -96,13 +95,10 @@ class Batcher(Worker[Rows]):
         super().__init__(service)
 
     def turn(self) -> None:
-        step = self._gathered()
-        if not step:
-            return
-        jobs = list(dict.fromkeys(part.job for parts in step for part in parts))
+        jobs = list(dict.fromkeys(part.job for parts in self._gathered() for part in parts))
         self.started(job for job in jobs if not job.taken)
         start = time.monotonic()
-        self._run(step)
+        self.isolating(jobs, self._run)
         end = time.monotonic()
         self._patient_until = end + min(self.service.max_wait, end - start)
         with self._changed:  # what is left of a large request goes behind the others
@@ -124,26 +120,15 @@ class Batcher(Worker[Rows]):
                 self._changed.wait(wait)
         return []
 
-    def _run(self, step: Step) -> None:
-        """If it fails, its requests run again in halves, until only those that cause it are left."""
-        program = step[0][0].job.program
-        try:
-            with self.metrics.steps.time():
-                results = program.run([_feeds(parts) for parts in step])
-        except Exception as error:
-            jobs = list(dict.fromkeys(part.job for parts in step for part in parts))
-            if len(jobs) == 1 or is_device_lost(error):
-                for job in jobs:
-                    job.fail(error)
-                return
-        else:
-            rows = sum(part.length for parts in step for part in parts)
-            self.metrics.batches.inc(len(step))
-            self.metrics.rows.inc(rows)
-            self.metrics.padding.inc(program.layout.size * program.batches - rows)
-            self._expected = len(self.pending())
-            for parts, arrays in zip(step, results):
-                _deliver(parts, arrays)
-            return
-        for half in (jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]):
-            self._run(packed(half, program.layout.size, program.batches))
+    def _run(self, jobs: Sequence[Rows]) -> None:
+        program = jobs[0].program
+        step = packed(jobs, program.layout.size, program.batches)
+        with self.metrics.steps.time():
+            results = program.run([_feeds(parts) for parts in step])
+        rows = sum(part.length for parts in step for part in parts)
+        self.metrics.batches.inc(len(step))
+        self.metrics.rows.inc(rows)
+        self.metrics.padding.inc(program.layout.size * program.batches - rows)
+        self._expected = len(self.pending())
+        for parts, arrays in zip(step, results):
+            _deliver(parts, arrays)

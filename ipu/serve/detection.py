@@ -14,7 +14,6 @@ from starlette.routing import Route
 from ipu.data.pixels import read_photo
 from ipu.errors import DataError
 from ipu.jobs.detector import Boxes, Detector
-from ipu.runtime.device import is_device_lost
 from ipu.runtime.open_shapes import Port
 from ipu.serve.errors import Refused
 from ipu.serve.service import Service
@@ -72,16 +71,7 @@ class ServedDetector(Worker[_Picture], TensorModel):
     def turn(self) -> None:
         jobs = self.pending()
         self.started(jobs)
-        try:
-            self._stream(jobs)
-        except Exception as error:
-            if is_device_lost(error):
-                raise
-            for job in jobs:  # alone, so that only the picture that causes it fails
-                try:
-                    self._stream([job])
-                except Exception as own:
-                    job.fail(own)
+        self.isolating(jobs, self._stream)
 
     def _stream(self, jobs: Sequence[_Picture]) -> None:
         for job, found in self._detector.stream(_decoded(jobs)):

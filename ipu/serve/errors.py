@@ -25,13 +25,13 @@ def is_bad_input(error: BaseException) -> bool:
 
 
 @contextmanager
-def naming_fields() -> Iterator[None]:
-    """Turn the first complaint of a pydantic model into a refusal."""
+def naming_fields(where: str = "") -> Iterator[None]:
+    """Turn the first complaint of a pydantic model into a refusal. `where` is the model's own path."""
     try:
         yield
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        field = ".".join(map(str, first["loc"]))
+        field = (where + ".".join(map(str, first["loc"]))).rstrip(".")
         if first["type"] == "extra_forbidden":
             raise Refused(f"{field!r} is not supported.", param=field, code="unsupported_parameter") from None
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]

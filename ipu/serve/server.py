@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import threading
-from typing import Callable
+from typing import Any, Callable
 
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -17,11 +17,13 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from ipu.errors import Error
+from ipu.serve.completions import Completions
 from ipu.serve.detection import DetectionRoutes
 from ipu.serve.errors import Refused
 from ipu.serve.gate import Gate
 from ipu.serve.open_inference import OpenInference
 from ipu.serve.service import Served, Service
+from ipu.serve.speech import Speech
 
 _KEEP_ALIVE = 75  # seconds: longer than load balancers keep an idle connection, so that they close it first
 
@@ -34,7 +36,8 @@ def application(service: Service) -> Gate:
         advice = f" Use {service.model.usage}." if service.model else ""
         raise Refused(f"There is nothing at {scope['path']}.{advice}", 404)
 
-    routes = [*OpenInference(service).routes, *DetectionRoutes(service).routes, Route("/metrics", metrics)]
+    protocols: Any = (OpenInference(service), Completions(service), Speech(service), DetectionRoutes(service))
+    routes = [*(route for protocol in protocols for route in protocol.routes), Route("/metrics", metrics)]
     router = Router(routes, redirect_slashes=False, default=unknown)
 
     async def routed(scope: Scope, receive: Receive, send: Send) -> None:

@@ -37,6 +37,11 @@ class Service:
     model: Served | None = None
     failure: BaseException | None = None  # which stops the server
 
+    @property
+    def max_result(self) -> int:
+        """The most that a request may grow to, as results or as decoded sound."""
+        return 16 * self.max_body
+
     def check_name(self, name: str) -> None:
         if name != self.name and name not in self.aliases:
             message = f"There is no model {name!r} here. This server has {self.name!r}."

@@ -12,13 +12,19 @@ from ipu.compiler.bundle import manifest
 from ipu.data.yolo_layout import read_class_names
 from ipu.errors import Error
 from ipu.jobs.detector import DEFAULT_MODEL, Detector
+from ipu.jobs.generation import Generator, is_language_model
+from ipu.jobs.transcription import Transcriber, is_speech_model
 from ipu.runtime import Device
 from ipu.runtime.open_shapes import OpenModel
 from ipu.serve.detection import ServedDetector
+from ipu.serve.language import ServedGenerator
 from ipu.serve.service import Served, Service
+from ipu.serve.speech import ServedTranscriber
 from ipu.serve.tensor_models import FixedModel, OpenOnnxModel
+from ipu.weights.hub import fetch, read_config
 
 DEFAULT_BATCH = 8
+_BYTES_AN_HOUR = 3600 * 16000 * 4  # of decoded sound
 
 
 def names_of(source: str) -> list[str]:
@@ -43,9 +49,21 @@ def _loader(source: str) -> tuple[str, Callable[..., Served]]:
         return "the detector", _detector
     if os.path.isfile(source) or source.lower().endswith(".onnx"):
         return "an ONNX file", _onnx
-    if os.path.exists(os.path.join(source, manifest.NAME)):
+    if is_language_model(source):
+        return "a language model", _language
+    if is_speech_model(source):
+        return "Whisper", _speech
+    if _is_bundle(source):
         return "a bundle", _bundle
-    raise Error(f"{source} is not a bundle, an ONNX file, `detect`, a language model or Whisper.")
+    config = fetch(source, "config.json")  # which says why, if it cannot
+    raise Error(
+        f"{source} is a {read_config(config).get('model_type')!r} model, and not a language model or Whisper that is "
+        "known here. Serve an ONNX file or a bundle of it, or `detect --model` if it is a detector."
+    )
+
+
+def _is_bundle(source: str) -> bool:
+    return os.path.exists(os.path.join(source, manifest.NAME))
 
 
 def _bundle(
@@ -56,9 +74,9 @@ def _bundle(
     device: str,
     ipus: int | str | None,
     replicas: int | None,
-    precision: str,
+    precision: str | None,
 ) -> Served:
-    bundle = compiler.load(source, trust_ops=trust_ops)
+    bundle, precision = compiler.load(source, trust_ops=trust_ops), precision or "float32"
     if ipus is not None or precision not in ("float32", bundle.precision):
         replicas = replicas or bundle.plan.replicas
         bundle = compiler.compile(bundle, ipus=ipus, precision=precision, replicas=replicas)
@@ -76,11 +94,10 @@ def _onnx(
     device: str,
     ipus: int | str | None,
     replicas: int | None,
-    precision: str,
+    precision: str | None,
 ) -> Served:
-    model = OpenModel(
-        source, shapes, constants, bounds, ipus=ipus or "auto", precision=precision, replicas=replicas or 1
-    )
+    options: Any = {"ipus": ipus or "auto", "precision": precision or "float32", "replicas": replicas or 1}
+    model = OpenModel(source, shapes, constants, bounds, **options)
     if model.fixed_shapes is None:
         return OpenOnnxModel(service, model, Device(device), replicas, batch or DEFAULT_BATCH, max_shapes)
     if batch:
@@ -98,8 +115,40 @@ def _detector(
     device: str,
     ipus: int | str | None,
     replicas: int | None,
-    precision: str,
+    precision: str | None,
 ) -> Served:
     names = read_class_names(classes) if classes else None
-    options: Any = {"size": size, "device": device, "ipus": ipus, "replicas": replicas or 1, "precision": precision}
-    return ServedDetector(service, Detector(model or DEFAULT_MODEL, classes=names, **options), min_score)
+    options: Any = {"size": size, "device": device, "ipus": ipus, "replicas": replicas or 1}
+    detector = Detector(model or DEFAULT_MODEL, classes=names, precision=precision or "float32", **options)
+    return ServedDetector(service, detector, min_score)
+
+
+def _language(
+    service: Service,
+    source: str,
+    max_length: int | None,
+    batch: int | None,
+    device: str,
+    ipus: int | str | None,
+    tensor_parallel: int | None,
+    precision: str | None,
+) -> Served:
+    batch = batch if _is_bundle(source) else batch or DEFAULT_BATCH
+    options: Any = {"device": device, "ipus": ipus or "auto", "tensor_parallel": tensor_parallel}
+    return ServedGenerator(
+        service, Generator(source, max_length=max_length, batch=batch, precision=precision, **options)
+    )
+
+
+def _speech(
+    service: Service,
+    source: str,
+    batch: int | None,
+    device: str,
+    ipus: int | str | None,
+    tensor_parallel: int | None,
+    precision: str | None,
+) -> Served:
+    options: Any = {"device": device, "ipus": ipus or "auto", "tensor_parallel": tensor_parallel}
+    hours = service.max_result / _BYTES_AN_HOUR
+    return ServedTranscriber(service, Transcriber(source, batch=batch, precision=precision, max_hours=hours, **options))

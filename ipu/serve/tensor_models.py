@@ -21,7 +21,6 @@ from ipu.serve.program import Arrays, Layout, Program, resized
 from ipu.serve.service import Service
 from ipu.serve.tensors import TensorModel, check_tensors
 
-_GROWTH = 16  # how many times the largest body a result may be
 _LEAST_ROW_BYTES = 64  # what a row counts as, so that a few bytes cannot ask for endless empty rows
 _ROWS = "rows"
 
@@ -45,7 +44,7 @@ class _Batched(TensorModel):
         self.usage = f"/v2/models/{service.name}/infer"
 
     async def _run(self, program: Program, arrays: Arrays) -> dict[str, np.ndarray]:
-        layout, limit = program.layout, _GROWTH * self._service.max_body
+        layout, limit = program.layout, self._service.max_result
         counts = {name: arrays[name].shape[axis] for name, axis in layout.inputs.items()}
         _check_rows(counts)
         rows = next(iter(counts.values()), 1)

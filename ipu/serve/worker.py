@@ -7,8 +7,9 @@ import threading
 import time
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any, Generic, Iterable, TypeVar
+from typing import Any, Callable, Generic, Iterable, Sequence, TypeVar
 
+from ipu.runtime.device import is_device_lost
 from ipu.serve.service import Service
 
 
@@ -57,8 +58,20 @@ class Worker(Generic[J]):
         for job in jobs:
             self.metrics.waits.observe(time.monotonic() - job.arrived)
 
-    def has_work(self) -> bool:
-        return bool(self.pending())
+    def isolating(self, jobs: Sequence[J], run: Callable[[Sequence[J]], None]) -> None:
+        """If `run` fails, it gets the jobs again in halves, until only those that cause it are left to fail."""
+        jobs = [job for job in jobs if not job.future.done()]
+        try:
+            if jobs:
+                run(jobs)
+            return
+        except Exception as error:
+            if len(jobs) == 1 or is_device_lost(error):
+                for job in jobs:
+                    job.fail(error)
+                return
+        self.isolating(jobs[: len(jobs) // 2], run)
+        self.isolating(jobs[len(jobs) // 2 :], run)
 
     def turn(self) -> None:
         raise NotImplementedError
@@ -66,7 +79,7 @@ class Worker(Generic[J]):
     def _work(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed or self.has_work())
+                self._changed.wait_for(lambda: self._closed or self.pending())
                 if self._closed:
                     return
             try:

@@ -37,6 +37,11 @@ class Endpoint:
             response = connection.getresponse()
             return response.status, json.loads(response.read())
 
+    def openai(self, key="none"):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
     def triton(self):
         return triton.InferenceServerClient(f"127.0.0.1:{self.port}")
 
