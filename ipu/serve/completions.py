@@ -96,18 +96,19 @@ class _Answer:
         return self._object(choices, False, usage=_usage(list(results.values())))
 
     async def chunks(self, texts: AsyncIterator[News], with_usage: bool) -> AsyncIterator[dict[str, Any]]:
-        def chunk(number: int, reason: str | None, **content: Any) -> dict[str, Any]:
+        def chunk(number: int, reason: str | None, **delta: str) -> dict[str, Any]:
+            content: Any = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
             return self._object([_choice(number, reason, **content)], True, **({"usage": None} if with_usage else {}))
 
         results = []
         if self._is_chat:
-            yield chunk(0, None, delta={"role": "assistant", "content": ""})
+            yield chunk(0, None, role="assistant", content="")
         async for number, text, result in texts:
             if text:
-                yield chunk(number, None, **({"delta": {"content": text}} if self._is_chat else {"text": text}))
+                yield chunk(number, None, content=text)
             if result:
                 results.append(result)
-                yield chunk(number, result.finish_reason, **({"delta": {}} if self._is_chat else {"text": ""}))
+                yield chunk(number, result.finish_reason)
         if with_usage:
             yield self._object([], True, usage=_usage(results))
 

@@ -18,7 +18,7 @@ from ipu.serve.tensors import DATATYPES, HEADER_LENGTH, TensorModel
 from ipu.serve.web import aside, json_response, read_body, while_connected
 
 VERSION = "1"
-_JSON_COST = 16  # how much longer a byte takes to write as JSON
+_COPYING = 16  # how many bytes are copied in the time that one is written as JSON
 
 
 class OpenInference:
@@ -97,8 +97,8 @@ class OpenInference:
         results = await while_connected(request, model.infer(arrays))
         fields = {"model_name": self._service.name, "model_version": VERSION}
         fields.update({} if head.id is None else {"id": head.id})
-        work = sum(results[name].nbytes * (1 if is_binary else _JSON_COST) for name, is_binary in binary.items())
-        return await aside(work // _JSON_COST, _response, fields, model.outputs, results, binary)
+        work = sum(results[name].nbytes // (_COPYING if is_binary else 1) for name, is_binary in binary.items())
+        return await aside(work, _response, fields, model.outputs, results, binary)
 
 
 def _response(

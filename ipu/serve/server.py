@@ -25,6 +25,7 @@ from ipu.serve.open_inference import OpenInference
 from ipu.serve.service import Served, Service
 from ipu.serve.speech import Speech
 
+_STOPS = (signal.SIGTERM, signal.SIGINT)
 _KEEP_ALIVE = 75  # seconds: longer than load balancers keep an idle connection, so that they close it first
 
 
@@ -96,13 +97,15 @@ def serve(service: Service, load: Callable[[], Served], host: str, port: int, gr
     with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         server = Server(service, grace)
-        for stop in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again after it has finished
+        for stop in _STOPS:  # uvicorn raises the signal again after it has finished
             signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
         service.note(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}")
         if service.key is None and not ipaddress.ip_address(address.partition("%")[0]).is_loopback:
             service.note("Anyone who can reach this port can use the model. Set IPU_API_KEY to ask for a key.")
         threading.Thread(target=loading, name="ipu-load", daemon=True).start()
         server.run([listener])
+    for stop in _STOPS:
+        signal.signal(stop, signal.SIG_DFL)
     if service.failure is not None:
         raise service.failure
     if service.model is None:

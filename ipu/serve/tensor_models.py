@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from typing import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Mapping, Sequence, Tuple
 
 import numpy as np
 
 from ipu.compiler import Bundle
-from ipu.errors import CompileError, Error, ShapeError
+from ipu.errors import CompileError, ShapeError
 from ipu.ir.dtypes import convert
 from ipu.limits import in_units
 from ipu.runtime import Device
@@ -22,7 +23,9 @@ from ipu.serve.service import Service
 from ipu.serve.tensors import TensorModel, check_tensors
 
 _LEAST_ROW_BYTES = 64  # what a row counts as, so that a few bytes cannot ask for endless empty rows
-_ROWS = "rows"
+_REMEMBERED = 1024  # shapes whose rows are known not to be independent
+
+Shapes = Mapping[str, Tuple[Any, ...]]
 
 
 def _describe(layout: Layout) -> str:
@@ -32,12 +35,7 @@ def _describe(layout: Layout) -> str:
 
 
 class _Batched(TensorModel):
-    """Attributes:
-    narrowed: whether an INT32 input may have been INT64 before it was compiled.
-    """
-
-    platform, narrowed = "popart", False
-    unused: Collection[str] = ()
+    platform = "popart"
 
     def __init__(self, service: Service, device: Device) -> None:
         self._service, self._device, self._batcher = service, device, Batcher(service)
@@ -93,12 +91,13 @@ class FixedModel(_Batched):
         program.layout = layout = find_layout(program, axes)
         service.metrics.compilations.inc()
         super().__init__(service, device)
-        self.summary, self.unused, self.narrowed = _describe(layout), program.unused, original is None
+        self.summary = _describe(layout)
+        self._narrowed = original is None  # a bundle does not know which of its inputs had 64 bits
         lengths = program.signature.extents.lengths if program.signature.extents else {}
 
         def port(name: str, shape: Sequence[int | str], dtype: np.dtype, axis: int | None, own: Mapping) -> Port:
             dtype = own[name].dtype if name in own and own[name].dtype.kind != "O" else dtype
-            return Port(dtype, [_ROWS if index == axis else size for index, size in enumerate(shape)])
+            return Port(dtype, ["rows" if index == axis else size for index, size in enumerate(shape)])
 
         inputs, outputs = (original.inputs, original.outputs) if original else ({}, {})
         self.inputs = {k: port(k, *x.info, layout.inputs.get(k), inputs) for k, x in program.inputs.items()}
@@ -111,14 +110,15 @@ class FixedModel(_Batched):
     async def infer(self, arrays: Arrays) -> dict[str, np.ndarray]:
         layout = self._program.layout
         advice = "" if layout.inputs else f" It is neither padded nor split, since {layout.reason}."
-        check_tensors(arrays, self.inputs, self.unused, narrowed=self.narrowed, advice=advice)
+        check_tensors(arrays, self.inputs, self._program.unused, narrowed=self._narrowed, advice=advice)
         return await self._run(self._program, arrays)
 
 
 class OpenOnnxModel(_Batched):
     """An ONNX file with open sizes. Its batch is compiled at `batch` rows, and each other size when it is first seen.
 
-    If its rows are not independent, each request runs at its own shape.
+    Where its rows are not independent, a request runs at its own shape. That is decided for each shape, so that an
+    odd request changes nothing for the others.
     """
 
     def __init__(
@@ -128,72 +128,66 @@ class OpenOnnxModel(_Batched):
         self._model, self._replicas, self._batch = model, replicas, batch
         self.inputs, self.outputs = model.inputs, model.outputs
         self._programs: Recent[Program] = Recent(max_shapes)
+        self._dependent: Recent[Layout] = Recent(_REMEMBERED)
         self._compiler = ThreadPoolExecutor(1, "ipu-compile")  # so that the shapes we have keep running
-        shapes = {name: list(port.shape or ()) for name, port in model.inputs.items()}
-        symbol = next((shape[0] for shape in shapes.values() if shape and isinstance(shape[0], str)), None)
-        self._axes = {
-            name: shape.index(symbol) if symbol != "?" and symbol in shape else 0
-            for name, shape in shapes.items()
-            if shape and (isinstance(shape[0], str) or (symbol != "?" and symbol in shape))
-        }
-        self._same_rows = [name for name, axis in self._axes.items() if shapes[name][axis] == symbol != "?"]
-        self._layout: Layout | None = None if self._axes else Layout(reason="no input has an open first axis")
-        full = self._at(batch, shapes)
-        if all(port.shape is not None for port in model.inputs.values()) and _are_fixed(full):
-            self._program(self._at(1, full))
-        self.summary = _describe(self._layout) if self._layout else "Each shape is compiled when it is first seen."
+        self._size_is_checked = False
+        declared = {name: tuple(port.shape or ()) for name, port in model.inputs.items()}
+        self._axes, self._same_rows = _batch_axes(declared)
+        self.summary = "Each shape is compiled when it is first seen."
+        one_row = self._at(1, declared)
+        if all(port.shape is not None and str not in map(type, one_row[name]) for name, port in self.inputs.items()):
+            self._program(one_row)
 
-    def _at(self, rows: int, shapes: Mapping[str, Sequence]) -> dict[str, tuple]:
-        return {k: resized(x, self._axes[k], rows) if k in self._axes else tuple(x) for k, x in shapes.items()}
+    def _at(self, rows: int, shapes: Shapes) -> Shapes:
+        return {name: resized(x, self._axes[name], rows) if name in self._axes else x for name, x in shapes.items()}
 
     async def infer(self, arrays: Arrays) -> dict[str, np.ndarray]:
         check_tensors(arrays, self.inputs)
         _check_rows({name: arrays[name].shape[self._axes[name]] for name in self._same_rows})
         shapes = {name: arrays[name].shape for name in self.inputs}
-        program = self._programs.find(self._key(shapes))
+        program = self._programs.find(self._batch_key(shapes) or tuple(shapes.values()))
         if program is None:
             program = await asyncio.wrap_future(self._compiler.submit(self._program, shapes))
         return await self._run(program, arrays)
 
-    def _by_rows(self, shapes: Mapping[str, tuple]) -> bool:
-        agree = len({shapes[name][axis] for name, axis in self._axes.items()}) == 1
-        return agree and (self._layout is None or bool(self._layout.inputs))
+    def _batch_key(self, shapes: Shapes) -> tuple[Any, ...]:
+        """What requests that share a program by rows have in common. It is empty if this one runs whole."""
+        key = tuple(self._at(-1, shapes).values())
+        has_rows = len({shapes[name][axis] for name, axis in self._axes.items()}) == 1
+        return key if has_rows and self._dependent.find(key) is None else ()
 
-    def _key(self, shapes: Mapping[str, tuple]) -> tuple:
-        return tuple((self._at(-1, shapes) if self._by_rows(shapes) else shapes).values())
+    def _program(self, shapes: Shapes) -> Program:
+        if key := self._batch_key(shapes):
+            program = self._programs.find(key) or self._batched(shapes)
+            if program.layout.inputs:
+                return self._programs.get(key, lambda: program)
+            self._dependent.get(key, lambda: program.layout)
+        return self._programs.get(tuple(shapes.values()), lambda: self._compiled(shapes))
 
-    def _program(self, shapes: Mapping[str, tuple]) -> Program:
-        if self._by_rows(shapes):
-            try:
-                return self._programs.get(self._key(shapes), lambda: self._batched(shapes))
-            except _Dependent:
-                pass
-            except (CompileError, ShapeError):  # a file may call its batch open and yet work only at one size
-                self._model.compile(self._at(1, shapes))
-                if self._batch == 1:
-                    raise
-                self._service.note(f"The model cannot be compiled for {self._batch} rows, so its batch is now 1.")
-                self._batch = 1
-                return self._program(shapes)
-        return self._programs.get(self._key(shapes), lambda: self._compiled(shapes))
-
-    def _compiled(self, shapes: Mapping[str, tuple]) -> Program:
+    def _compiled(self, shapes: Shapes) -> Program:
         program = Program(self._model.compile(shapes), self._device, self._replicas)
         if program.keeps_state and len(self._programs):
             raise Refused("The model keeps state, which belongs to the shapes that it was first compiled for.")
         self._service.metrics.compilations.inc()
         return program
 
-    def _batched(self, shapes: Mapping[str, tuple]) -> Program:
-        def single() -> Program:
-            return Program(self._model.compile(self._at(1, shapes)), Device("sim"), 1)
+    def _batched(self, shapes: Shapes) -> Program:
+        def simulated(rows: int) -> Program:
+            return Program(self._model.compile(self._at(rows, shapes)), Device("sim"), 1)
 
-        program, before = self._compiled(self._at(self._batch, shapes)), self._layout
-        program.layout = self._layout = find_layout(program, self._axes, None if before else single)
-        if hasattr(self, "summary") and (not before or before.reason != self._layout.reason):
-            self._service.note(_describe(self._layout))
-        if not program.layout.inputs:
-            raise _Dependent
+        try:
+            size, program = self._batch, self._compiled(self._at(self._batch, shapes))
+        except (CompileError, ShapeError):  # a file may call its batch open and yet work only with one row
+            size, program = 1, self._compiled(self._at(1, shapes))
+        tried = program
+        with suppress(CompileError, ShapeError):  # one row cannot show whether a request may be split
+            tried = simulated(2) if size == 1 else program
+        layout = find_layout(tried, self._axes, None if self._size_is_checked else lambda: simulated(1))
+        program.layout = layout._replace(size=size)
+        self._size_is_checked |= bool(layout.inputs)
+        summary, self.summary = self.summary, _describe(program.layout)
+        if self._service.model is self and summary != self.summary:
+            self._service.note(self.summary)
         return program
 
     def close(self) -> None:
@@ -201,9 +195,9 @@ class OpenOnnxModel(_Batched):
         super().close()
 
 
-class _Dependent(Error):
-    """The program that was made for a whole batch is of no use."""
-
-
-def _are_fixed(shapes: Mapping[str, Sequence]) -> bool:
-    return all(isinstance(size, int) for shape in shapes.values() for size in shape)
+def _batch_axes(declared: Shapes) -> tuple[dict[str, int], list[str]]:
+    """Where each input has its rows, and the inputs that say so by name. Some exporters name every size anew."""
+    symbol = next((shape[0] for shape in declared.values() if shape and isinstance(shape[0], str)), "?")
+    named = {name: shape.index(symbol) for name, shape in declared.items() if symbol != "?" and symbol in shape}
+    first = {name: 0 for name, shape in declared.items() if shape and isinstance(shape[0], str)}
+    return {**first, **named}, list(named)

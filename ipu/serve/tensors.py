@@ -1,8 +1,9 @@
 """Tensors as the Open Inference Protocol writes them: in JSON, or after it with Triton's binary extension."""
 
 import math
+import re
 import struct
-from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple
+from typing import Any, Collection, Dict, Iterable, Iterator, List, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 import pydantic_core
@@ -21,6 +22,7 @@ DTYPES = {
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 HEADER_LENGTH = "Inference-Header-Content-Length"
+_PIECE = 2**16
 
 
 class TensorModel:
@@ -39,50 +41,63 @@ class TensorModel:
         raise NotImplementedError
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+class _Fields(BaseModel):
+    """Other fields and parameters are passed over, since the protocol leaves them to applications."""
+
+    model_config = ConfigDict(strict=True)
 
 
-class _InputParameters(_Strict):
+class _Parameters(_Fields):
     binary_data_size: Optional[NonNegativeInt] = None
-    content_type: Optional[str] = None  # MLServer's clients say what they encoded, which changes nothing here
+    binary_data: Optional[bool] = None
+    binary_data_output: bool = False
+    # Triton's extensions that would change the answer.
+    shared_memory_region: Any = None
+    classification: Any = None
+    sequence_id: Any = None
 
 
-class _Input(_Strict):
+class _Part(_Fields):
+    parameters: Optional[_Parameters] = None
+
+    @property
+    def given(self) -> _Parameters:
+        parameters = self.parameters or _NO_PARAMETERS
+        for name in ("shared_memory_region", "classification", "sequence_id"):
+            if getattr(parameters, name):
+                raise Refused(f"The parameter {name!r} is not supported.")
+        return parameters
+
+
+_NO_PARAMETERS = _Parameters()
+
+
+class _Input(_Part):
     name: str
     shape: List[NonNegativeInt] = Field(max_length=32)
     datatype: str
-    parameters: Optional[_InputParameters] = None
     data: Any = None
 
 
-class _OutputParameters(_Strict):
-    binary_data: Optional[bool] = None
-
-
-class _Output(_Strict):
+class _Output(_Part):
     name: str
-    parameters: Optional[_OutputParameters] = None
 
 
-class Head(_Strict):
-    """The JSON of a request. Its own parameters are open, since the protocol leaves them to applications."""
-
-    model_config = ConfigDict(extra="ignore")
+class Head(_Part):
+    """The JSON of a request."""
 
     id: Optional[str] = None
-    parameters: Optional[Dict[str, Any]] = None
     inputs: List[_Input]
     outputs: Optional[List[_Output]] = None
 
     def wanted(self, offered: Collection[str]) -> Dict[str, bool]:
         """The outputs to send, and whether each is to be binary."""
-        default = (self.parameters or {}).get("binary_data_output") is True
+        default = self.given.binary_data_output
         found = {}
         for output in self.outputs or ():
             if output.name not in offered:
                 raise Refused(f"The model has no output {output.name!r}. It has {_listed(offered)}.")
-            binary = output.parameters.binary_data if output.parameters else None
+            binary = output.given.binary_data
             found[output.name] = default if binary is None else binary
         return found or dict.fromkeys(offered, default)
 
@@ -119,18 +134,15 @@ def check_tensors(
 def decode(body: bytes, header_length: Optional[str]) -> Tuple[Head, Dict[str, np.ndarray]]:
     place = len(body)
     if header_length is not None:
-        if not (header_length.isascii() and header_length[:20].isdecimal() and header_length[20:] == ""):
+        if not re.fullmatch("[0-9]{1,20}", header_length):
             raise Refused(f"{HEADER_LENGTH} must be a number of bytes.")
         if (place := int(header_length)) > len(body):
             raise Refused(f"{HEADER_LENGTH} is {place:,}, but the body has only {len(body):,} bytes.")
     with naming_fields():
         head = Head.model_validate(parse_json(body[:place]))
-    if (head.parameters or {}).get("sequence_id"):
-        raise Refused("'sequence_id' is not supported: the server keeps no state for a client.")
     arrays = {}
     for tensor in head.inputs:
-        what = f"The input {tensor.name!r}"
-        size = tensor.parameters.binary_data_size if tensor.parameters else None
+        what, size = f"The input {tensor.name!r}", tensor.given.binary_data_size
         if tensor.name in arrays:
             raise Refused(f"{what} is given twice.")
         if tensor.datatype not in DTYPES:
@@ -200,16 +212,29 @@ def _from_binary(what: str, data: memoryview, dtype: np.dtype, shape: Sequence[i
 
 def encode(fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray], binary: Mapping[str, bool]) -> List[Any]:
     """The JSON of a response, and then its binary parts."""
-    outputs: List[Dict[str, Any]] = []
-    parts: List[Any] = []
+    outputs, parts = [], []
     for name, array in arrays.items():
-        outputs.append({"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape})
-        if not binary[name]:
-            outputs[-1]["data"] = array.ravel().tolist()
-            continue
-        if array.dtype.kind == "O":
-            parts.append(b"".join(struct.pack("<I", len(text)) + text for text in map(str.encode, array.flat)))
+        described = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        if binary[name]:
+            parts.append(_to_binary(array.ravel()))
+            outputs.append(pydantic_core.to_json({**described, "parameters": {"binary_data_size": len(parts[-1])}}))
         else:
-            parts.append(array.ravel().view(np.uint8).data)
-        outputs[-1]["parameters"] = {"binary_data_size": len(parts[-1])}
-    return [pydantic_core.to_json({**fields, "outputs": outputs}, inf_nan_mode="constants"), *parts]
+            outputs.append(_with_list(described, "data", _to_json(array.ravel())))
+    return [_with_list(fields, "outputs", outputs), *parts]
+
+
+def _to_binary(flat: np.ndarray) -> Any:
+    if flat.dtype.kind == "O":
+        return b"".join(struct.pack("<I", len(text)) + text for text in map(str.encode, flat))
+    return flat.view(np.uint8).data
+
+
+def _to_json(flat: np.ndarray) -> Iterator[bytes]:
+    """A piece at a time, since Python's numbers take eight times the room. NaN is written as Triton writes it."""
+    for start in range(0, flat.size, _PIECE):
+        yield pydantic_core.to_json(flat[start : start + _PIECE].tolist(), inf_nan_mode="constants")[1:-1]
+
+
+def _with_list(fields: Mapping[str, Any], key: str, items: Iterable[bytes]) -> bytes:
+    """The JSON of `fields`, with a last one whose items are JSON already."""
+    return b"%s%s]}" % (pydantic_core.to_json({**fields, key: []})[:-2], b",".join(items))

@@ -25,11 +25,14 @@ _STRETCH = 7
 
 @dataclass
 class Trace:
-    """Attributes:
-    strides: element i of a flattened value belongs to row `i // stride % rows`.
-    reached: the values that depend on the rows at all.
-    combines: the first node that works across the rows.
-    looks_up: the first that reads among all the rows, at places which the data decides.
+    """What was found of a batch of `rows`.
+
+    Attributes:
+        strides: element i of a flattened value belongs to row `i // stride % rows`.
+        reached: the values that depend on the rows at all.
+        combines: the first node that works across the rows.
+        looks_up: the first that reads among all the rows, at places which the data decides.
+        guessed: whether the rule of some op that computes did not tell.
     """
 
     rows: int

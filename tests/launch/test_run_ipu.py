@@ -57,6 +57,13 @@ def test_no_arguments_runs_the_demo_where_the_user_is(venv, log, tmp_path):
     ]
 
 
+def test_serve_installs_its_extra_and_keeps_its_options(venv, log):
+    arguments = ["serve", "bundle", "--host", "localhost", "--replicas", "4"]
+    run_ipu(*arguments, IPU_VENV=venv)
+    install, command = calls(log)[-2:]
+    assert (install[-1], command) == (".[serve]", ["ipu", *arguments])
+
+
 def test_arguments_and_the_exit_status_pass_through(venv, log):
     arguments = ["detect", "é $(id) 'a\"", "", "--size", "*", "--", "--sdk"]
     assert run_ipu(*arguments, IPU_VENV=venv, IPU_STATUS=7).returncode == 7

@@ -112,6 +112,19 @@ def test_only_independent_rows_are_mixed(tmp_path, nodes, mixes):
     assert ("share batches of 4" in summary, metric("ipu_batches_total")) == ((True, 2) if mixes else (False, 4))
 
 
+@pytest.mark.parametrize("kind", ["mean", "size of the batch"])
+def test_a_batch_of_one_does_not_split_dependent_rows(tmp_path, kind):
+    path = saved(tmp_path, f"g (float[n, 4] x) => (float[n, 4] y) {{ {DEPENDENT[kind]} }}", **CONSTANTS)
+    requests = [{"x": rows(3)}]
+    assert_right(path, requests, together(path, "--batch", 1, requests=requests)[1])
+
+
+def test_inputs_whose_first_axes_are_open_but_differ(tmp_path):
+    path = saved(tmp_path, "g (float[a, 4] x, float[b, 4] z) => (float[a, b] y) { y = Gemm<transB = 1>(x, z) }")
+    requests = [{"x": rows(a), "z": rows(b)} for a, b in [(2, 3), (2, 2), (2, 2)]]
+    assert_right(path, requests, together(path, requests=requests)[1])
+
+
 def test_a_fixed_batch_of_dependent_rows_takes_only_its_own_shape(tmp_path):
     path = saved(tmp_path, f"g (float[4, 4] x) => (float[4, 4] y) {{ {DEPENDENT['mean']} }}", **CONSTANTS)
     requests = [{"x": rows(4)}, {"x": rows(4)}, {"x": rows(3)}]

@@ -11,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 from support.decoders import TEMPLATE, greedy, write_decoder
 from support.serving import serving, until
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 NAME = "owner/tiny"
 MESSAGES = [{"role": "system", "content": "Be"}, {"role": "user", "content": "Hé"}]
 
@@ -23,7 +24,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def reference(folder):
     """From a prompt and a limit to the text, the finish reason and the two counts of tokens."""
-    model, specials = write_decoder(folder, "llama"), {"bos_token": "<s>", "eos_token": "</s>"}
+    model, specials = write_decoder(folder, "llama", num_hidden_layers=1), {"bos_token": "<s>", "eos_token": "</s>"}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **specials)
     tokenizer.chat_template = TEMPLATE
 
@@ -112,14 +113,14 @@ def test_other_spellings_of_a_conversation(client, reference):
 
 
 def test_stop_and_seed(client, reference):
-    text = reference("The", 16)[0]
+    text = complete(client, temperature=2, seed=0, max_tokens=40).choices[0].text
     stop = next(character for character in text[3:] if character.isascii() and character not in text[:3])
-    (choice,) = complete(client, stop=["never", stop]).choices
+    (choice,) = complete(client, temperature=2, seed=0, max_tokens=40, stop=["never", stop]).choices
     assert (choice.text, choice.finish_reason) == (text.partition(stop)[0], "stop")
     drawn = [complete(client, temperature=openai.omit, seed=seed).choices[0].text for seed in (1, 1, 2)]
     assert drawn[0] == drawn[1] != drawn[2]
     for narrow in ({"top_p": 1e-6}, {"extra_body": {"top_k": 1}}):
-        assert complete(client, temperature=2, **narrow).choices[0].text == text
+        assert complete(client, temperature=2, **narrow).choices[0].text == reference("The", 16)[0]
 
 
 def test_values_that_ask_for_nothing_are_taken(client, reference):

@@ -113,6 +113,11 @@ def request(x=(), ids=(), **fields):
     return {"inputs": inputs, **fields}
 
 
+def test_parameters_of_an_application_are_passed_over(endpoint):
+    own = {"parameters": {"content_type": "np"}}
+    assert endpoint.call(INFER, request(x=own, **own)) == endpoint.call(INFER, request())
+
+
 def test_nested_data_is_the_same_as_flat(endpoint):
     status, flat = endpoint.call(INFER, request())
     assert status == 200 and endpoint.call(INFER, request(x={"data": [[1, 2], [3.5, 4]]})) == (200, flat)
@@ -197,6 +202,14 @@ def test_wrong_addresses(endpoint):
     assert endpoint.call(INFER)[0] == endpoint.call("/v2/health/live", b"")[0] == 405
     assert endpoint.call("/nothing") == (404, {"error": f"There is nothing at /nothing. Use {INFER}."})
     assert INFER in endpoint.call("/v1/detect", b"")[1]["error"]["message"]
+
+
+def test_a_large_request_in_json(tmp_path):
+    x = RNG.normal(size=(3, 50_000)).astype(np.float32)
+    with serving(saved(tmp_path, "g (float[n, m] x) => (float[n, m] y) { y = Neg(x) }")) as endpoint:
+        found = endpoint.infer({"x": x}, binary=False, outputs=[triton.InferRequestedOutput("y", False)])
+        assert_same(found, {"y": -x})
+        assert_same(endpoint.infer({"x": x[:, :0]}), {"y": x[:, :0]})
 
 
 def test_a_bundle_goes_by_its_dotted_names_and_takes_int64(tmp_path):

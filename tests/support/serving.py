@@ -13,7 +13,11 @@ from unittest import mock
 
 import numpy as np
 import onnx
-import tritonclient.http as triton
+import pytest
+
+triton = pytest.importorskip("tritonclient.http")
+pytest.importorskip("ipu.serve.server")
+
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
 
