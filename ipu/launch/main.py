@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parents[2]
 # Commands whose instances share the work. Any other would do all of it once in each.
 _ON_DEVICE = ("detect", "demo", "train")
 _SHARING = (*_ON_DEVICE, "data asr-features")
+_ALONE_ON_DEVICE = ("serve", "generate", "transcribe")  # one process drives all their replicas
 _IMPORTING = ("check", "plan", "compile", "verify")
 _EXTRAS = {"demo": "demo", "test": "test", "serve": "serve", "transcribe": "audio", "data asr-features": "audio"}
 _VIPU = {
@@ -81,7 +82,7 @@ def _own_options(environ: Mapping[str, str]) -> argparse.ArgumentParser:
     )
     for name, variable in _VIPU.items():
         flags = [f"--vipu-{name}", *(["--partition"] if name == "partition" else [])]
-        add(*flags, metavar=name.split("-")[-1].upper(), help=f"for poprun (default: ${variable})")
+        add(*flags, metavar=name.split("-")[-1].upper(), help=f"which IPUs to use (default: ${variable})")
     add("--launcher-arg", metavar="ARG", action="append", default=[], help="passed to poprun or mpirun")
     add("--dry-run", action="store_true", help="print the command; install and run nothing")
     return parser
@@ -113,15 +114,20 @@ def _placement(options: argparse.Namespace, environ: Mapping[str, str]) -> tuple
     return hosts[:instances] if len(hosts) > 1 and instances > 1 else [], instances
 
 
+def _vipu(options: argparse.Namespace) -> dict[str, str | None]:
+    return {name: getattr(options, f"vipu_{name.replace('-', '_')}") for name in _VIPU}
+
+
 def _launcher(options: argparse.Namespace, has_sdk: bool, environ: Mapping[str, str]) -> tuple[list[str], int]:
     """The words that go before `ipu`, none if it runs by itself, and the number of instances."""
-    vipu = {name: getattr(options, f"vipu_{name.replace('-', '_')}") for name in _VIPU}
-    asked = options.hosts is not None or (options.instances or 1) > 1 or any(vipu.values())
-    command = _name(options.command)
+    vipu, command = _vipu(options), _name(options.command)
+    asked = options.hosts is not None or (options.instances or 1) > 1
+    asked = asked or (any(vipu.values()) and command not in _ALONE_ON_DEVICE)
     if command not in _SHARING:
         if asked:
             raise Error(
-                f"`{command}` runs as one process. --hosts, --instances and --vipu-* are for {', '.join(_SHARING)}."
+                f"`{command}` runs as one process. --hosts and --instances are for {', '.join(_SHARING)}, and "
+                f"--vipu-* also for {', '.join(_ALONE_ON_DEVICE)}."
             )
         return [], 1
     own = _command_options(options.command)
@@ -186,15 +192,18 @@ def launch(arguments: list[str], environ: Mapping[str, str]) -> None:
         command = [str(environment.python), "-m", "pytest", *words[1:]]
     else:
         command = [*launcher, str(folder / "bin" / "ipu"), *(["--help"] if words == ["help"] else words)]
+    # With no poprun to tell, Poplar reads the partition from the environment.
+    variables = {_VIPU[name]: value for name, value in _vipu(options).items() if value and words[0] in _ALONE_ON_DEVICE}
     if options.dry_run:
-        sys.stdout.buffer.write(os.fsencode(" ".join(map(_quoted, command)) + "\n"))
+        settings = [f"{name}={_quoted(value)}" for name, value in variables.items()]
+        sys.stdout.buffer.write(os.fsencode(" ".join([*settings, *map(_quoted, command)]) + "\n"))
         return
     if launcher and not shutil.which(launcher[0], path=environ["PATH"]):
         raise Error(f"{launcher[0]} was not found. {_MISSING[launcher[0]]}")
     environment.prepare(_extras(words, instances), poptorch=_imports(words, "poptorch"))
     if words[0] == "test":
         os.chdir(ROOT)
-    os.execvpe(command[0], command, launched if launcher else environ)
+    os.execvpe(command[0], command, launched if launcher else {**environ, **variables})
 
 
 def main() -> None:

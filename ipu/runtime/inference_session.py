@@ -27,6 +27,7 @@ from ipu.runtime.ort_types import (
     ModelMetadata,
     NodeArg,
     NoSuchFile,
+    ort_value,
     type_name,
 )
 from ipu.runtime.session import Session
@@ -163,8 +164,7 @@ class InferenceSession:
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
-        results = self.run(output_names, input_dict_ort_values, run_options)
-        return [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in results]
+        return list(map(ort_value, self.run(output_names, input_dict_ort_values, run_options)))
 
     def run_async(
         self,

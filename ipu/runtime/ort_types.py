@@ -43,6 +43,13 @@ def type_name(dtype: np.dtype) -> str:
     )
 
 
+def ort_value(array: np.ndarray) -> Any:
+    """With memory of its own. In older releases, what `numpy()` gives of a borrowed array does not keep it alive."""
+    value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype.type)
+    value.update_inplace(array)
+    return value
+
+
 @dataclass
 class NodeArg:
     """A size that is open is its symbol, or None."""
@@ -111,7 +118,7 @@ class IOBinding:
                 target.update_inplace(array)
 
     def get_outputs(self) -> list[Any]:
-        return [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in self._results]
+        return list(map(ort_value, self._results))
 
     def copy_outputs_to_cpu(self) -> list[np.ndarray]:
         return [array.copy() for array in self._results]

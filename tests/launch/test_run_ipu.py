@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ipu.launch import poplar
 from ipu.launch.job import slurm_hosts
-from support.pod import ROOT, calls, environment, fake_sdk, fake_venv, recorder, run_ipu
+from support.pod import ROOT, calls, environment, fake_sdk, fake_venv, recorder, run_ipu, script
 
 
 @pytest.fixture
@@ -62,6 +62,15 @@ def test_serve_installs_its_extra_and_keeps_its_options(venv, log):
     run_ipu(*arguments, IPU_VENV=venv)
     install, command = calls(log)[-2:]
     assert (install[-1], command) == (".[serve]", ["ipu", *arguments])
+
+
+@pytest.mark.parametrize("command", ["serve", "generate", "transcribe"])
+def test_one_process_gets_its_partition_from_the_environment(venv, command):
+    script(venv / "bin" / "ipu", 'echo "$IPUOF_VIPU_API_PARTITION_ID $IPUOF_VIPU_API_HOST $*"')
+    arguments = ["--partition", "p 1", command, "model", "--vipu-server-host", "localhost"]
+    assert run_ipu(*arguments, IPU_VENV=venv).stdout == f"p 1 localhost {command} model\n"
+    assert dry_run(*arguments)[:2] == ["IPUOF_VIPU_API_PARTITION_ID=p 1", "IPUOF_VIPU_API_HOST=localhost"]
+    assert "runs as one process" in run_ipu("--instances", 2, command, IPU_VENV=venv).stderr
 
 
 def test_arguments_and_the_exit_status_pass_through(venv, log):
