@@ -83,15 +83,15 @@ def _deliver(parts: Sequence[Part], results: Mapping[str, np.ndarray]) -> None:
 
 
 class Batcher(Worker[Rows]):
-    """A step that is not full waits `min_wait` for company.
+    """A step that is not full waits while more requests are likely: until none has come for `min_wait`.
 
     Clients that have just been answered tend to ask again. Without waiting for them, they would settle into two
-    groups that each fill half a step. So after a step the next also waits until as many requests are there as
-    before: for no longer than `max_wait`, nor than that step took.
+    groups that each fill half a step. So after a step the next also waits until as many requests are there as before.
+    Beyond `min_wait`, it never waits for longer than `max_wait`, nor than the last step took.
     """
 
     def __init__(self, service: Service) -> None:
-        self._expected, self._patient_until = 0, 0.0
+        self._expected, self._patience, self._free_since = 0, 0.0, 0.0
         super().__init__(service)
 
     def turn(self) -> None:
@@ -99,26 +99,32 @@ class Batcher(Worker[Rows]):
         self.started(job for job in jobs if not job.taken)
         start = time.monotonic()
         self.isolating(jobs, self._run)
-        end = time.monotonic()
-        self._patient_until = end + min(self.service.max_wait, end - start)
+        self._free_since = time.monotonic()
+        self._patience = min(self.service.max_wait, self._free_since - start)
         with self._changed:  # what is left of a large request goes behind the others
             self._jobs.sort(key=set(jobs).__contains__)
 
     def _gathered(self) -> Step:
-        least = min(self.service.min_wait, self.service.max_wait)
         with self._changed:
             while jobs := self.pending():
-                program = jobs[0].program
+                program, layout = jobs[0].program, jobs[0].program.layout
                 same = [job for job in jobs if job.program is program]
-                step = packed(same, program.layout.size, program.batches)
-                is_full = sum(part.length for parts in step for part in parts) == program.layout.size * program.batches
-                is_closed = len(step) == program.batches and not program.layout.mixes
-                expects = len(same) == len(jobs) < self._expected
-                wait = max(jobs[0].arrived + least, self._patient_until if expects else 0) - time.monotonic()
-                if is_full or is_closed or wait <= 0:
+                step = packed(same, layout.size, program.batches)
+                rows = sum(part.length for parts in step for part in parts)
+                is_full = rows == layout.size * program.batches if layout.mixes else len(step) == program.batches
+                wait = self._due(same, are_all=len(same) == len(jobs)) - time.monotonic()
+                if is_full or wait <= 0:
                     return step
                 self._changed.wait(wait)
         return []
+
+    def _due(self, jobs: Sequence[Rows], are_all: bool) -> float:
+        """When these jobs stop waiting. Clients are not expected back while another program has work."""
+        service, arrivals = self.service, [job.arrived for job in jobs]
+        least = min(service.min_wait, service.max_wait)
+        returned = self._free_since + self._patience if are_all and len(jobs) < self._expected else 0
+        quiet = (service.last_taken if service.taken == 1 else max(arrivals)) + least
+        return max(returned, min(quiet, min(arrivals) + max(least, self._patience)))
 
     def _run(self, jobs: Sequence[Rows]) -> None:
         program = jobs[0].program

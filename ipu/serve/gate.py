@@ -87,8 +87,8 @@ class _Exchange:
 
 class Gate:
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._service, self._taken = app, service, 0
-        service.metrics.queued.set_function(lambda: self._taken)
+        self._app, self._service = app, service
+        service.metrics.queued.set_function(lambda: service.taken)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, exchange, metrics = time.perf_counter(), _Exchange(self._service, receive, send), self._service.metrics
@@ -116,11 +116,12 @@ class Gate:
                 raise Refused("Send the API key as `Authorization: Bearer KEY`.", 401, code="invalid_api_key")
         if int(headers.get("content-length", 0)) > service.max_body:
             raise too_large(service.max_body)
-        is_work = scope["method"] == "POST"
-        if is_work and self._taken >= service.max_queue:
+        if scope["method"] != "POST":
+            return await self._app(scope, exchange.receive, exchange.send)
+        if service.taken >= service.max_queue:
             raise Refused(f"The queue is full, with {service.max_queue} requests. Try again shortly.", 429)
-        self._taken += is_work
+        service.taken, service.last_taken = service.taken + 1, time.monotonic()
         try:
             await self._app(scope, exchange.receive, exchange.send)
         finally:
-            self._taken -= is_work
+            service.taken -= 1

@@ -35,6 +35,8 @@ class Service:
     note: Callable[[str], None] = print
     metrics: Metrics = field(default_factory=Metrics)
     model: Served | None = None
+    taken: int = 0  # requests in hand, from their first byte to their last
+    last_taken: float = 0  # by time.monotonic
     failure: BaseException | None = None  # which stops the server
 
     @property

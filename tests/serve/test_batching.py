@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,7 @@ from tritonclient.utils import InferenceServerException
 import ipu
 from ipu import builder as bF
 from ipu.serve.errors import Refused
+from ipu.serve.program import Program
 from support.onnx_models import run_original
 from support.serving import held, prepared, saved, serving, until
 
@@ -27,8 +29,8 @@ def rows(count, width=4):
 
 
 def together(*arguments, requests):
-    """The model's summary, each request's results or error, and the metrics. All wait before the device starts."""
-    service, load = prepared(*arguments, "--min-wait", 20)
+    """The model's summary, each request's results or error, and the metrics."""
+    service, load = prepared(*arguments, "--min-wait", 50)
     model = load()
 
     async def ask():
@@ -217,6 +219,26 @@ def test_a_large_request_lets_a_small_one_by(tmp_path):
 
     assert asyncio.run(ask())
     model.close()
+
+
+def test_clients_that_ask_again_end_up_in_the_same_step(tmp_path, monkeypatch):
+    """Half of them start while the device works for the others."""
+    service, load = prepared(saved(tmp_path, LAYERS.format("n"), **WEIGHTS), "--batch", 4, "--max-wait", 200)
+    model, usual = load(), Program.run
+    monkeypatch.setattr(Program, "run", lambda *arguments: time.sleep(0.2) or usual(*arguments))
+
+    async def client(delay, count):
+        await asyncio.sleep(delay)
+        for _ in range(count):
+            await model.infer({"x": rows(1)})
+            await asyncio.sleep(0.01)
+
+    async def ask():
+        await asyncio.gather(client(0, 4), client(0, 4), client(0.1, 3), client(0.1, 3))
+
+    asyncio.run(ask())
+    model.close()
+    assert service.metrics.registry.get_sample_value("ipu_batches_total") <= 5  # 7 in two groups
 
 
 def test_clients_that_leave_cost_nothing_and_disturb_nobody(tmp_path):
