@@ -101,7 +101,7 @@ async def lone(port, feeds, count, is_ours=True):
     async with triton.InferenceServerClient(f"127.0.0.1:{port}") as client:
         for _ in range(count + 1):
             before = await metric(port, "ipu_step_seconds_sum") if is_ours else 0
-            await asyncio.sleep(0.06)
+            await asyncio.sleep(0.02)
             start = time.perf_counter()
             await client.infer("m", tensors_of(feeds))
             totals.append(1e3 * (time.perf_counter() - start))

@@ -41,9 +41,13 @@ def _key() -> str | None:
 @click.option("--max-body", metavar="SIZE", default="64MiB", callback=_size, help="A larger request gets 413.")
 @click.option("--max-queue", type=click.IntRange(min=1), default=256, help="Requests in hand; one more gets 429.")
 @click.option(
-    "--min-wait", metavar="MS", type=_MILLISECONDS, default=1, help="How long a lone request waits for others."
+    "--min-wait",
+    metavar="MS",
+    type=_MILLISECONDS,
+    default=1,
+    help="A batch starts after this long with no new request.",
 )
-@click.option("--max-wait", metavar="MS", type=_MILLISECONDS, default=50, help="The longest wait for a batch to fill.")
+@click.option("--max-wait", metavar="MS", type=_MILLISECONDS, default=200, help="The longest wait for a batch to fill.")
 @click.option("--grace", metavar="S", type=click.IntRange(min=1), default=60, help="Seconds to finish after SIGTERM.")
 @click.option(
     "--batch",

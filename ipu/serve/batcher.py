@@ -83,15 +83,17 @@ def _deliver(parts: Sequence[Part], results: Mapping[str, np.ndarray]) -> None:
 
 
 class Batcher(Worker[Rows]):
-    """A step that is not full waits while more requests are likely: until none has come for `min_wait`.
+    """A step that is not full waits for a lull in the requests: `min_wait` without a new one.
 
     Clients that have just been answered tend to ask again. Without waiting for them, they would settle into two
-    groups that each fill half a step. So after a step the next also waits until as many requests are there as before.
-    Beyond `min_wait`, it never waits for longer than `max_wait`, nor than the last step took.
+    groups that each fill half a step. So while fewer requests are there than at the last step, the lull must last a
+    quarter of that step's time. The whole wait is never longer than that step, or `min_wait`, nor than `max_wait`.
     """
 
     def __init__(self, service: Service) -> None:
-        self._expected, self._patience, self._free_since = 0, 0.0, 0.0
+        self._expected, self._last_step, self._free_since = 0, 0.0, 0.0
+        self._gathering: Program | None = None  # whose step waits, with `_room` for more rows
+        self._room = 0
         super().__init__(service)
 
     def turn(self) -> None:
@@ -100,7 +102,7 @@ class Batcher(Worker[Rows]):
         start = time.monotonic()
         self.isolating(jobs, self._run)
         self._free_since = time.monotonic()
-        self._patience = min(self.service.max_wait, self._free_since - start)
+        self._last_step = self._free_since - start
         with self._changed:  # what is left of a large request goes behind the others
             self._jobs.sort(key=set(jobs).__contains__)
 
@@ -110,21 +112,32 @@ class Batcher(Worker[Rows]):
                 program, layout = jobs[0].program, jobs[0].program.layout
                 same = [job for job in jobs if job.program is program]
                 step = packed(same, layout.size, program.batches)
-                rows = sum(part.length for parts in step for part in parts)
-                is_full = rows == layout.size * program.batches if layout.mixes else len(step) == program.batches
+                room = layout.size * program.batches - sum(part.length for parts in step for part in parts)
+                is_full = not room if layout.mixes else len(step) == program.batches
                 wait = self._due(same, are_all=len(same) == len(jobs)) - time.monotonic()
                 if is_full or wait <= 0:
                     return step
+                self._gathering, self._room = program if layout.mixes else None, room
                 self._changed.wait(wait)
+                self._gathering = None
         return []
 
+    def wakes(self, job: Rows) -> bool:
+        """Not for one that only adds to the step, since a switch of threads is dear."""
+        self._room -= job.count
+        return job.program is not self._gathering or self._room <= 0 or len(self._jobs) == self._expected
+
     def _due(self, jobs: Sequence[Rows], are_all: bool) -> float:
-        """When these jobs stop waiting. Clients are not expected back while another program has work."""
+        """When these jobs stop waiting. Nobody is expected back while another program has work."""
         service, arrivals = self.service, [job.arrived for job in jobs]
-        least = min(service.min_wait, service.max_wait)
-        returned = self._free_since + self._patience if are_all and len(jobs) < self._expected else 0
-        quiet = (service.last_taken if service.taken == 1 else max(arrivals)) + least
-        return max(returned, min(quiet, min(arrivals) + max(least, self._patience)))
+        start, lull = min(arrivals), service.min_wait
+        last = (
+            service.last_taken if service.taken == 1 else max(arrivals)
+        )  # a lone request has waited while it was read
+        if are_all and len(jobs) < self._expected:
+            start, last = max(start, self._free_since), max(last, self._free_since)
+            lull = max(lull, self._last_step / 4)
+        return min(last + lull, start + min(max(service.min_wait, self._last_step), service.max_wait))
 
     def _run(self, jobs: Sequence[Rows]) -> None:
         program = jobs[0].program

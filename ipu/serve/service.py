@@ -30,7 +30,7 @@ class Service:
     max_body: int = 64 * 2**20
     max_queue: int = 256
     min_wait: float = 0.001
-    max_wait: float = 0.05
+    max_wait: float = 0.2
     upload_timeout: float = 30
     note: Callable[[str], None] = print
     metrics: Metrics = field(default_factory=Metrics)

@@ -45,8 +45,13 @@ class Worker(Generic[J]):
     def submit(self, job: J) -> asyncio.Future[Any]:
         with self._changed:
             self._jobs.append(job)
-            self._changed.notify()
+            if self.wakes(job):
+                self._changed.notify()
         return asyncio.wrap_future(job.future)
+
+    def wakes(self, job: J) -> bool:
+        """Whether the thread should look at this new job now."""
+        return True
 
     def pending(self) -> list[J]:
         """The jobs that have not ended, oldest first."""
