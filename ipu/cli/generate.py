@@ -64,7 +64,7 @@ def command(model: str, prompts: Sequence[str], chat: bool, system: str | None, 
 
 
 def _stdin() -> Any:
-    return click.get_text_stream("stdin", encoding="utf-8-sig", errors="surrogateescape")
+    return click.open_file("-", encoding="utf-8-sig", errors="surrogateescape")
 
 
 def _lines() -> Iterator[str]:

@@ -49,7 +49,7 @@ def command(
         if out:
             stack.enter_context(own_file(out, [name for name in audio if name != "-"]))
         transcriber = stack.enter_context(Transcriber(model, **{**options, "ipus": options["ipus"] or "auto"}))
-        recordings = (click.get_binary_stream("stdin") if name == "-" else name for name in audio)
+        recordings = (click.open_file("-", "rb") if name == "-" else name for name in audio)
         parts = []
         for transcript, name in zip(transcriber.transcribe_all(recordings, **asked), audio):
             if not transcript.text:

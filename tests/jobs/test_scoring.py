@@ -101,10 +101,10 @@ def test_a_saved_pipeline_scores_text_and_its_device_part_runs_alone(folder, ses
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model_type": "bert"}, "not a GPT-2"),
-        ({"activation_function": "relu"}, "activation_function = 'relu'"),
+        ({"model_type": "bert"}, "not a known language model"),
+        ({"activation_function": "mish"}, "activation_function = 'mish'"),
         ({"vocabulary": 100}, "only 100 tokens"),
-        ({"eos_token_id": None}, "eos_token_id must be a whole number"),
+        ({"eos_token_id": None}, "has no eos_token_id"),
         ({"n_layer": 3}, "no tensor 'transformer.h.2"),
     ],
 )

@@ -7,8 +7,8 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 import ipu
+from ipu.jobs import scoring
 from ipu.jobs.scoring import LanguageModel
-from ipu.models import gpt2
 from support.gpt2 import END, write_tiny_gpt2
 
 
@@ -20,7 +20,7 @@ def their_losses(peer, tokens):
 
 @pytest.mark.parametrize("ipus", [None, 4])
 def test_every_window_matches_transformers(tmp_path, monkeypatch, ipus):
-    monkeypatch.setattr(gpt2, "_SHARD_ROWS", 50)
+    monkeypatch.setattr(scoring, "SHARD_ROWS", 50)
     peer = transformers.GPT2LMHeadModel.from_pretrained(write_tiny_gpt2(tmp_path, context=300)).eval()
     rng = np.random.default_rng(0)
     texts = [bytes(rng.integers(32, 127, size).tolist()) for size in (0, 7, 255, 256, 299, 300, 700)]

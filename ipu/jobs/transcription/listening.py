@@ -86,7 +86,7 @@ class Listener:
         times = [_TICK * (token - self._tokens.first_timestamp) for token in written]  # below 0 for other tokens
         cuts = [place for place in range(1, len(times)) if min(times[place - 1 : place + 1]) >= 0]
         if not cuts:
-            return [(max(times[0], 0), max(*times, 0) or length, written)] if written else [], length
+            return [(0, max(*times, 0) or length, written)] if written else [], length
         is_closed = times[-2] < 0 <= times[-1]
         ends = [*cuts, len(written)] if is_closed else cuts
         parts = [(max(times[a], 0), times[b - 1], written[a:b]) for a, b in zip([0, *ends], ends)]
