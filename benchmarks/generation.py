@@ -2,7 +2,7 @@
 
 python benchmarks/generation.py [--model NAME] [--max-length 512] [--gguf FILE]
 
---gguf is the same model as a float32 GGUF file, for the llama-bench on PATH.
+--gguf is the same model as a float32 GGUF file, for the llama-bench on PATH, whose cache is float16.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def transformers_rate(name: str) -> Callable[[int], float]:
 
 
 def llama_rate(gguf: str) -> float:
-    options = f"-p 0 -n {NEW} -d {PROMPT} -r 1 -t {CORES} -ctk f32 -ctv f32 -o json".split()
+    options = f"-p 0 -n {NEW} -d {PROMPT} -r 1 -t {CORES} -o json".split()
     done = subprocess.run(["llama-bench", "-m", gguf, *options], check=True, capture_output=True)
     return json.loads(done.stdout)[0]["avg_ts"]
 

@@ -37,7 +37,7 @@ def main(files: list[str], name: str, rounds: int) -> None:
             )
             times = in_turns({"ours": partial(transcriber.transcribe, samples), "peer": partial(peer, samples)}, rounds)
             print(
-                f"{len(samples) / 16000:.0f} s of audio, {len(ours)} tokens, {'the same' if ours == theirs else 'DIFFERENT'}: "
+                f"{len(samples) / 16000:.0f} s of audio, {len(ours)} tokens, the same: {ours == theirs}; "
                 f"{spread(times['ours'])} s, {ratio(times['peer'], times['ours'])} times transformers' speed"
             )
 
