@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 import math
 from numbers import Integral, Real
-from typing import Any, Callable, Container, Iterable, Mapping, Sequence, Union
+from typing import Any, Callable, Iterable, Mapping, Sequence, Union
 
 from ipu.builder.ops import elementwise as F
 from ipu.builder.ops import reductions
@@ -103,11 +103,17 @@ class PopartOptimizer(Optimizer):
         weights = [no_decay] if isinstance(no_decay, (str, Tensor)) else no_decay
         self.no_decay = sorted({weight.name if isinstance(weight, Tensor) else weight for weight in weights})
 
-    def to_popart(self, popart: Any, rate: float, micro_batches: int, variables: Container[str] = ()) -> Any:
-        """PopART's optimizer, for gradients averaged over `micro_batches`. Only its learning rate may change."""
+    def to_popart(
+        self, popart: Any, rate: float, micro_batches: int, variables: Mapping[str, Sequence[str]] = {}
+    ) -> Any:
+        """PopART's optimizer, for gradients averaged over `micro_batches`. Only its learning rate may change.
+
+        `variables` has the tensors that hold each weight: itself, or the parts that the compiler split it into.
+        """
         optimizer = self._create(popart, rate, micro_batches)
-        for name in self.no_decay:
-            optimizer.insertSpecific(resolve(name, variables), {"weightDecay": (0.0, True)})
+        for name in (resolve(name, variables) for name in self.no_decay):
+            for tensor in variables.get(name, [name]):
+                optimizer.insertSpecific(tensor, {"weightDecay": (0.0, True)})
         return optimizer
 
     def _create(self, popart: Any, rate: float, micro_batches: int) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ipu.builder.ops import elementwise as F
 from ipu.builder.opsets import method
-from ipu.builder.records import careful, costs, ranges
+from ipu.builder.records import careful, costs, divisions, ranges
 from ipu.builder.records.common import DETACH, common_dtype, indicator, same_shape, saves_nothing
 from ipu.builder.records.kernels import Operand, floats, longs
 from ipu.builder.records.simulation import Translator, carrier, unchanged
@@ -93,7 +93,7 @@ def _multiply(t: Translator, node: Node, a: str, b: str) -> str:
     return t.unbounded(node, t("Mul", a, b), lambda: t("And", t.is_finite(a), t.is_finite(b)))
 
 
-_PLAIN: dict[str, Any] = {"folded": True, "narrowest": 4}
+_PLAIN: dict[str, Any] = {"folded": True, "narrowest": 4, "divisions": divisions.pointwise}
 binary("", "Add", 1, ranges.total, lambda node, dy, y, a, b: (dy, dy), np.add, saves=saves_nothing, **_PLAIN)
 binary("", "Sub", 1, ranges.total, lambda node, dy, y, a, b: (dy, -dy), np.subtract, saves=saves_nothing, **_PLAIN)
 binary(

@@ -11,7 +11,7 @@ from ipu.builder.ops import reductions
 from ipu.builder.ops.indexing import gather
 from ipu.builder.ops.shapes import flatten, moveaxis, pad, reshape, swapaxes, transpose
 from ipu.builder.ops.spatial import conv
-from ipu.builder.records import costs, ranges
+from ipu.builder.records import costs, divisions, ranges
 from ipu.builder.records.common import by_onnx, common_dtype, resize_edges
 from ipu.builder.records.simulation import Translator
 from ipu.builder.records.windows import Window, widen
@@ -148,6 +148,7 @@ _FAMILY: dict[str, Any] = {
     "shape": _shape,
     "range": lambda node, inputs: ranges.layer(node, inputs, _flops(node)),
     "cost": costs.convolution,
+    "divisions": divisions.convolution,
     "has_proportion": True,
     "floats_only": True,
     "rounds": True,

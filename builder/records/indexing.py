@@ -11,7 +11,7 @@ from ipu.builder.ops.elementwise import cast, maximum, where
 from ipu.builder.ops.indexing import gather, take_along_axis
 from ipu.builder.ops.shapes import pad, reshape, stack
 from ipu.builder.opsets import ScatterReduction, method
-from ipu.builder.records import careful, costs, ranges
+from ipu.builder.records import careful, costs, divisions, ranges
 from ipu.builder.records.common import along, by_onnx, common_dtype, constant_input, scatter_sum
 from ipu.builder.records.kernels import longs
 from ipu.builder.records.simulation import Machine, Translator, carrier
@@ -75,6 +75,7 @@ define(
     exact=True,
     saves=lambda node: node.inputs[1:],
     sparse_gradient=True,
+    divisions=divisions.gather,
 )
 
 

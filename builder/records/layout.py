@@ -11,7 +11,7 @@ from ipu.builder.autodiff.walk import no_gradient, sum_to_shape
 from ipu.builder.ops.creation import zeros_like
 from ipu.builder.ops.shapes import concat, flip, normalize_axes, pad, reshape, split, transpose
 from ipu.builder.opsets import method
-from ipu.builder.records import costs, ranges
+from ipu.builder.records import costs, divisions, ranges
 from ipu.builder.records.common import (
     DETACH,
     along,
@@ -54,7 +54,12 @@ def _through(node: Node, dy: Tensor, *rest: Tensor) -> Tensor:
     return dy
 
 
-_NOTHING: dict[str, Any] = {"shape": same_shape, "simulate": passed_on, "removed": True}
+_NOTHING: dict[str, Any] = {
+    "shape": same_shape,
+    "simulate": passed_on,
+    "removed": True,
+    "divisions": divisions.pointwise,
+}
 view("", "Identity", _through, compute=_whole, folded=True, **_NOTHING)
 view(GRAPHCORE, "Detach", Flow.STOPPED, compute=_whole, folded=True, methods={"detach": method()}, **_NOTHING)
 view(GRAPHCORE, "Nop", DETACH, methods={"nop": method()}, **_NOTHING)
@@ -87,7 +92,7 @@ def _reshape(t: Translator, node: Node, x: str, *shape: str) -> str:
     return t.reshape(x, t.result(node).shape)
 
 
-_RESHAPE: dict[str, Any] = {"simulate": _reshape, "compute": _whole, "folded": True}
+_RESHAPE: dict[str, Any] = {"simulate": _reshape, "compute": _whole, "folded": True, "divisions": divisions.reshaped}
 view("", "Reshape", _reshape_gradient, shape=_reshape_shape, constant_inputs=(1,), **_RESHAPE)
 view(GRAPHCORE, "Reshape", _reshape_gradient, shape=_reshape_shape, methods={"reshape": method("shape")}, **_RESHAPE)
 view("", "Flatten", _reshape_gradient, shape=_flatten_shape, **_RESHAPE)
@@ -116,6 +121,7 @@ view(
     "Transpose",
     _transpose_gradient,
     shape=_transpose_shape,
+    divisions=divisions.transposed,
     simulate=_transpose,
     compute=lambda node, x: x.transpose(node.attrs.get("perm")),
     folded=True,

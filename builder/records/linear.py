@@ -9,7 +9,7 @@ import numpy as np
 
 from ipu.builder.autodiff.walk import sum_to_shape
 from ipu.builder.ops.shapes import reshape, swapaxes, unsqueeze
-from ipu.builder.records import costs, ranges
+from ipu.builder.records import costs, divisions, ranges
 from ipu.builder.records.common import by_onnx, common_dtype
 from ipu.builder.records.kernels import longs
 from ipu.builder.records.simulation import Translator, carrier, unchanged
@@ -90,6 +90,16 @@ define(
     simulate=_matmul,
     has_partials=True,
     serial=True,
+    divisions=divisions.matmul,
     **_PRODUCT,
 )
-define("", "Gemm", shape=by_onnx, gradient=_gemm_gradient, simulate=unchanged, floats_only=True, **_PRODUCT)
+define(
+    "",
+    "Gemm",
+    shape=by_onnx,
+    gradient=_gemm_gradient,
+    simulate=unchanged,
+    floats_only=True,
+    divisions=divisions.gemm,
+    **_PRODUCT,
+)

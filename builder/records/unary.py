@@ -10,7 +10,7 @@ import numpy as np
 from ipu.builder.ops import elementwise as F
 from ipu.builder.ops.nn import sigmoid
 from ipu.builder.opsets import method
-from ipu.builder.records import careful, costs, ranges
+from ipu.builder.records import careful, costs, divisions, ranges
 from ipu.builder.records.common import by_onnx, move_attributes, same_shape, saves_nothing, saves_result
 from ipu.builder.records.kernels import ORT_DOMAIN, floats
 from ipu.builder.records.simulation import Translator, carrier, unchanged
@@ -214,6 +214,7 @@ unary(
     floats_only=False,
     saves=saves_nothing,
     result_type="to",
+    divisions=divisions.pointwise,
 )
 
 

@@ -60,6 +60,11 @@ class Value:
     def is_float(self) -> bool:
         return self.info.dtype.kind == "f"
 
+    @property
+    def is_part(self) -> bool:
+        """Whether it is a slice of its origin, which the compiler has split."""
+        return self.origin is not None and not self.role and self.origin.info != self.info
+
     def twin(self, suffix: str = "") -> Value:
         """A new value of the same type and contents, which nothing makes or uses yet."""
         return Value(self.name + suffix, self.info, self.weight, self.is_variable, self.role)

@@ -120,6 +120,15 @@ class Control(NamedTuple):
     state: tuple[int, int] | None = None  # where what it carries begins, among its inputs and a body's outputs
 
 
+class Division(NamedTuple):
+    """A way to run an op once for each span of an axis."""
+
+    axes: Sequence[int | None]  # along which each input is sliced; None leaves it whole
+    result: int | None  # along which the results are concatenated; None adds them up
+    build: Callable[..., Any] | None = None  # (span, *inputs) to one result, if that is not the same op
+    join: Callable[..., Any] | None = None  # (span, the result so far, the span's) in place of their sum
+
+
 def operands(node: Node) -> list[Value]:
     """The distinct values that it reads on the device; a Reshape's shape, say, is not one."""
     settled = record_of(node).constant_inputs
@@ -169,6 +178,7 @@ class Op:
     collective: bool = False  # the replicas meet in it
     writes: Callable[[Node], Sequence[int]] = lambda node: ()  # the positions of the variables that it changes
     control: Control | None = None
+    divisions: Callable[[Node], Iterable[Division]] = lambda node: ()  # how it can read a weight in parts
 
     # Training.
     gradient_inputs: int | None = None  # later inputs get no gradient

@@ -239,6 +239,33 @@ class Arranged(Derived):
         return self.source.samples() if self.size == self.source.size else self.chunks()
 
 
+class Part(Arranged):
+    """A span of one axis of another weight. Parts that are cut alike are the same parameter."""
+
+    def __init__(self, source: Weight, axis: int, span: range) -> None:
+        super().__init__(
+            source, [span if at == axis else range(n) for at, n in enumerate(source.shape)], range(source.ndim)
+        )
+        self.axis, self.span = axis, span
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Part) and (self.source, self.box) == (other.source, other.box)
+
+    def __hash__(self) -> int:
+        return hash((self.source, self.span))
+
+    @property
+    def offset(self) -> int | None:
+        """Where its bytes begin among its source's, if they lie together there."""
+        return None if self.axis else self.span.start * (self.source.nbytes // len(self.source))
+
+    @property
+    def stored(self) -> Weight:
+        if isinstance(self.source, InFile) and self.offset is not None:
+            return InFile(self.source.file, self.source.offset + self.offset, self.info)
+        return self
+
+
 class Stacked(Weight):
     """Weights of one type along a new first axis."""
 
@@ -279,8 +306,17 @@ class PerReplica(Derived):
     def astype(self, dtype: Any) -> Weight:
         return self if self.dtype == dtype else PerReplica(self.source.astype(dtype))
 
-    def __getitem__(self, key: Any) -> Weight:
-        return PerReplica(self.source[(slice(None), *(key if isinstance(key, tuple) else (key,)))])
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PerReplica) and self.source == other.source
+
+    def __hash__(self) -> int:
+        return hash(self.source)
+
+
+def part_of(weight: Weight, axis: int, span: range) -> Weight:
+    return (
+        PerReplica(Part(weight.source, axis + 1, span)) if isinstance(weight, PerReplica) else Part(weight, axis, span)
+    )
 
 
 def as_weight(value: Any, dtype: Any = None, what: str = "the value") -> Weight:

@@ -19,6 +19,7 @@ from ipu.ir.dtypes import Info
 from ipu.ir.graph import IPU_NUMBER
 from ipu.ir.record import assignments
 from ipu.runtime.device import Device
+from ipu.runtime.parts import joined, pieces
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -213,7 +214,10 @@ class Executable:
         used = {value for name in self.subgraph.signatures for value in source.entries[name].values()}
         weights = {value.name: value.weight.stored for value in source.variables if value in used}
         held = self.variables if self._session and not self.execution.constant_weights else {}
-        found = self.read(name for name, weight in weights.items() if held.get(name) == weight.info)
+        split = pieces(self.subgraph.module.variables)
+        names = [name for name, weight in weights.items() if held.get(name) == weight.info]
+        names += (name for name, (whole, part) in split.items() if name in held and weights[whole].dtype == part.dtype)
+        found = joined(self.read(names), split)
         return {name: found[name] if name in found else np.array(weight.read()) for name, weight in weights.items()}
 
     def profile(self) -> dict[str, Any]:

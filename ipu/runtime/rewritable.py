@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ipu.builder.graph import Graph
+from ipu.ir.weights import Part
+from ipu.runtime.parts import pieces
 from ipu.runtime.session import Session
 
 
@@ -17,6 +19,8 @@ class RewritableSession(Session):
         with self._lock:
             executable = self._bind().only
             copies = executable.subgraph.weight_copies
+            for name, (whole, part) in pieces(executable.subgraph.module.variables).items():
+                weights[name] = Part(weights[whole], part.axis, part.span)
             arrays = {
                 name: np.asarray(weights[copies.get(name, name)].astype(info.dtype).read(), order="C")
                 for name, info in executable.variables.items()

@@ -22,6 +22,7 @@ from ipu.nested import leaves
 from ipu.runtime import older_states
 from ipu.runtime.device import Device
 from ipu.runtime.executable import Arrays, Executable, Step
+from ipu.runtime.parts import Piece, joined, pieces
 
 STATE_VERSION = 1
 
@@ -132,9 +133,21 @@ class Trainer(Executable):
         self.session.writeWeights(self.popart.PyWeightsIO(dict(arrays)))
         self.session.weightsFromHost()
 
+    def _pieces(self) -> dict[str, Piece]:
+        """The keys of `_tensors` that `state` has whole."""
+        slots = {slot for names in self.slots.values() for slot in names}
+        patterns = ["weights/{}", *(f"optimizer/{{}}/{slot}" for slot in slots)]
+        found = {key: x for each in patterns for key, x in pieces(self.subgraph.module.variables, each).items()}
+        return {key: found[key] for key in self._tensors() if key in found}
+
     def optimizer_state(self) -> dict[str, dict[str, np.ndarray]]:
-        found = self.read(name for names in self.slots.values() for name in names.values())
-        return {weight: {slot: found[name] for slot, name in names.items()} for weight, names in self.slots.items()}
+        tensors = {key: name for key, name in self._tensors().items() if key.startswith("optimizer/")}
+        found, slots = self.read(tensors.values()), {}  # type: ignore[var-annotated]
+        for key, array in joined({key: found[name] for key, name in tensors.items()}, self._pieces()).items():
+            weight, _, slot = key.partition("/")[2].rpartition("/")
+            slots.setdefault(weight, {})[slot] = array
+        split = pieces(self.subgraph.module.variables)
+        return {weight: slots.get(weight, {}) for weight in (split[x].whole if x in split else x for x in self.slots)}
 
     def state(self) -> dict[str, np.ndarray]:
         copies, count = self.subgraph.weight_copies, self._pending.count
@@ -142,7 +155,7 @@ class Trainer(Executable):
         if not self._runs:  # they are all zeros, and a session with other accumulation may lack them
             tensors = {key: name for key, name in tensors.items() if not key.endswith("/accumulator")}
         found = self.read(tensors.values())
-        state = {key: found[name] for key, name in tensors.items()}
+        state = joined({key: found[name] for key, name in tensors.items()}, self._pieces())
         state.update(version=np.array(STATE_VERSION), step=np.array(self.step))
         if count or self._runs:
             state.update({f"pending/{n}": self._pending.buffers[n][:count].copy() for n in self.inputs})
@@ -166,8 +179,12 @@ class Trainer(Executable):
             )
         if older_states.is_older(state, self.subgraph.source):
             state = older_states.renamed(state, self.subgraph.source, self.slots, self._starts())
-        arrays, copies = {}, self.subgraph.weight_copies
-        for key, name in self._tensors().items():
+        arrays, copies, tensors, state = {}, self.subgraph.weight_copies, self._tensors(), dict(state)
+        for key, piece in self._pieces().items():
+            if runs or not key.endswith("/accumulator"):
+                shape, dtype = self.variables[tensors[key]]
+                state[key] = piece.of(_entry(state, piece.whole, Info(shape and piece.part.source.shape, dtype)))
+        for key, name in tensors.items():
             info = self.variables[name]
             empty = key.endswith("/accumulator") and not runs
             arrays[name] = (
@@ -241,7 +258,10 @@ class PopartTrainer(Trainer):
         return options
 
     def _popart_optimizer(self) -> Any:
-        return self.optimizer.to_popart(self.popart, self._rate, self.step_size * self.job.count, self.variables)
+        tensors = {name: [name] for name in self.variables}
+        for name, piece in pieces(self.subgraph.module.variables).items():
+            tensors.setdefault(piece.whole, []).append(name)
+        return self.optimizer.to_popart(self.popart, self._rate, self.step_size * self.job.count, tensors)
 
     def create(self, device_info: Any) -> Any:
         arguments, training = self._arguments(device_info), self.subgraph.target.training

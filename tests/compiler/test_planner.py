@@ -137,9 +137,10 @@ def test_a_refusal_has_the_stage_the_tensors_and_a_remedy():
         assert re.search(part, str(refusal.value))
 
 
-def test_a_weight_that_fits_no_ipu_is_named():
-    with pytest.raises(PlanError, match="splitting 'layer1/w'"):
-        ipu.compile(*chain([8, 20000, 20000, 8]), ipus="auto")
+def test_a_weight_that_fits_no_ipu_is_split():
+    plan = ipu.compile(*chain([8, 20000, 20000, 8]), ipus="auto").plan
+    assert plan.verdict == "fits"
+    assert sum(each.memory.weights for each in plan.ipus) == pytest.approx(4 * 20000 * 20016, rel=1e-4)
 
 
 def test_without_ipus_nothing_is_refused():

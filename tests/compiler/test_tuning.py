@@ -69,15 +69,19 @@ def test_a_limit_on_latency_costs_throughput():
         tune(network, pod=4, max_latency=1e-6)
 
 
-def test_a_model_that_fits_no_configuration_gets_the_smallest_pod_or_its_tensor():
+def test_a_model_that_fits_no_configuration_gets_the_smallest_pod():
     large = functools.partial(network, width=8192, layers=12)
     with pytest.raises(
         PlanError, match=r"(?s)No configuration fits 1 Bow IPU\..*\[8192, 8192\].*--pod 2. It is tight.*fits 4"
     ):
         tune(large, pod=1)
     assert [tune(large, pod=pod, micro_batch=1).best.verdict for pod in (2, 4)] == ["tight", "fits"]
-    with pytest.raises(PlanError, match=r"(?s)float16\[32768, 32768\].*No pod would do.*Split 'block"):
-        tune(functools.partial(network, width=32768, layers=2), pod=2, precision="float16")
+    wide = functools.partial(network, width=32768, layers=2)  # no IPU holds one of its weights
+    with pytest.raises(PlanError, match="The smallest pod that would do has 8 IPUs"):
+        tune(wide, pod=2, precision="float16")
+    assert tune(wide, pod=8, precision="float16", micro_batch=1).best.verdict == "fits"
+    with pytest.raises(PlanError, match="No pod would do.* a smaller model"):
+        tune(functools.partial(network, width=2**17, layers=2), pod=64, precision="float16")
 
 
 def test_the_least_latency_that_a_refusal_names_is_the_least():

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import Any, Callable, Iterator, Sequence
 
 from ipu.compiler.passes.halving import halve
+from ipu.compiler.passes.split_weights import obstacles
 from ipu.compiler.passes.target import Target
-from ipu.compiler.planning.memory import RUNTIME_BYTES, VERDICTS, bounds
+from ipu.compiler.planning.memory import VERDICTS, bounds
 from ipu.compiler.planning.plan import Plan, size
 from ipu.errors import CompileError
 from ipu.ir.dtypes import FLOAT16, FLOAT32
@@ -86,8 +88,8 @@ def advice(source: Module, target: Target, plan: Plan, replan: Callable[[Module,
         if all(each.verdict != "fits" for each in plans):
             attempt(" with ".join(names), changes, min(plans, key=lambda each: each.fullest.tile_bytes))
     remedies = [text for _, text in sorted(found, key=lambda each: each[0])]
-    memory, room = plan.fullest.memory, plan.capacity - RUNTIME_BYTES
-    remedies += [f"splitting {x.name!r} into parts" for x in source.weights() if x.info.nbytes > room][:1]
+    memory = plan.fullest.memory
+    remedies += itertools.islice(obstacles(source, target), 1)
     lasting = memory._replace(activations=0, buffers=0, stash=0)
     if bounds(lasting, 0)[1] < plan.capacity and lasting.total < _WORTH * memory.total:
         inputs = (value.info.shape for graph in source.entries.values() for value in graph.inputs)

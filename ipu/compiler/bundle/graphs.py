@@ -25,7 +25,11 @@ def write_module(module: Module, stem: str, places: serde.Places, write: Write) 
     return {
         "model": write(f"{stem}.onnx", serde.to_onnx(module, places).SerializeToString()),
         "tensors": write(f"{stem}.tensors.json", json.dumps(dict(sorted(types.items()))).encode()),
-        "copies": {value.name: value.origin.name for value in values if value.origin and value.is_variable},
+        "copies": {
+            value.name: value.origin.name
+            for value in values
+            if value.origin and value.is_variable and not value.is_part
+        },
         "roles": {value.name: value.role for value in values if value.role},
     }
 

@@ -29,7 +29,7 @@ from ipu.files import PathLike, atomic_path, naming_failures
 from ipu.ir.graph import Module, Value
 from ipu.ir.record import record_of
 from ipu.ir.weight_files import WeightsFile
-from ipu.ir.weights import InFile, Weight
+from ipu.ir.weights import InFile, Part, Weight
 from ipu.outputs import own_folder
 
 WEIGHTS_FILE = "weights.bin"
@@ -138,17 +138,21 @@ def _older_files(folder: Path) -> set[str]:
 
 def _lay_out(modules: Sequence[Module]) -> dict[Weight, tuple[str, int]]:
     """A place in the weights file for each variable and each large constant, once however many programs use it."""
+    values = (value for module in modules for value in module.weights())
+    weights = dict.fromkeys(x.weight for x in values if x.info.nbytes >= (1 if x.is_variable else INLINE_BYTES))
+    inner = {x: x.offset for x in weights if isinstance(x, Part) and x.offset is not None and x.source in weights}
     places, end = {}, 0
-    for value in (value for module in modules for value in module.weights()):
-        if value.info.nbytes >= (1 if value.is_variable else INLINE_BYTES) and value.weight not in places:
-            places[value.weight] = (WEIGHTS_FILE, end)
-            end += value.weight.stored.nbytes + -value.weight.stored.nbytes % _ALIGNMENT
+    for weight in (weight for weight in weights if weight not in inner):
+        places[weight] = (WEIGHTS_FILE, end)
+        end += weight.stored.nbytes + -weight.stored.nbytes % _ALIGNMENT
+    for part, offset in sorted(inner.items(), key=lambda item: -item[0].size):
+        places[part] = (WEIGHTS_FILE, places[part.source][1] + offset)
     return places
 
 
 def _written(places: Mapping[Weight, tuple[str, int]], file: BinaryIO) -> Iterator[Any]:
-    """Write the weights a piece at a time, and yield each piece."""
-    for weight, (_, offset) in places.items():
+    """Write the weights a piece at a time, and yield each piece. Those that lie within another come last."""
+    for weight, (_, offset) in itertools.takewhile(lambda item: item[1][1] >= file.tell(), places.items()):
         padding = memoryview(bytes(offset - file.tell()))
         for piece in itertools.chain([padding], (chunk.view(np.uint8).data for chunk in weight.stored.chunks())):
             file.write(piece)

@@ -155,7 +155,7 @@ class Subgraph:
     @property
     def weight_copies(self) -> dict[str, str]:
         """The name of each variable that is a copy for another IPU, to the original's."""
-        return {value.name: value.origin.name for value in self.module.variables if value.origin and not value.role}
+        return {x.name: x.origin.name for x in self.module.variables if x.origin and not (x.role or x.is_part)}
 
     @cached_property
     def external(self) -> dict[Weight, InFile]:

@@ -17,6 +17,7 @@ from ipu.compiler.passes.merge_entries import merge_entries
 from ipu.compiler.passes.names import make_names_unique
 from ipu.compiler.passes.replicas import broadcast_inputs, separate_state
 from ipu.compiler.passes.slice_weights import slice_weights
+from ipu.compiler.passes.split_weights import split_weights
 from ipu.compiler.passes.switch_entries import switch_entries
 from ipu.compiler.passes.target import Target
 from ipu.compiler.passes.unroll_loops import unroll_loops
@@ -34,6 +35,7 @@ PASSES: list[Pass] = [
     hoist_updates,
     unroll_loops,
     slice_weights,
+    split_weights,
     merge_entries,
     gate_updates,
     add_checkpoints,

@@ -34,7 +34,9 @@ class Training:
     accumulation: int | None = None
 
     def changes(self, value: Value) -> bool:
-        return value.is_variable and value.is_float and (value.origin or value).name not in self.frozen
+        if value.origin and value.is_variable:
+            return self.changes(value.origin)
+        return value.is_variable and value.is_float and value.name not in self.frozen
 
     def optimizer_bytes(self, info: Info) -> int:
         """For one weight that is trained."""

@@ -16,6 +16,8 @@ from ipu.compiler.compilation import compile
 from ipu.compiler.entries import LARGE_STREAM_BYTES, warn_of_large_streams
 from ipu.compiler.importer.inputs import Shapes
 from ipu.compiler.importer.model import bounds_of
+from ipu.compiler.passes.split_weights import has_large_weights, obstacles, split_weights
+from ipu.compiler.passes.target import Target
 from ipu.compiler.planning.chips import DEFAULT_CHIP, Chip, find_chip
 from ipu.compiler.planning.memory import VERDICTS
 from ipu.compiler.planning.plan import OverflowEstimate, Plan, PlanError, step_seconds
@@ -23,6 +25,7 @@ from ipu.compiler.planning.report import duration
 from ipu.compiler.planning.training import Training
 from ipu.compiler.tuning.batches import Batches, open_model
 from ipu.compiler.tuning.candidates import Candidate, Goal, Variant
+from ipu.ir.graph import Module
 from ipu.sdk import TILES
 
 MOST_SAMPLES = 1024  # in a micro-batch
@@ -137,8 +140,11 @@ class _Tuner:
             return []
         has_halves = any(value.info.dtype == "float16" for node in module.graph.nodes for value in node.outputs)
         partials = [self._partials] if self._partials else ["float32", "float16"][: 1 + has_halves]
-        variant = Variant(module, replace(target, prices=self._prices), batch, precision, recompute)
-        return list(variant.candidates(goal, counts, partials))
+        target, best = replace(target, prices=self._prices), {}  # type: ignore[var-annotated]
+        for form, form_target in _forms(module, target):
+            for each in Variant(form, form_target, batch, precision, recompute).candidates(goal, counts, partials):
+                best[each.ipus] = each if each.ipus not in best or each.beats(best[each.ipus]) else best[each.ipus]
+        return list(best.values())
 
     def _doubling(self, goal: Goal, precision: str, recompute: bool) -> Iterator[Candidate]:
         """A number of IPUs drops out once a larger micro-batch overflows, or no longer makes it faster."""
@@ -247,12 +253,18 @@ class _Tuner:
         if "tight" in smallest:
             advice += " It is tight there" + (f", and fits {smallest['fits']}." if "fits" in smallest else ".")
         if not enough:
-            name = plan.fullest.largest[0][0]
-            advice = (
-                f"No pod would do, since a replica has at most {self._chip.max_ipus} IPUs, and a tensor lies on one. "
-                f"Split {name!r} into parts, or make the input smaller."
-            )
+            source = self._batches.at(least, self._precisions[-1])
+            remedy = next(obstacles(source.source, source.target), "a smaller model or input")
+            advice = f"No pod would do, since a replica has at most {self._chip.max_ipus} IPUs. Try {remedy}."
         return PlanError(f"No configuration fits {pod}. In the nearest, {shortfall(plan)}", plan, advice)
+
+
+def _forms(module: Module, target: Target) -> list[tuple[Module, Target]]:
+    """The module, and the same with its large weights split, which rules out cuts that are counted in layers."""
+    if not has_large_weights(module, target):
+        return [(module, target)]
+    free = replace(target, layers=(), layers_per_ipu=None)
+    return [(module, target), (split_weights(module.copy(), replace(free, ipus="auto")), free)]
 
 
 def _options(candidate: Candidate, training: Training | None) -> dict[str, Any]:
