@@ -44,9 +44,9 @@ CASES = {
     "a constant": (lambda x, ids: x @ bF.constant(TABLE.T), X @ TABLE.T),
     "transposed, with a bias": (lambda x, ids: bF.linear(x, table().T, bF.variable(BIAS, "b")), X @ TABLE.T + BIAS),
     "on the left": (lambda x, ids: table() @ x[0], TABLE @ X[0]),
-    "a long inner axis": (
-        lambda x, ids: bF.variable(TABLE[:4096].reshape(4, -1), "w") @ bF.tile(x[0], [1024]),
-        TABLE[:4096].reshape(4, -1).astype(float) @ np.tile(X[0], 1024),
+    "only the inner axis is left whole": (
+        lambda x, ids: bF.constant(BIAS) * x[0, 0] @ bF.variable(TABLE.reshape(-1, 10, 16), "w").reshape(-1, 160),
+        BIAS * X[0, 0] @ TABLE,
     ),
     "experts": (
         lambda x, ids: x @ bF.variable(TABLE[:4096].reshape(64, 160, 64), "w"),

@@ -125,7 +125,7 @@ class _Splitter:
                 reason = reason or error
         if not found:
             raise reason or _Whole("it has one element")
-        route, axis = min(found, key=lambda x: (value.info.shape[x[1]] < count, x[0].rearranges_sums, x[1]))
+        route, axis = min(found, key=lambda x: (value.info.shape[x[1]] < count / 2, x[0].rearranges_sums, x[1]))
         if value in self._trained and len(route.readers) > 1:
             first, *_, last = route.readers
             raise _Whole(f"it is trained, so {first} and {last} must find it on one IPU. Untie or freeze it")
