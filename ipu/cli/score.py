@@ -8,7 +8,7 @@ from typing import Any, Iterable, Iterator, TextIO
 
 import click
 
-from ipu.cli.options import device_option, ipus_option, precision_option, replicas_option
+from ipu.cli.options import decoder_precision_option, device_option, ipus_option, replicas_option
 from ipu.cli.output import json_option, print_json, print_table, track
 from ipu.errors import DataError
 from ipu.jobs.scoring import DEFAULT_MODEL, LanguageModel
@@ -23,14 +23,24 @@ _SHOWN = 60
 
 @click.command("score")
 @click.argument("textfile", type=click.File(encoding="utf-8-sig", errors="surrogateescape"))
-@click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A GPT-2: a hub name[@revision] or a folder.")
+@click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A hub name[@revision] or a folder.")
+@click.option(
+    "--max-length", type=int, help="The most tokens read at once.  [default: the model's context, up to 2048]"
+)
 @device_option
 @ipus_option
 @replicas_option
-@precision_option
+@decoder_precision_option
 @json_option
 def command(
-    textfile: TextIO, model: str, device: str, ipus: int | str | None, replicas: int, precision: str, as_json: bool
+    textfile: TextIO,
+    model: str,
+    max_length: int | None,
+    device: str,
+    ipus: int | str | None,
+    replicas: int,
+    precision: str | None,
+    as_json: bool,
 ) -> None:
     """Score each line of TEXTFILE, which is UTF-8; - is standard input.
 
@@ -38,7 +48,7 @@ def command(
     With --json, each line gets one JSON object, with every token's score.
     """
     lines = _read_lines(textfile)
-    bundle = LanguageModel(model, ipus=ipus, precision=precision).bundle
+    bundle = LanguageModel(model, ipus=ipus, precision=precision or "float32", max_length=max_length).bundle
     with Session(bundle, device=device, replicas=replicas) as session:
         results = session.stream({"text": batch} for batch in _batches(lines))
         records = track((record for result in results for record in _records(result)), "Scoring", len(lines))

@@ -4,42 +4,40 @@ from __future__ import annotations
 
 import reprlib
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from ipu import builder as bF
 from ipu.builder.graph import Stream
-from ipu.compiler import Bundle, compile, load
-from ipu.compiler.bundle import manifest
+from ipu.compiler import compile, load
 from ipu.errors import DataError
-from ipu.files import PathLike, write_atomically
-from ipu.ir.weights import Weight
+from ipu.files import PathLike
 from ipu.jobs.packing import Window, pack, windows
-from ipu.models.gpt2 import Gpt2
+from ipu.jobs.published import CONFIG, TOKENIZER, Published
+from ipu.models.gpt2 import with_sizes
+from ipu.models.transformer.config import Config, decoder_config
+from ipu.models.transformer.decoder import SHARD_ROWS, Decoder
 from ipu.nested import NestedMap
-from ipu.outputs import own_folder
 from ipu.weights import open_weights
-from ipu.weights.hub import at_revision, fetch, pinned, read_config
 
 __all__ = ["LanguageModel"]
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 # Rows are packed, so more lengths would save little, and each is a program to compile, hold and load.
-SHORT_ROW = 256
+SHORT_ROW, LONG_ROW = 256, 2048
 _INPUTS = ("ids", "positions", "labels")
 _ROWS = "rows_"  # and a length, to name a subgraph
-_CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
 
 
 class LanguageModel:
-    """GPT-2 with its tokeniser. `ipu.Session(model.bundle).run({"text": texts})` scores a list of strings.
+    """A decoder with its tokeniser. `ipu.Session(model.bundle).run({"text": texts})` scores a list of strings.
 
     Args:
         model: a name on the model hub, a folder of such files, or a folder that `save` wrote.
-        ipus, precision: as for `ipu.compile`. A saved model keeps its stages unless `ipus` is given.
+        ipus: as for `ipu.compile`. A saved model keeps its stages unless this is given.
+        precision: "float32", "float16", or "int8" for 8-bit weights in float16 arithmetic.
+        max_length: the most tokens that are read at once. By default the model's context, up to 2,048.
         revision: a branch, tag or commit on the hub, as in "owner/model@revision".
     """
 
@@ -49,22 +47,22 @@ class LanguageModel:
         *,
         ipus: int | str | None = None,
         precision: str = "float32",
+        max_length: int | None = None,
         revision: str | None = None,
     ) -> None:
-        model = at_revision(model, revision)
-        self._files = {_CONFIG: fetch(model, _CONFIG)}
-        config = _read_config(self._files[_CONFIG], model)
-        model = pinned(model, self._files[_CONFIG])
-        self._files[_TOKENIZER] = fetch(model, _TOKENIZER)
-        self._tokenizer = _read_tokenizer(self._files[_TOKENIZER])
-        self._end = config.get("eos_token_id", 50256)
-        source: Bundle | bF.Graph
-        if Path(model, manifest.NAME).exists():
-            source = load(model)
-            source.host_subgraphs["default"] = self._score
+        self._files = files = Published(model, revision)
+        config = decoder_config(files.config, str(files.config_path))
+        self._tokenizer = files.tokenizer(specials=False)
+        self._start, self._end = _edges(config, files)
+        if files.is_saved:
+            saved = load(model)
+            if max_length or precision == "int8" or not all(name.startswith(_ROWS) for name in saved.subgraphs):
+                raise DataError(f"{model} is a bundle, and was not saved to score in this way. Give the model itself.")
+            saved.host_subgraphs["default"] = self._score
+            self.bundle = compile(saved, ipus=ipus, precision=precision)
         else:
-            source = self._build(config, open_weights(model))
-        self.bundle = compile(source, ipus=ipus, precision=precision)
+            bundle = compile(self._build(config, precision, max_length), ipus=ipus)
+            self.bundle = replace(bundle, precision="float32" if precision == "float32" else "float16")
         if ipus == "auto":  # the shapes take turns on one device, so the largest decides
             self.bundle = compile(self.bundle, ipus=max(len(s.plan.stages) for s in self.bundle.subgraphs.values()))
         self._subgraphs = {
@@ -74,24 +72,25 @@ class LanguageModel:
 
     def save(self, folder: PathLike) -> None:
         """Write the bundle, and beside it the two files that the host needs."""
-        with own_folder(folder):
-            for path in (Path(folder, name) for name in self._files):
-                if path.exists() and not _holds_language_model(Path(folder)):
-                    raise DataError(f"{path} is not part of a bundle, and would be overwritten. Choose another folder.")
-            replace(self.bundle, host_subgraphs={}).save(folder)
-            for name, path in self._files.items():
-                write_atomically(Path(folder, name), path.read_bytes())
+        self._files.save(self.bundle, folder, _ROWS, [TOKENIZER])
 
-    def _build(self, config: Mapping[str, Any], weights: Mapping[str, Weight]) -> bF.Graph:
+    def _build(self, config: Config, precision: str, max_length: int | None) -> bF.Graph:
+        files, weights = self._files, open_weights(self._files.source)
+        if files.config["model_type"] == "gpt2":
+            config = decoder_config(with_sizes(files.config, weights), str(files.config_path))
+        most = int(min(config.context, config.steady))
+        if max_length is not None and not (isinstance(max_length, int) and 2 <= max_length <= most):
+            raise DataError(f"max_length must be from 2 to {most}, the context of {files.name}, not {max_length!r}.")
+        # An added token is in no text, and some tokenisers have more of them than their model does.
+        largest = max(self._tokenizer.get_vocab_size(with_added_tokens=False) - 1, self._start, self._end)
+        if largest >= config.vocabulary:
+            raise DataError(
+                f"{files.path(TOKENIZER)} and {CONFIG} use ids up to {largest}, but the weights have only "
+                f"{config.vocabulary} tokens. Are they of one model?"
+            )
         with bF.Graph() as graph:
-            network = Gpt2(config, weights)
-            largest = max(self._tokenizer.get_vocab_size() - 1, self._end)
-            if largest >= network.vocabulary:
-                raise DataError(
-                    f"{self._files[_TOKENIZER]} and {_CONFIG} use ids up to {largest}, but the weights have only "
-                    f"{network.vocabulary} tokens. Are they of one model?"
-                )
-            for length in sorted({min(SHORT_ROW, network.context), network.context}):
+            network, longest = Decoder(config, weights, precision, shard=SHARD_ROWS), max_length or min(most, LONG_ROW)
+            for length in sorted({min(SHORT_ROW, longest), longest}):
                 name = f"{_ROWS}{length}"
                 feeds = {key: bF.placeholder("int32", (1, length), f"{name}/{key}") for key in _INPUTS}
                 graph.add_subgraph(name, {"log_pplx_per_token": network.losses(**feeds)}, feeds)
@@ -102,8 +101,9 @@ class LanguageModel:
         """The default subgraph. Its fields are those of Lingvo's language models."""
         encodings = self._tokenizer.encode_batch(_texts(feeds), add_special_tokens=False)
         lengths = np.array([len(encoding) + 1 for encoding in encodings], np.int32)
-        # The end token starts, ends and pads each text, so ids and labels are two views of one array.
+        # The end token ends and pads each text, so ids and labels are two views of one array.
         tokens = np.full((len(lengths), lengths.max(initial=0) + 1), self._end, np.int32)
+        tokens[:, 0] = self._start
         for row, encoding in zip(tokens, encodings):
             row[1 : len(encoding) + 1] = encoding.ids
         ids, labels = tokens[:, :-1], tokens[:, 1:]
@@ -158,27 +158,9 @@ def _texts(feeds: Mapping[str, Any]) -> list[str]:
     return texts
 
 
-def _holds_language_model(folder: Path) -> bool:
-    subgraphs = manifest.read(folder).get("subgraphs", ()) if (folder / manifest.NAME).exists() else ()
-    return any(record["name"].startswith(_ROWS) for record in subgraphs)
-
-
-def _read_config(path: Path, model: PathLike) -> dict[str, Any]:
-    config = read_config(path)
-    if config.get("model_type") != "gpt2":
-        raise DataError(f"{model} is not a GPT-2, the one language model that is known here. Try {DEFAULT_MODEL}.")
-    for key in ("eos_token_id", "n_head", "n_layer"):
-        if key in config and (type(config[key]) is not int or config[key] < 0):
-            raise DataError(f"{path}: {key} must be a whole number, not {reprlib.repr(config[key])}.")
-    return config
-
-
-def _read_tokenizer(path: Path) -> Tokenizer:
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise DataError(f"{path} cannot be read as a tokeniser: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text is thirteen characters like any others
-    return tokenizer
+def _edges(config: Config, files: Published) -> tuple[int, int]:
+    """The tokens before and after each text. GPT-2 and Qwen have one for both."""
+    if not config.end_tokens:
+        raise DataError(f"{files.config_path} has no eos_token_id, which is scored at the end of each text. Add it.")
+    end = config.end_tokens[0]
+    return end if config.start_token is None or files.config["model_type"] == "gpt2" else config.start_token, end
