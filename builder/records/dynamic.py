@@ -91,7 +91,7 @@ def writing(name: str, range: Any, gradient: Any, **optional: Any) -> None:
         name,
         shape=same_shape,
         gradient=gradient,
-        cost=costs.exchanging(),
+        cost=costs.updating,
         range=range,
         simulate=_update,
         overwrite=_overwrite,

@@ -17,6 +17,7 @@ from ipu.ir.extents import Extents
 from ipu.nested import leaves, map_leaves
 
 LARGE_STREAM_BYTES = 2**27
+_TOKEN_ELEMENTS = 256  # the most of a value that is fetched only so that something is
 
 
 def offered_by(graph: Graph, fetches: Any, trains: bool) -> dict[str, tuple[Any, Any]]:
@@ -87,7 +88,8 @@ def _entry(graph: Graph, fetches: Any, keep: Sequence[str], twins: ir.Twins) -> 
         return value
 
     fetched = map_leaves(anchor, fetches)
-    if effects and not anchors:  # PopART refuses a model without an anchor
+    is_token = bool(effects and not anchors)
+    if is_token:  # PopART refuses a model without an anchor
         anchors[min(effects, key=lambda value: value.info.nbytes)] = None
     nodes = whole.needed((*anchors, *effects))
     if whole.effects:
@@ -103,11 +105,22 @@ def _entry(graph: Graph, fetches: Any, keep: Sequence[str], twins: ir.Twins) -> 
                 name += "_"
             entry.outputs[index] = ir.Value(name, value.info)
             entry.nodes.append(ir.Node("Identity", [value], [entry.outputs[index]], name=name))
+    if is_token and entry.outputs[0].info.size > _TOKEN_ELEMENTS:
+        _fetch_one_element(entry)
     for body in (body for node in entry.walk() for body in node.bodies.values()):  # the builder's own may be untidy
         body.prune()
         body.own_outputs({})
     names = {value: output.name for value, output in zip(anchors, entry.outputs)}
     return entry, map_leaves(names.get, fetched)
+
+
+def _fetch_one_element(entry: ir.Graph) -> None:
+    """An anchor is streamed to the host in every step, even while another entry point runs."""
+    (whole,) = entry.outputs
+    settings = whole.producer.settings if whole.producer else {}
+    with Graph(ir.Module({"": entry})) as scope, scope.builder.nameScope(whole.name), scope.builder.settings(settings):
+        entry.outputs = [Tensor(whole)[(slice(1),) * len(whole.info.shape)].ir]
+    entry.constants = []
 
 
 def _feeds(graph: Graph, feeds: Any, entry: ir.Graph) -> Any:

@@ -12,10 +12,11 @@ from ipu.builder.records.costs.vectors import (
     program,
     reduction,
     sorting,
+    updating,
 )
 
 __all__ = [
     "convolution", "copy_cycles", "elementwise", "exchanging", "gather", "in_turn", "nbytes", "normalising",
     "on_fullest_tile", "pool", "product", "program", "recurrent", "reduction", "ring", "running_sum", "scatter",
-    "sorting", "step", "view",
+    "sorting", "step", "updating", "view",
 ]  # fmt: skip

@@ -53,6 +53,13 @@ def exchanging(*, picks: bool = False) -> Callable[[Node], Cost]:
     return cost
 
 
+def updating(node: Node) -> Cost:
+    """Only the part that is written moves. If the rest must be kept as well, the planner adds its copy."""
+    whole, sizes = node.inputs[0].info, dict(zip(node.attrs["axes"], node.attrs["sizes"]))
+    part = on_fullest_tile(Info(tuple(sizes.get(axis, n) for axis, n in enumerate(whole.shape)), whole.dtype))
+    return step(part / VECTOR_BYTES, received=part, messages=GROUP)._replace(in_place=True)
+
+
 def summing(info: Info, results: int) -> Cost:
     """Each tile reduces what it has to float32 partial sums, and the tiles that share a result combine theirs."""
     share = on_fullest_tile(info)

@@ -47,9 +47,10 @@ class Program(NamedTuple):
 def compiled(module: Module, target: Target) -> Program:
     """The program for a module's entry points. The module is changed."""
     kept = {node: why for name in module.entries for node, why in target.float32.get(name, {}).items()}
+    names = list(module.entries) if len(module.entries) > 1 else []
     with uncollected():
         module = passes.run(passes.TO_PROGRAM, module, target)
-        conditions = target.conditions_of(module.graph)
+        conditions = replace(target.conditions_of(module.graph), entries=names)
         plan = replace(estimate(module.graph, conditions), training=target.training is not None, float32=kept)
     return Program(module, conditions.execution, plan)
 

@@ -1,7 +1,7 @@
 """Making each entry point's part of a stage a Loop of one iteration or none, so that only the one asked for runs.
 
 An If would copy every weight into its branch (popx/op/ifx.cpp). A Loop reads them in place, given aliasZeroCopy.
-PopART refuses that option in a pipeline, so the stages take turns.
+PopART refuses that option in a pipeline, so the stages take turns. A stage that changes much is several rounds.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from ipu.builder.ops.control import LOOP_PARAMETERS
 from ipu.builder.tensor import Tensor, parameter
 from ipu.compiler.passes.target import TURN, Target
 from ipu.compiler.planning.execution import ENTRY
+from ipu.compiler.planning.rounds import rounds
 from ipu.compiler.planning.stages import marked_split
 from ipu.ir.dtypes import INT32, Info
 from ipu.ir.graph import PIPELINE_STAGE, Graph, Module, Node, Value
@@ -26,8 +27,9 @@ def switch_entries(module: Module, target: Target) -> Module:
     graph = module.graph
     if not any(ENTRY in node.attrs for node in graph.nodes):
         return module
-    stages, effects = marked_split(graph).stages, set(graph.effects)
     state = {variable: variable for variable in assignments(graph)}  # each, to the value that holds it so far
+    stages = [each for nodes in marked_split(graph).stages for each in rounds(nodes, state, target.chip)]
+    effects = set(graph.effects)
     for node in graph.walk():
         node.attrs.pop(PIPELINE_STAGE, None)
     bodies = [[_body(nodes, index) for index in sorted({node.attrs[ENTRY] for node in nodes})] for nodes in stages]

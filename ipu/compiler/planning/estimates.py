@@ -95,13 +95,22 @@ class Layout:
         ipus = [self._ipu(ipu, proportions[ipu]) for ipu in sorted(set(self.ipus))]
         plan = Plan(work.chip.name, work.chip.memory, bool(training), stages, ipus, not self._takes_turns)
         plan = replace(plan, settings=conditions.settings, replicas=conditions.replicas)
-        plan = replace(plan, tensor_parallel=conditions.tensor_parallel)
+        plan = replace(plan, tensor_parallel=conditions.tensor_parallel, entry_seconds=self._entries(plan, proportions))
         if not training:
             return plan
         held = (Resident(*work.residents @ self._held(self._stages_of(ipu.index))) for ipu in ipus)
         update = max((update_seconds(each, conditions) for each in held), default=0)
         accumulation = training.accumulation or 2 * len(stages) - 1
         return replace(plan, recompute=training.recompute, accumulation=accumulation, update_seconds=update)
+
+    def _entries(self, plan: Plan, proportions: Mapping[int, float]) -> dict[str, float]:
+        """Whichever runs, the links and the host's streams carry the tensors of all."""
+        names, common, own = self.work.conditions.entries, plan.interval, np.zeros(len(self.work.nodes))
+        for (start, stop), ipu in zip(self.spans, self.ipus) if names else ():
+            prices, at = self.work.prices(proportions[ipu]), slice(start, stop)
+            own[at] = prices.running[at] * (self.work.entries[at] >= 0)
+            common -= own[at] @ prices.taken[at]
+        return {name: float(common + own[self.work.entries == index].sum()) for index, name in enumerate(names)}
 
     def _stage(self, stage: int, proportion: float) -> Stage:
         work, table, at, (start, stop) = self.work, self._table, (stage, stage + 1), self.spans[stage]

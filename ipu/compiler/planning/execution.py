@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from ipu.ir.graph import Graph, Value
+from ipu.ir.graph import Graph, Node, Value
 from ipu.ir.record import Control, assignments, record_of
 from ipu.ir.weights import PerReplica
 
 ENTRY = "__entry"  # in a program of several entry points, the attribute that names a node's
+_SAVED_BYTES = 2**16  # by keeping a weight in its narrow type, for which the others are no longer folded
 
 
 class Execution(NamedTuple):
@@ -24,6 +25,12 @@ class Execution(NamedTuple):
         return not (value.is_variable and control.aliases and self.aliased)
 
 
+def _stays_variable(node: Node, variable: Value) -> bool:
+    """A constant is the same on every replica. And PopART would fold its cast, and so store int8 weights as floats."""
+    widened = bool(record_of(node).result_type) and node.outputs[0].info.nbytes - variable.info.nbytes >= _SAVED_BYTES
+    return widened or isinstance(variable.weight, PerReplica)
+
+
 def execution_of(graph: Graph, *, pipelined: bool, training: bool, writable: bool = False) -> Execution:
     """PopART gives each graph its own copy of a constant, so weights that several read must be variables.
 
@@ -36,7 +43,7 @@ def execution_of(graph: Graph, *, pipelined: bool, training: bool, writable: boo
         for each in (graph.graphs() if nested else ())
         for value in {value for node in each.nodes for value in node.inputs if value.is_variable}
     )
-    differs = any(isinstance(value.weight, PerReplica) for node in graph.walk() for value in node.inputs)
-    constant = not (training or writable or differs or assignments(graph) or max(readers.values(), default=0) > 1)
+    kept = any(_stays_variable(node, value) for node in graph.walk() for value in node.inputs if value.is_variable)
+    constant = not (training or writable or kept or assignments(graph) or max(readers.values(), default=0) > 1)
     could = (record_of(node).control.aliases and any(x.is_variable for x in node.reads) for node in nested)  # type: ignore[union-attr]
     return Execution(pipelined, constant, not (constant or pipelined or training) and any(could))

@@ -71,6 +71,9 @@ class Plan:
     accumulation: int = 1  # micro-batches of each replica in a training step
     update_seconds: float = 0
     tensor_parallel: int = 1  # replicas that work on each micro-batch together, each as the stages and IPUs say
+    entry_seconds: Mapping[str, float] = field(
+        default_factory=dict
+    )  # of each of several; the stages have the slowest's
 
     def verdict_on(self, ipu: Ipu) -> str:
         return verdict(*bounds(ipu.memory, ipu.uneven), self.capacity)
@@ -149,6 +152,7 @@ _PLAIN = (
     "accumulation",
     "update_seconds",
     "tensor_parallel",
+    "entry_seconds",
 )
 
 

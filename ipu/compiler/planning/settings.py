@@ -70,6 +70,7 @@ class Conditions:
     replicas: int = 1
     prices: dict[Hashable, Any] = field(default_factory=dict)  # those worked out already
     tensor_parallel: int = 1
+    entries: Sequence[str] = ()  # the names of the entry points, if the plan is to time each
 
     @property
     def most_ipus(self) -> int:

@@ -16,6 +16,7 @@ from ipu.compiler.planning.chips import LINK_LATENCY
 from ipu.compiler.planning.holdings import Holdings
 from ipu.compiler.planning.memory import RUNTIME_BYTES, Memory
 from ipu.compiler.planning.order import running_total
+from ipu.compiler.planning.rounds import COPIES, most_bytes
 from ipu.compiler.planning.settings import Conditions
 from ipu.compiler.planning.workload import Resident, Workload
 from ipu.ir.graph import Value
@@ -57,6 +58,8 @@ class Table:
         self.link_seconds = LINK_LATENCY * links * passes + crossed / work.chip.link_rate
         self._buffers = crossed + self.streamed
         self._live, self._uneven = self._peaks(work.live), self._peaks(work.uneven)
+        # Of the variables that the largest of a stage's rounds changes.
+        self._copies = COPIES * np.clip(self._sums(running_total(work.knots)), 0, most_bytes(work.chip))
         if work.training:
             self._updated = self._peaks(work.updated)
             self._kept = self._bytes(work.kept)
@@ -150,7 +153,7 @@ class Table:
     def moving(self, at: Any, after: int, proportion: float, conditions: Conditions) -> Load:
         """The part of a stage's load that is not weights or code."""
         priced, training, buffers = self.priced(proportion), self.work.training, self._buffers[at]
-        activations, stash, surely = (priced.stashing if after else priced.last)[at], 0, 0
+        activations, stash, surely = (priced.stashing if after else priced.last)[at] + self._copies[at], 0, 0
         if training:
             in_flight, kept = 2 * after + 1, self._kept[at]  # micro-batches that have gone forward and not come back
             stash = surely = kept * in_flight

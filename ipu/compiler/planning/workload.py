@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Hashable, NamedTuple, Sequence
+from typing import Any, Hashable, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -18,13 +18,12 @@ from ipu.compiler.planning.execution import ENTRY
 from ipu.compiler.planning.holdings import Holdings
 from ipu.compiler.planning.order import root_of, running_total, tied_variables
 from ipu.compiler.planning.prices import Price, price, signature
+from ipu.compiler.planning.rounds import COPIES, knots, most_bytes
 from ipu.compiler.planning.settings import LEAST_SHARDED, Conditions, Settings
 from ipu.ir.dtypes import Info
 from ipu.ir.graph import Graph, Node, Value
-from ipu.ir.record import operands, record_of
+from ipu.ir.record import is_assignment, operands, record_of
 from ipu.sdk import TILES
-
-_CARRIED_COPIES = 3  # of a variable that a loop carries: the body's, the loop's own, and its result
 
 
 class Resident(NamedTuple):
@@ -47,6 +46,8 @@ class Prices(NamedTuple):
     backward_scratch: np.ndarray  # with the gradients of weights
     code: np.ndarray
     ops: dict[tuple[Hashable, bool], Price]
+    running: np.ndarray  # the seconds that each node adds when its entry point is the one that runs
+    taken: np.ndarray  # whether `seconds` has those
 
 
 def uneven(info: Info) -> int:
@@ -58,9 +59,18 @@ class Workload:
     """The estimates for `nodes`, which are the graph's in an order that it can run in.
 
     A `nested` graph holds its inputs and outputs throughout, and leaves what it reads from outside to its owner.
+    So it does with what it is `carrying`, the state of an entry point's loop.
     """
 
-    def __init__(self, graph: Graph, nodes: Sequence[Node], conditions: Conditions, *, nested: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        nodes: Sequence[Node],
+        conditions: Conditions,
+        *,
+        nested: bool = False,
+        carrying: Sequence[Value] = (),
+    ) -> None:
         self.graph, self.nodes, self.conditions = graph, nodes, conditions
         self.chip, self.training = conditions.chip, conditions.training
         self.outer = set(graph.captured()) if nested else set()
@@ -70,7 +80,10 @@ class Workload:
         self.backward = (
             Backward(graph, nodes, self.training, conditions.settings.decompose_sums) if self.training else None
         )
-        self.spans = self._spans(nested)
+        self.entries = np.array([node.attrs.get(ENTRY, -1) for node in nodes], int)
+        self._is_merged = bool(nodes) and self.entries.min() >= 0  # the loops of its entry points are still to come
+        self.spans = self._spans(nested, carrying)
+        self._add_state(self.tied if self._is_merged else carrying)
         self._priced: dict[float, Prices] = {}
         self._add_ops()
         self._add_weights()
@@ -83,9 +96,10 @@ class Workload:
         twin._bodies = {index: [body.under(settings) for body in bodies] for index, bodies in self._bodies.items()}
         return twin
 
-    def _spans(self, nested: bool) -> dict[Value, tuple[int, int]]:
+    def _spans(self, nested: bool, carrying: Sequence[Value]) -> dict[Value, tuple[int, int]]:
         """The first and last node that each value is live at. An input arrives where it is first used."""
         spans = dict.fromkeys(self.graph.inputs, (0, len(self.nodes) - 1)) if nested and self.nodes else {}
+        spans.update(dict.fromkeys(carrying, (0, 0)))
         for index, node in enumerate(self.nodes):
             for value in (*self.operands[index], *node.outputs):
                 first, last = spans.get(value, (index, index))
@@ -94,11 +108,36 @@ class Workload:
             spans[value] = (spans[value][0], len(self.nodes) - 1)
         return spans
 
+    def _add_state(self, carried: Iterable[Value]) -> None:
+        """PopART overwrites a part of a tensor in place at its last use, but never a variable's (tensor.cpp)."""
+        self._state, self._clones = set(carried), np.zeros(len(self.nodes))
+        # The bytes of each small knot, at its first node, and the copies that a large one has at each of its nodes.
+        self.knots, self._copies = np.zeros((2, len(self.nodes)))
+        for knot in knots(self.nodes, self._state) if self._is_merged else ():
+            if knot.nbytes > most_bytes(self.chip):
+                self._copies[knot.start : knot.stop] = COPIES * knot.nbytes
+            else:
+                self.knots[knot.start] = knot.nbytes
+        for index, node in enumerate(self.nodes):
+            if record_of(node).overwrite or (self._is_merged and is_assignment(node)):
+                is_last, root = self.spans.get(node.inputs[0], (0, -1))[1] == index, root_of(node.inputs[0])
+                if root in self._state and (is_last or self._is_merged):
+                    self._state.add(node.outputs[0])
+                elif not (is_last and root.weight is None):
+                    self._clones[index] = copy_cycles(node.inputs[0].info.nbytes)
+
+    def _is_switch(self, index: int) -> bool:
+        """Whether the node is the loop of an entry point."""
+        return not self._is_merged and bool(self.entries[index] >= 0)
+
     def _add_ops(self) -> None:
         """Only one body runs at a time, but all hold their code."""
         path, inner = self.backward.path if self.backward else (), replace(self.conditions, training=None)
         self._bodies = {
-            index: [Workload(body, body.nodes, inner, nested=True) for body in node.bodies.values()]
+            index: [
+                Workload(body, body.nodes, inner, nested=True, carrying=body.inputs[2:] * self._is_switch(index))
+                for body in node.bodies.values()
+            ]
             for index, node in enumerate(self.nodes)
             if node.bodies
         }
@@ -124,7 +163,12 @@ class Workload:
         found = [price(node, *kind, proportion, self.conditions) for kind, node in self._examples.items()]
         columns = np.array([each[:6] for each in found], float).reshape(-1, 6).T
         forward, backward, scratch, backward_scratch, _, parts = columns[:, self._kinds]
+        forward += self._clones
+        scratch += self._copies
+        idle = np.zeros(len(self.nodes))
         for index, bodies in self._bodies.items():
+            # A loop that does not run copies its state in and out all the same.
+            idle[index] = COPIES * copy_cycles(nbytes(self.nodes[index].outputs)) * self._is_switch(index)
             cycles, held = np.max([self._run(self.nodes[index], body, proportion) for body in bodies], axis=0)
             forward[index] += cycles
             scratch[index] += held
@@ -133,10 +177,12 @@ class Workload:
                 backward_scratch[index] += held
         if self.backward and self.training and self.training.accumulate:
             backward_scratch += self.backward.weight_gradients / parts
-        forward *= self._taken(forward)
+        running = (forward - idle) / self.chip.clock
+        taken = self._taken(running)
+        forward = np.where(taken, forward, idle)
         first, both = (running_total(cycles) / self.chip.clock for cycles in (forward, forward + backward))
         code, ops = columns[4][self.code.keys], dict(zip(self._examples, found))
-        return Prices(first, both, scratch, backward_scratch, code, ops)
+        return Prices(first, both, scratch, backward_scratch, code, ops, running, taken)
 
     def _run(self, node: Node, body: Workload, proportion: float) -> tuple[float, float]:
         """The cycles of a body, and the bytes that it takes while it runs."""
@@ -146,12 +192,10 @@ class Workload:
         cycles = copy_cycles(copied) + control.runs(node) * prices.seconds[-1] * self.chip.clock
         return cycles, copied + (body.live + prices.scratch).max(initial=0)
 
-    def _taken(self, cycles: np.ndarray) -> np.ndarray:
+    def _taken(self, seconds: np.ndarray) -> np.ndarray:
         """Of several entry points only one runs, and the time is that of the slowest."""
-        if not (self.nodes and ENTRY in self.nodes[-1].attrs) and not self._bodies:
-            return np.ones(len(cycles), bool)
-        entries = np.array([node.attrs.get(ENTRY, -1) for node in self.nodes], int)
-        return (entries < 0) | (entries == np.bincount(entries + 1, cycles * (entries >= 0), minlength=1).argmax() - 1)
+        totals = np.bincount(self.entries + 1, seconds * (self.entries >= 0), minlength=1)
+        return (self.entries < 0) | (self.entries == totals.argmax() - 1)
 
     def attributes(self, index: int, proportion: float) -> list[tuple[Node, Price]]:
         """A node and those nested in it, each with its price."""
@@ -179,8 +223,6 @@ class Workload:
 
     def _resident(self, value: Value) -> Resident:
         size, excess = value.info.nbytes, uneven(value.info)
-        if value in self.tied and any(ENTRY in node.attrs and not node.bodies for node in value.uses):
-            size *= 1 + _CARRIED_COPIES  # the loop of its entry point is still to come
         if value.role and value.origin:
             return Resident(optimizer=size, uneven=excess)
         if not (self.training and self.backward and value in self.backward.trained):
@@ -191,7 +233,8 @@ class Workload:
 
     def is_live(self, value: Value) -> bool:
         """Whether it takes memory for its span alone. A view of a weight, such as its transpose, is the weight."""
-        return root_of(value).weight is None
+        root = root_of(value)
+        return root.weight is None and root not in self._state
 
     def _add_activations(self) -> None:
         count, prices = len(self.nodes), self.prices(self.conditions.settings.proportions(0)[0])
@@ -213,6 +256,11 @@ class Workload:
             if node.outputs[0] in live:
                 viewed = (x.info.nbytes for x in self.operands[index] if x not in live and record_of(node).view)
                 self.reused[index] = min(max([*free, *viewed], default=0), nbytes(node.outputs))
+        for index in filter(self._is_switch, self._bodies):
+            # The state that the loop before it gave is dead once it has been copied in.
+            self.reused[index] = nbytes(
+                [x for x in self.nodes[index].inputs[2:] if x in live and self.spans[x][1] == index]
+            )
         self.live = during(first, sizes * is_live)[:-1] - self.reused
         self.uneven = during(first, np.array([excess[x.info] for x in values], float) * is_live)[:-1]
         self.crossing = during(first + 1, sizes)  # bytes that a cut at each position sends to the next IPU
