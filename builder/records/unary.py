@@ -214,6 +214,7 @@ unary(
     floats_only=False,
     saves=saves_nothing,
     result_type="to",
+    cost=costs.casting,
     divisions=divisions.pointwise,
 )
 

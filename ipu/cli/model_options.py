@@ -12,6 +12,8 @@ import click
 from ipu.cli.arrays import read_arrays
 from ipu.compiler.samples import NamedFeeds
 
+_SUFFIXES = (".onnx", ".json", ".pt2", ".py", ".safetensors", ".pth", ".pt")
+
 
 def _numbers(text: str) -> tuple[int, ...] | None:
     """Reads 1,3,224,224 and also 1x3x224x224 and [1, 3, 224, 224]."""
@@ -80,8 +82,16 @@ def input_files(settings: Mapping[str, Any]) -> list[Path]:
     return [model_path(settings["model"]), *samples, *sources]
 
 
+def is_hub_name(model: Path) -> bool:
+    """Whether it is no file, and is not meant as one either."""
+    is_name = re.fullmatch(r"([\w.-]+/)?[\w.-]+(@[\w./-]+)?", str(model)) and not str(model).startswith(".")
+    return bool(is_name) and model.suffix.lower() not in _SUFFIXES and not Path(model.parts[0]).exists()
+
+
 def _model(ctx: click.Context, param: click.Parameter, model: Path) -> Path:
-    click.Path(exists=True).convert(str(model_path(model)), param, ctx)
+    takes_language_models = any(other.name == "max_length" for other in ctx.command.params)
+    if not (takes_language_models and is_hub_name(model)):
+        click.Path(exists=True).convert(str(model_path(model)), param, ctx)
     return model
 
 
@@ -124,6 +134,11 @@ chip_option = click.option(
     "--chip",
     type=click.Choice(["gc200", "bow", "c600"], case_sensitive=False),
     help="The IPU to plan for. [default: bow]",
+)
+any_precision_option = click.option(
+    "--precision",
+    type=click.Choice(["float32", "float16", "int8"]),
+    help="int8 is for a language model: 8-bit weights in float16 arithmetic. [default: float32]",
 )
 layers_option = click.option(
     "--layers-per-ipu", metavar="0,4,4,4", callback=_layers, help="Split by hand: how many layers each IPU takes."

@@ -5,12 +5,13 @@ from __future__ import annotations
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 
 import click
 
 from ipu import compiler, custom_ops
 from ipu.cli import model_options, options
+from ipu.cli.language_models import language_options, speeds, take_layout
 from ipu.cli.output import json_option, note, print_json, print_table
 from ipu.cli.owning import own_file
 from ipu.cli.plan_options import Chosen, plan_options
@@ -21,6 +22,11 @@ from ipu.compiler.planning import report
 from ipu.compiler.planning.chips import find_chip
 from ipu.compiler.planning.plan import OverflowEstimate
 
+if TYPE_CHECKING:
+    from ipu.jobs.generation.program import Program
+
+PLACING = ("ipus", "layers_per_ipu", "memory_proportion", "partials")  # the options that place a language model
+
 
 def compile_options(function: Callable[..., None]) -> Callable[..., None]:
     """The arguments of `compile_model`."""
@@ -30,7 +36,8 @@ def compile_options(function: Callable[..., None]) -> Callable[..., None]:
         options.ipus_option,
         model_options.layers_option,
         model_options.chip_option,
-        options.precision_option,
+        model_options.any_precision_option,
+        language_options,
         model_options.keep_option,
         model_options.calibrate_option,
         model_options.tolerance_option,
@@ -51,10 +58,12 @@ picture_option = click.option(
 
 
 @contextmanager
-def noting_warnings() -> Iterator[None]:
-    """Each is printed once, without a line of source."""
+def noting_warnings(hidden: Any = ()) -> Iterator[None]:
+    """Each is printed once, without a line of source, unless it is of a `hidden` kind."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        for category in hidden:
+            warnings.simplefilter("ignore", category)
         try:
             yield
         finally:
@@ -72,11 +81,10 @@ def compile_model(
     """
     for folder in ops:
         custom_ops.load(folder)
+    settings["precision"] = settings["precision"] or "float32"
     if settings["ipus"] is None and (settings["layers_per_ipu"] or not model.is_dir()):
         settings["ipus"] = "auto"
-    with noting_warnings():
-        for category in hidden:
-            warnings.simplefilter("ignore", category)
+    with noting_warnings(hidden):
         source: Any = compiler.load(model, trust_ops=trust_ops) if model.is_dir() else model
         settings.update(chosen.arguments(source.subgraph(source.main).target if model.is_dir() else None))
         if settings["training"] and not model.is_dir():  # --loss names an output, where `compile` takes a tensor
@@ -94,6 +102,18 @@ def compile_model(
     if total > chip.largest_pod:
         note(f"The replicas take {total:,} IPUs, and a {chip.name} system has at most {chip.largest_pod}.")
     return bundle
+
+
+def compile_language_model(
+    settings: dict[str, Any], layout: dict[str, Any], *, weights: bool, hidden: Any = ()
+) -> Program:
+    """As `compile_model`. Without `weights`, only the model's config is read."""
+    from ipu.jobs.generation import compile_generator
+
+    placing = {name: settings[name] for name in ("chip", "layers_per_ipu")}
+    placing.update(ipus=settings["ipus"] or "auto", settings=settings["chosen"].arguments()["settings"])
+    with noting_warnings(hidden):
+        return compile_generator(settings["model"], weights=weights, **layout, **placing)
 
 
 def print_plan(plan: compiler.Plan) -> None:
@@ -115,6 +135,8 @@ def print_plan(plan: compiler.Plan) -> None:
 def command(subgraph: str | None, picture: Path | None, as_json: bool, **settings: Any) -> None:
     """Split MODEL, a bundle or what `ipu check` takes, over IPUs, and estimate its memory and speed.
 
+    MODEL may also be a language model: a name on the hub, a folder or a config.json. No weights are read.
+
     Without --ipus it gets the fewest that fit. If it overflows, the nearest split is shown and the status is 1.
     """
 
@@ -126,17 +148,23 @@ def command(subgraph: str | None, picture: Path | None, as_json: bool, **setting
         else:
             print_plan(plan)
 
+    layout = take_layout(settings["model"], settings, [*PLACING, "picture"])
     if picture:
         own_file(picture, model_options.input_files(settings))
     try:
-        bundle = compile_model(**settings, hidden=[OverflowEstimate])
+        if layout is None:
+            bundle = compile_model(**settings, hidden=[OverflowEstimate])
+            program: Any = bundle.subgraph(subgraph or bundle.main)
+        else:
+            program = compile_language_model(settings, layout, weights=False, hidden=[OverflowEstimate])
     except compiler.PlanError as error:
         if error.plan:
             show(error.plan)
         raise
-    program = bundle.subgraph(subgraph or bundle.main)
     show(program.plan)
     if not program.plan.fits:
-        raise compiler.PlanError("The model is estimated to overflow.", advice=program.advice)
+        raise compiler.PlanError("The model is estimated to overflow.", advice=lambda: program.advice(program.plan))
+    if layout is not None and not as_json:
+        click.echo(speeds(program.plan, program.layout))
     if program.plan.verdict == "tight":
-        note(program.advice())
+        note(program.advice(program.plan))

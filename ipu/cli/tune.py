@@ -11,7 +11,7 @@ from typing import Any, Sequence
 import click
 
 from ipu import compiler, custom_ops
-from ipu.cli import model_options, plan_options
+from ipu.cli import language_models, model_options, plan_options
 from ipu.cli.output import json_option, note, print_json, print_table
 from ipu.cli.owning import own_file, own_folder
 from ipu.cli.plan import noting_warnings, picture_option, print_plan
@@ -87,6 +87,43 @@ def _own_flags(loss: str | None, options: dict[str, Any], ops: Sequence[Path], i
     return [str(word) for pair in pairs for word in pair] + ["--bounded"] * options["bounded"]
 
 
+def _save(compiled: Any, output: Path) -> None:
+    compiled.save(output)
+    ledger = Ledger(output)
+    ledger.start_again()
+    ledger.remove_earlier()  # engines of another model
+
+
+def _tune_language_model(
+    model: Path,
+    layout: dict[str, Any],
+    options: dict[str, Any],
+    output: Path | None,
+    picture: Path | None,
+    as_json: bool,
+) -> None:
+    from ipu.jobs.generation import compile_generator
+    from ipu.jobs.generation.tuning import tune_generator
+
+    with noting_warnings():
+        choices = tune_generator(model, **layout, **{name: options[name] for name in ("pod", "max_latency", "chip")})
+        best = choices[0]
+        if output:
+            _save(compile_generator(model, **best.layout._asdict(), ipus=best.ipus, chip=options["chip"]), output)
+    if picture:
+        report.draw(best.plan, picture)
+    if as_json:
+        found = {"candidates": list(map(language_models.figures, choices)), "plan": best.plan.to_json()}
+        print_json({**found, "flags": language_models.flags(best), "bundle": output and str(output)})
+    else:
+        language_models.print_choices(choices)
+        click.echo("\nThe first of them:")
+        print_plan(best.plan)
+        click.echo(f"{language_models.speeds(best.plan, best.layout)}\n\n{language_models.recipe(model, best)}")
+    if output:
+        note(f"Wrote {output}")
+
+
 @click.command("tune")
 @model_options.model_argument
 @click.option("--pod", type=click.IntRange(min=1), required=True, metavar="N", help="The number of IPUs.")
@@ -98,13 +135,18 @@ def _own_flags(loss: str | None, options: dict[str, Any], ops: Sequence[Path], i
     "--max-latency",
     metavar="TIME",
     callback=_seconds,
-    help="Such as 5ms or 0.2s; a bare number is in ms. In training, of a step.",
+    help="Such as 5ms or 0.2s; a bare number is in ms. In training, of a step; for a language model, of a token.",
 )
 @click.option(
     "--global-batch", type=click.IntRange(min=1), help=f"The most samples in a training step. [default: {GLOBAL_BATCH}]"
 )
 @click.option("--micro-batch", type=click.IntRange(min=1), help="Try only this one.")
-@click.option("--precision", type=click.Choice(["float32", "float16"]), help="Try only this one.")
+@click.option(
+    "--precision",
+    type=click.Choice(["float32", "float16", "int8"]),
+    help="Try only this one. A language model has float16 unless told, and may have int8.",
+)
+@language_models.language_options
 @plan_options.partials_option
 @model_options.keep_option
 @model_options.ops_option
@@ -126,8 +168,10 @@ def command(
 ) -> None:
     """Find the micro-batch, split, replicas and memory settings with which MODEL is fastest on a pod.
 
-    MODEL is what `ipu plan` takes. The first axis of its inputs is the micro-batch.
+    MODEL is what `ipu plan` takes. The first axis of its inputs is the micro-batch. For a language model it finds
+    the batch, the tensor parallelism and the IPUs that give the most tokens a second.
     """
+    layout = language_models.take_layout(model, options, ["pod", "max_latency", "output", "picture"])
     training = plan_options.training_of(train, loss, global_batch=global_batch)
     inputs = model_options.input_files({"model": model, "ops": ops, "calibration": None})
     if picture:
@@ -136,6 +180,9 @@ def command(
     if output:
         refuse_overwrites([output, output / model_file(0), *files_of(output)], inputs)
         own_folder(output)
+    if layout is not None:
+        _tune_language_model(model, layout, options, output, picture, as_json)
+        return
     for folder in ops:
         custom_ops.load(folder)
     source = compiler.load(model, trust_ops=trust_ops) if model.is_dir() else model
@@ -149,10 +196,7 @@ def command(
     if picture:
         report.draw(tuned.plan, picture)
     if output and bundle:
-        bundle.save(output)
-        ledger = Ledger(output)
-        ledger.start_again()
-        ledger.remove_earlier()  # engines of another model
+        _save(bundle, output)
     if as_json:
         recipe = {"flags": words, "poptorch": recipes.poptorch(tuned), "optimum": recipes.optimum(tuned)}
         found = {"candidates": list(map(asdict, tuned.candidates)), "plan": tuned.plan.to_json()}

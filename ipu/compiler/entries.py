@@ -117,10 +117,12 @@ def _entry(graph: Graph, fetches: Any, keep: Sequence[str], twins: ir.Twins) -> 
 def _fetch_one_element(entry: ir.Graph) -> None:
     """An anchor is streamed to the host in every step, even while another entry point runs."""
     (whole,) = entry.outputs
-    settings = whole.producer.settings if whole.producer else {}
+    producer: Any = whole.producer
+    end, settings = entry.nodes.index(producer) + 1, producer.settings
+    entry.nodes, later = entry.nodes[:end], entry.nodes[end:]  # so that the whole need not reach a later stage
     with Graph(ir.Module({"": entry})) as scope, scope.builder.nameScope(whole.name), scope.builder.settings(settings):
         entry.outputs = [Tensor(whole)[(slice(1),) * len(whole.info.shape)].ir]
-    entry.constants = []
+    entry.nodes, entry.constants = [*entry.nodes, *later], []
 
 
 def _feeds(graph: Graph, feeds: Any, entry: ir.Graph) -> Any:

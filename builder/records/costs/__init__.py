@@ -5,6 +5,7 @@ from ipu.builder.records.costs.products import convolution, product, recurrent, 
 from ipu.builder.records.costs.rings import ring
 from ipu.builder.records.costs.tiles import copy_cycles, in_turn, nbytes, on_fullest_tile, step, view
 from ipu.builder.records.costs.vectors import (
+    casting,
     elementwise,
     exchanging,
     normalising,
@@ -16,7 +17,7 @@ from ipu.builder.records.costs.vectors import (
 )
 
 __all__ = [
-    "convolution", "copy_cycles", "elementwise", "exchanging", "gather", "in_turn", "nbytes", "normalising",
+    "casting", "convolution", "copy_cycles", "elementwise", "exchanging", "gather", "in_turn", "nbytes", "normalising",
     "on_fullest_tile", "pool", "product", "program", "recurrent", "reduction", "ring", "running_sum", "scatter",
     "sorting", "step", "updating", "view",
 ]  # fmt: skip

@@ -25,6 +25,7 @@ SUM_CYCLES = 12  # to start one result of a reduction, and to store it
 POOL_CYCLES, UNPOOL_CYCLES = 3, 5  # for one vector at one position of a pool's window, and for a maximum's gradient
 LINE_CYCLES = 48  # for a worker to start on a line of the image
 SWAP_CYCLES = 14  # to compare two keys, and swap them and their indices
+BYTE_CAST_CYCLES = 2  # to make a float of an 8-bit integer, for which there is no vector instruction
 CODELET_BYTES = 1024  # the machine code of a vertex compiled from C++
 
 
@@ -41,6 +42,13 @@ def elementwise(passes: int) -> Callable[[Node], Cost]:
         return step(passes * moved / (2 * VECTOR_BYTES))._replace(in_place=True)
 
     return cost
+
+
+def casting(node: Node) -> Cost:
+    x, y = node.inputs[0].info, node.outputs[0].info
+    if x.dtype.kind in "iu" and x.dtype.itemsize == 1 and y.dtype.kind == "f":
+        return step(BYTE_CAST_CYCLES * on_fullest_tile(x))
+    return elementwise(1)(node)
 
 
 def exchanging(*, picks: bool = False) -> Callable[[Node], Cost]:

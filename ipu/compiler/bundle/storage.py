@@ -47,6 +47,10 @@ class Contents(NamedTuple):
     def programs(self) -> list[Subgraph]:
         return [*self.subgraphs.values(), *self.merged]
 
+    def stores(self, program: Subgraph) -> bool:
+        """A subgraph that has been compiled only with others is left at that. Alone, it may not even fit."""
+        return program.is_compiled or not any(program.signatures.keys() <= x.signatures.keys() for x in self.merged)
+
 
 def _stem(index: int) -> str:
     return f"model-{index}" if index else "model"
@@ -84,8 +88,11 @@ def _save(bundle: Contents, folder: Path) -> None:
             return name
 
         sources = {name: each.source.copy([name]) for name, each in bundle.subgraphs.items()}
-        places, partial = _lay_out([*(each.module for each in bundle.programs), *sources.values()]), claim(WEIGHTS_FILE)
-        records = [_save_program(each, _stem(index), places, write) for index, each in enumerate(bundle.programs)]
+        stored = {index: each for index, each in enumerate(bundle.programs) if bundle.stores(each)}
+        places, partial = _lay_out([*(x.module for x in stored.values()), *sources.values()]), claim(WEIGHTS_FILE)
+        records: list[dict[str, Any]] = [{} for _ in bundle.programs]
+        for index, each in stored.items():
+            records[index] = _save_program(each, _stem(index), places, write)
         for index, (name, subgraph) in enumerate(bundle.subgraphs.items()):
             *signature, extents = subgraph.signatures[name]
             source = write_module(sources[name], f"{_stem(index)}.source", places, write)
@@ -170,7 +177,7 @@ def _save_program(subgraph: Subgraph, stem: str, places: Any, write: Write) -> d
 
 def _save_ops(bundle: Contents, write: Write) -> list[dict[str, Any]]:
     """Users' ops travel as source, since the SDK and the simulator each need a build of their own."""
-    nodes = (node for subgraph in bundle.subgraphs.values() for node in subgraph.module.graph.walk())
+    nodes = (node for name, each in bundle.subgraphs.items() for node in each.source.entries[name].walk())
     folders: dict[Path, str] = {}
     records = []
     for domain, op in sorted({(node.domain, node.op) for node in nodes if record_of(node).custom}):
@@ -254,9 +261,13 @@ def _read_subgraphs(
         graph.substitute({value: variables.setdefault((value.name, value.info), value) for value in module.variables})
         signatures[record["name"]] = read_signature(record, graph)
     source.variables = list(variables.values())
-    subgraphs = {record["name"]: program_of(record) for record in fields["subgraphs"]}
-    target.float32.update({name: dict(subgraph.plan.float32) for name, subgraph in subgraphs.items()})
-    return subgraphs, list(map(program_of, fields["merged"]))
+    merged, subgraphs = list(map(program_of, fields["merged"])), {}
+    for record in fields["subgraphs"]:
+        name, is_stored = record["name"], "model" in record
+        subgraphs[name] = program_of(record) if is_stored else Subgraph(source, {name: signatures[name]}, target)
+        planned = subgraphs[name] if is_stored else [each for each in merged if name in each.signatures][0]  # noqa: RUF015
+        target.float32[name] = dict(planned.plan.float32)
+    return subgraphs, merged
 
 
 def _foreign_ops(folder: Path, fields: Mapping[str, Any], read: Read) -> dict[str, Path]:

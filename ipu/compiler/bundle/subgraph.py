@@ -85,6 +85,10 @@ class Subgraph:
             warnings.warn(message, OverflowEstimate, stacklevel=2)
         return program
 
+    @property
+    def is_compiled(self) -> bool:
+        return "program" in vars(self)
+
     def _best(self) -> Program:
         program = compiled(self.source.copy(self.signatures), self.target)
         # The search does not see what is added to run several entry points, or an optimizer that PopART lacks.

@@ -119,8 +119,9 @@ class Layout:
             received, sent = (each[start:stop].sum() for each in self._turns[1:])
             link = LINK_LATENCY * (start > 0) + received / work.chip.link_rate
         host = table.streamed[at] / work.conditions.host_rate(max(self.ipus) + 1)
-        names, compute = (work.nodes[start].label, work.nodes[stop - 1].label), table.priced(proportion).compute[at]
-        return Stage(self.ipus[stage], *names, stop - start, float(compute), float(link), float(host), int(sent))
+        shown, compute = work.shown(start, stop), table.priced(proportion).compute[at]
+        names = shown[0].label, shown[-1].label
+        return Stage(self.ipus[stage], *names, len(shown), float(compute), float(link), float(host), int(sent))
 
     def _ipu(self, ipu: int, proportion: float) -> Ipu:
         load, stages = self.load(ipu, proportion), self._stages_of(ipu)
@@ -140,7 +141,7 @@ class Layout:
         moments = np.array(self._table.moments(proportion, stashes=after > 0))[:, start:stop]
         is_backward, index = divmod(int(moments.argmax()), stop - start)
         index += start
-        node, prices = work.nodes[index], work.prices(proportion)
+        node, prices = work.fullest(index, proportion), work.prices(proportion)
         priced = self._table.priced(proportion)
         if (
             self._moving(stage, proportion).memory.activations

@@ -21,6 +21,8 @@ from ipu.compiler.planning.settings import Conditions
 from ipu.compiler.planning.workload import Resident, Workload
 from ipu.ir.graph import Value
 
+_FOR_LOOPS = 0.015  # of an IPU, kept free for the code and the results of entry points' loops that are still to come
+
 
 class Load(NamedTuple):
     """What one IPU holds."""
@@ -60,6 +62,7 @@ class Table:
         self._live, self._uneven = self._peaks(work.live), self._peaks(work.uneven)
         # Of the variables that the largest of a stage's rounds changes.
         self._copies = COPIES * np.clip(self._sums(running_total(work.knots)), 0, most_bytes(work.chip))
+        self._copies += _FOR_LOOPS * work.chip.memory * work.is_merged
         if work.training:
             self._updated = self._peaks(work.updated)
             self._kept = self._bytes(work.kept)

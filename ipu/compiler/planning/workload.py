@@ -81,9 +81,9 @@ class Workload:
             Backward(graph, nodes, self.training, conditions.settings.decompose_sums) if self.training else None
         )
         self.entries = np.array([node.attrs.get(ENTRY, -1) for node in nodes], int)
-        self._is_merged = bool(nodes) and self.entries.min() >= 0  # the loops of its entry points are still to come
+        self.is_merged = bool(nodes) and self.entries.min() >= 0  # the loops of its entry points are still to come
         self.spans = self._spans(nested, carrying)
-        self._add_state(self.tied if self._is_merged else carrying)
+        self._add_state(self.tied if self.is_merged else carrying)
         self._priced: dict[float, Prices] = {}
         self._add_ops()
         self._add_weights()
@@ -113,22 +113,36 @@ class Workload:
         self._state, self._clones = set(carried), np.zeros(len(self.nodes))
         # The bytes of each small knot, at its first node, and the copies that a large one has at each of its nodes.
         self.knots, self._copies = np.zeros((2, len(self.nodes)))
-        for knot in knots(self.nodes, self._state) if self._is_merged else ():
+        for knot in knots(self.nodes, self._state) if self.is_merged else ():
             if knot.nbytes > most_bytes(self.chip):
                 self._copies[knot.start : knot.stop] = COPIES * knot.nbytes
             else:
                 self.knots[knot.start] = knot.nbytes
         for index, node in enumerate(self.nodes):
-            if record_of(node).overwrite or (self._is_merged and is_assignment(node)):
+            if record_of(node).overwrite or (self.is_merged and is_assignment(node)):
                 is_last, root = self.spans.get(node.inputs[0], (0, -1))[1] == index, root_of(node.inputs[0])
-                if root in self._state and (is_last or self._is_merged):
+                if root in self._state and (is_last or self.is_merged):
                     self._state.add(node.outputs[0])
                 elif not (is_last and root.weight is None):
                     self._clones[index] = copy_cycles(node.inputs[0].info.nbytes)
 
     def _is_switch(self, index: int) -> bool:
         """Whether the node is the loop of an entry point."""
-        return not self._is_merged and bool(self.entries[index] >= 0)
+        return not self.is_merged and bool(self.entries[index] >= 0)
+
+    def shown(self, start: int, stop: int) -> Sequence[Node]:
+        """The nodes by which users know a stage. Of entry points' loops, they are those that the first holds."""
+        loops = list(filter(self._is_switch, range(start, stop)))
+        first = min(self.entries[loops], default=0)
+        inner = (node for index in loops if self.entries[index] == first for node in self._bodies[index][0].nodes)
+        return [node for node in inner if not record_of(node).view] or self.nodes[start:stop]
+
+    def fullest(self, index: int, proportion: float) -> Node:
+        """The node itself or, in an entry point's loop, the one at which that takes most."""
+        if not self._is_switch(index):
+            return self.nodes[index]
+        (body,) = self._bodies[index]
+        return body.nodes[int((body.live + body.prices(proportion).scratch).argmax())]
 
     def _add_ops(self) -> None:
         """Only one body runs at a time, but all hold their code."""

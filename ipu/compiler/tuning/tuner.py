@@ -79,9 +79,7 @@ def tune(
         precision, partials, micro_batch: each is searched unless it is given.
     """
     chip = find_chip(chip or (source.chip if isinstance(source, Bundle) else DEFAULT_CHIP))
-    most = chip.largest_pod
-    if not (isinstance(pod, Integral) and 1 <= pod <= most and pod & (pod - 1) == 0):
-        raise PlanError(f"A pod of {chip.name} IPUs has 1, 2, 4, 8... up to {most} of them, not {pod!r}.")
+    check_pod(pod, chip)
     for name, value in (("max_latency", max_latency), ("global_batch", global_batch), ("micro_batch", micro_batch)):
         if value is not None and not (isinstance(value, Real if name == "max_latency" else Integral) and value > 0):
             raise PlanError(f"{name} must be a positive number, not {value!r}.")
@@ -107,6 +105,12 @@ def tune(
         warn_of_large_streams(tuned.program.source.graph)
         return tuned
     raise tuner.refusal(goal)
+
+
+def check_pod(pod: int, chip: Chip) -> None:
+    most = chip.largest_pod
+    if not (isinstance(pod, Integral) and 1 <= pod <= most and pod & (pod - 1) == 0):
+        raise PlanError(f"A pod of {chip.name} IPUs has 1, 2, 4, 8... up to {most} of them, not {pod!r}.")
 
 
 def _training_of(bundle: Bundle, given: Training | None) -> Training | None:

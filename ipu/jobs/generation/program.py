@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from ipu.compiler import Bundle, Plan, load
+from ipu.compiler import Bundle, Plan, PlanError, load
 from ipu.compiler.compilation import prepare
+from ipu.compiler.planning.plan import OverflowEstimate, size
 from ipu.errors import DataError
 from ipu.files import PathLike
+from ipu.ir.record import changing
 from ipu.jobs.generation.sampling import require_number
 from ipu.jobs.published import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Published, model_type
 from ipu.models.transformer.config import Config, decoder_config, is_decoder
@@ -21,6 +25,7 @@ from ipu.weights import open_weights
 VERSION = 1
 USUAL_LENGTH, USUAL_CHUNK = 2048, 64
 LIMITS = {"max_length": 2**22, "batch": 1024, "chunk": 8192, "tensor_parallel": 256}
+_SMALLER = {"float32": ["float16", "int8"], "float16": ["int8"], "int8": []}
 _SETTINGS = "generator.json"
 _BESIDE = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, "special_tokens_map.json", "generation_config.json")
 
@@ -35,8 +40,27 @@ class Program(NamedTuple):
     def plan(self) -> Plan:
         return self.bundle.subgraph(ENTRIES).plan
 
+    def advice(self, plan: Plan) -> str:
+        """What would make it fit. A number of IPUs is planned before it is suggested."""
+        first, layout = self.bundle.subgraph(ENTRIES[0]), self.layout
+        changed = set().union(*map(changing, first.source.entries.values()))
+        cache, both = (sum(x.weight.stored.nbytes for x in some) for some in (changed, first.source.variables))
+        remedies, used = [], len(plan.ipus)
+        most = first.target.conditions.most_ipus
+        if used < most and first.target.ipus != "auto":
+            with warnings.catch_warnings(), suppress(PlanError):
+                warnings.simplefilter("ignore", OverflowEstimate)
+                better = prepare(self.bundle, ipus="auto").subgraph(ENTRIES).plan
+                count, outcome = len(better.ipus), "fits" if better.verdict == "fits" else "is tight"
+                remedies += [f"ipus={count} (--ipus {count}), which {outcome}"] * (better.fits and count > used)
+        remedies += [f"precision={name!r}" for name in _SMALLER[layout.precision]]
+        remedies.append(f"a lower max_length{' or batch' * (layout.batch > 1)}")
+        return (
+            f"The weights take {size(both - cache)} and the cache {size(cache)}. Try {'; or '.join(remedies)}. "
+            "`ipu tune --pod N` tries tensor parallelism too."
+        )
+
     def save(self, folder: PathLike) -> None:
-        self.bundle.subgraph(ENTRIES)  # so that it is saved with them
         self.files.save(
             self.bundle, folder, "prefill", _BESIDE, {_SETTINGS: {"version": VERSION, **self.layout._asdict()}}
         )
@@ -69,13 +93,19 @@ def compile_generator(
     if files.is_saved:
         bundle = load(model)
         is_placed = options.get("ipus") in (None, "auto") and not any(x for key, x in options.items() if key != "ipus")
-        return Program(
-            files, config, _saved_layout(files, config, asked), bundle if is_placed else prepare(bundle, **options)
-        )
-    layout = layout_for(config, **asked)
-    graph = generation_graph(config, open_weights(files.source) if weights else None, layout)
-    bundle = replace(prepare(graph, **options), precision="float32" if layout.precision == "float32" else "float16")
-    return Program(files, config, layout, bundle)
+        layout, bundle = _saved_layout(files, config, asked), bundle if is_placed else prepare(bundle, **options)
+    else:
+        layout = layout_for(config, **asked)
+        graph = generation_graph(config, open_weights(files.source) if weights else None, layout)
+        bundle = replace(prepare(graph, **options), precision="float32" if layout.precision == "float32" else "float16")
+    program = Program(files, config, layout, bundle)
+    try:
+        program.plan  # noqa: B018  (the bundle keeps the program of all entry points)
+    except PlanError as error:
+        if error.plan is None:
+            raise
+        raise PlanError(error.reason, error.plan, functools.partial(program.advice, error.plan)) from None
+    return program
 
 
 def layout_for(config: Config, **asked: Any) -> Layout:
