@@ -48,9 +48,7 @@ def _checksum(fields: Mapping[str, Any]) -> str:
 
 
 def dumps(fields: Mapping[str, Any]) -> bytes:
-    """It has the lowest version that can say what it holds, so that earlier releases open all that they can run."""
-    is_plain = "tensor_parallel" not in fields and all("model" in record for record in fields["subgraphs"])
-    fields = {"format": FORMAT, "version": 2 if is_plain else 3, **fields}
+    fields = {"format": FORMAT, "version": VERSION, **fields}
     return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode() + b"\n"
 
 

@@ -105,6 +105,8 @@ def _save(bundle: Contents, folder: Path) -> None:
         target = bundle.programs[0].target
         ipus, counts, training = target.ipus, target.layers_per_ipu, target.training
         fields = {
+            # The lowest that can say what it holds, so that earlier releases open all that they can run.
+            "version": 2 if target.tensor_parallel == 1 and len(stored) == len(records) else 3,
             "producer": f"ipu-deploy {ipu.__version__}",
             "precision": bundle.precision,
             "chip": bundle.chip,
@@ -113,7 +115,7 @@ def _save(bundle: Contents, folder: Path) -> None:
             "layers_per_ipu": counts and list(map(int, counts)),
             "settings": asdict(target.settings),
             "replicas": target.replicas,
-            **({"tensor_parallel": target.tensor_parallel} if target.tensor_parallel > 1 else {}),
+            "tensor_parallel": target.tensor_parallel,
             "training": training and {**asdict(training), "frozen": sorted(training.frozen)},
             "subgraphs": records[: len(sources)],
             "merged": records[len(sources) :],
