@@ -24,11 +24,9 @@ def by_token(x: bF.Tensor, rows: int) -> bF.Tensor:
     return x.reshape(len(x), rows, -1).swapaxes(0, 1).reshape(rows, -1)
 
 
-def bias_of(visible: bF.Tensor, group: int, dtype: Any) -> bF.Tensor:
+def bias_of(visible: bF.Tensor, dtype: Any) -> bF.Tensor:
     """What to add to the scores, from bool [texts, tokens, keys]. Some models' own scores pass 30,000."""
-    bias = bF.where(visible, as_tensor(0, dtype), MASKED_SCORE if dtype == FLOAT16 else -1e30)
-    texts, tokens, keys = bias.shape
-    return bF.broadcast_to(bias[:, :, None], [texts, tokens, group, keys]).reshape(texts, -1, keys)
+    return bF.where(visible, as_tensor(0, dtype), MASKED_SCORE if dtype == FLOAT16 else -1e30)[:, :, None]
 
 
 def capped(x: bF.Tensor, cap: float | None) -> bF.Tensor:
@@ -38,7 +36,9 @@ def capped(x: bF.Tensor, cap: float | None) -> bF.Tensor:
 def attend(query: bF.Tensor, pairs: Sequence[Pair], bias: bF.Tensor | None, cap: float | None = None) -> bF.Tensor:
     """Over the keys of all `pairs` as if they were joined, which would copy them. `query` is scaled already."""
     scores = capped(bF.concat([query @ keys.swapaxes(-1, -2) for keys, _ in pairs], -1), cap)
-    shares = bF.split(bF.softmax(scores if bias is None else scores + bias), [x.shape[2] for x, _ in pairs], axis=-1)
+    if bias is not None:
+        scores = (scores.reshape(len(scores), *bias.shape[:2], -1, bias.shape[3]) + bias).reshape(scores.shape)
+    shares = bF.split(bF.softmax(scores), [x.shape[2] for x, _ in pairs], axis=-1)
     first, *rest = (share @ values for share, (_, values) in zip(shares, pairs))
     return sum(rest, first)
 
@@ -50,6 +50,6 @@ def attend_in_blocks(query: bF.Tensor, pair: Pair, causal: bF.Tensor | None, cap
     for start in range(0, tokens, _QUERY_BLOCK):
         asking = slice(start * group, (start + _QUERY_BLOCK) * group)
         seen = slice(None if causal is None else start + _QUERY_BLOCK)
-        bias = None if causal is None else causal[:, asking, seen]
+        bias = None if causal is None else causal[:, start : start + _QUERY_BLOCK, :, seen]
         blocks.append(attend(query[:, :, asking], [[x[:, :, seen] for x in pair]], bias, cap))
     return bF.concat(blocks, 2)

@@ -42,11 +42,13 @@ class Cache:
             written.append(bF.assign(variable, whole))
         return written
 
-    def fill(self, slot: bF.Tensor, pair: Pair | None = None) -> list[bF.Tensor]:
-        """Write a whole slot, by default with zeros."""
-        heads, _, depth = self._variables[0].shape
-        pair = pair or [bF.zeros([heads, 1, self.length, depth], self._variables[0].dtype)] * 2
+    def fill(self, slot: bF.Tensor, pair: Pair) -> list[bF.Tensor]:
+        """Write a whole slot."""
         return self.write(pair, [_offset(slot * self.length)])
+
+    def clear(self, slot: bF.Tensor) -> list[bF.Tensor]:
+        where: Any = {"domain": GRAPHCORE, "axes": [1], "sizes": [self.length]}
+        return [bF.assign(x, emit("DynamicZero", x, _offset(slot * self.length), **where)) for x in self._variables]
 
 
 def _offset(x: bF.Tensor) -> bF.Tensor:
@@ -73,7 +75,7 @@ class Step:
         self.writes: list[bF.Tensor] = []
         self._places: dict[tuple[int, int | None], tuple[bF.Tensor, list[bF.Tensor]]] = {}
 
-    def prepare(self, cache: Cache, window: int | None, group: int, dtype: Any) -> None:
+    def prepare(self, cache: Cache, window: int | None, dtype: Any) -> None:
         """Work out the mask and the offsets for a kind of layer, ahead of the layers that share them."""
         if (cache.length, window) in self._places:
             return
@@ -84,7 +86,7 @@ class Step:
         visible = visible & (ages < window) if window else visible
         slots = bF.arange(self.texts) if self.slot is None else self.slot
         offsets = bF.split(_offset(slots * cache.length + self._starts % cache.length), self.texts, axis=0)
-        self._places[cache.length, window] = bias_of(visible, group, dtype), offsets
+        self._places[cache.length, window] = bias_of(visible, dtype), offsets
 
     def attend(self, cache: Cache, window: int | None, query: bF.Tensor, new: Pair, cap: float | None) -> bF.Tensor:
         bias, offsets = self._places[cache.length, window]

@@ -61,7 +61,7 @@ class Decoder:
         """The last layer's results for `ids` [texts * tokens], whose texts have `lengths` tokens so far."""
         layers = self.config.layers
         for cache, layer in zip(caches, layers):
-            step.prepare(cache, layer.window, self._heads.group, self._p.dtype)
+            step.prepare(cache, layer.window, self._p.dtype)
 
         def attention(index: int, query: bF.Tensor, new: Pair) -> bF.Tensor:
             return step.attend(caches[index], layers[index].window, query, new, self.config.score_cap)
@@ -82,7 +82,7 @@ class Decoder:
         for window in dict.fromkeys(layer.window for layer in self.config.layers):
             seen = bF.minimum(positions + 1, window) if window else positions + 1
             visible = (places > (places - seen)[..., None]) & (places < places[:, None] + 1)
-            biases[window] = bias_of(visible, self._heads.group, self._p.dtype)
+            biases[window] = bias_of(visible, self._p.dtype)
 
         def attention(index: int, query: bF.Tensor, new: Pair) -> bF.Tensor:
             return attend_in_blocks(query, new, biases[self.config.layers[index].window], self.config.score_cap)

@@ -65,6 +65,6 @@ def generation_graph(config: Config, weights: Mapping[str, Any] | None, layout: 
         graph.add_subgraph("page", bF.embedding(kept, feeds["number"]), feeds)
 
         feeds = feeds_of("clear", slot=())
-        graph.add_subgraph("clear", bF.group(*(x for cache in caches for x in cache.fill(feeds["slot"]))), feeds)
+        graph.add_subgraph("clear", bF.group(*(x for cache in caches for x in cache.clear(feeds["slot"]))), feeds)
     graph.layers = list(dict.fromkeys(graph.layers))  # each entry point has gone through them
     return graph

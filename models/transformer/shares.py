@@ -21,10 +21,9 @@ def in_turn(count: int, replicas: int) -> np.ndarray:
 
 
 class Heads(NamedTuple):
-    """Each replica has `keys` key-value heads, and `group` heads of queries for each."""
+    """Each replica has `keys` key-value heads, and equally many heads of queries for each."""
 
     keys: int
-    group: int
     depth: int
     query_share: np.ndarray
     key_share: np.ndarray
@@ -41,4 +40,4 @@ def shared_heads(heads: int, key_heads: int, depth: int, replicas: int) -> Heads
     def channels(chosen: np.ndarray) -> np.ndarray:
         return np.where(chosen[..., None] < 0, -1, chosen[..., None] * depth + np.arange(depth)).reshape(replicas, -1)
 
-    return Heads(units.shape[1], pieces.shape[1], depth, channels(queries), channels(keys))
+    return Heads(units.shape[1], depth, channels(queries), channels(keys))

@@ -56,7 +56,7 @@ class _Network:
         x, writes = bF.cast(p.norm("encoder.layer_norm", x, "layer", _EPSILON), p.dtype), []
         for index, (audio, text) in enumerate(zip(self._audio, self._text)):
             with bF.name_scope(name := f"decoder.layers.{index}"):
-                writes += audio.fill(slot, self._pair(f"{name}.encoder_attn", x, 1, self._writing)) + text.fill(slot)
+                writes += audio.fill(slot, self._pair(f"{name}.encoder_attn", x, 1, self._writing)) + text.clear(slot)
         return writes
 
     def decode(self, ids: bF.Tensor, step: Step) -> bF.Tensor:
@@ -65,7 +65,7 @@ class _Network:
         with bF.name_scope("embedding"):
             table = p.array("decoder.embed_positions.weight", (sizes.max_target_positions, sizes.d_model))
             x = self._embedding.embed(ids) + bF.embedding(table, step.positions.flatten())
-            step.prepare(self._text[0], None, 1, p.dtype)
+            step.prepare(self._text[0], None, p.dtype)
         for index in range(sizes.decoder_layers):
             x = self._decoder_layer(index, x, step)
         with bF.name_scope("head"):

@@ -96,6 +96,17 @@ def test_only_candidates_come_back_until_a_draw_needs_more(generator, monkeypatc
     assert "page" in seen
 
 
+@pytest.mark.parametrize("options", [{"batch": 2, "ipus": 2}, {"tensor_parallel": 2, "precision": "int8"}], ids=str)
+def test_the_simulator_copies_no_cache_for_a_token(model, options):
+    with ipu.Generator(model[0], chunk=8, **options) as made:
+        replicas, places = made.session._executables[0].session._replica_weights, []
+        for prompt in PROMPTS[:2]:
+            made.generate(prompt, **WARM)
+            places.append([array for own in replicas for name, array in own.items() if name.startswith("cache/")])
+    assert len(places[0]) == 4 * len(replicas)
+    assert all(before is after for before, after in zip(*places))
+
+
 def test_draws_follow_the_models_probabilities(model, generator):
     from ipu.jobs import LanguageModel
 
