@@ -31,19 +31,22 @@ _BUFFERS = re.compile(r".*(\.inv_freq|\.attn\.bias|\.masked_bias)")
 
 
 class Matrix(NamedTuple):
-    """[outputs, inputs]. With scales, its values are int8."""
+    """[outputs, inputs]. With scales, its values are int8, and it may have a factor for each column too."""
 
     values: bF.Tensor
     scales: bF.Tensor | None = None
+    columns: bF.Tensor | None = None
 
     def times(self, x: bF.Tensor) -> bF.Tensor:
         """For `x` [rows, inputs]. The scales come first, since a sum over unscaled steps would overflow float16."""
         whole = self.values if self.scales is None else bF.cast(self.values, FLOAT16) * self.scales
+        x = x if self.columns is None else bF.cast(x, FLOAT32) * self.columns
         return emit("Gemm", bF.cast(x, whole.dtype), whole, transB=1)
 
     def rows(self, ids: bF.Tensor) -> bF.Tensor:
         found = bF.cast(bF.embedding(self.values, ids), FLOAT32)
-        return found if self.scales is None else found * bF.cast(bF.embedding(self.scales, ids), FLOAT32)
+        found = found if self.scales is None else found * bF.cast(bF.embedding(self.scales, ids), FLOAT32)
+        return found if self.columns is None else found * self.columns
 
 
 class Parameters:
@@ -58,7 +61,7 @@ class Parameters:
         if precision not in PRECISIONS:
             raise CompileError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}")
         self.dtype, self.replicas = PRECISIONS[precision], replicas
-        self._weights, self._prefix, self._quantises = weights, prefix, precision == "int8"
+        self._weights, self._prefix, self.quantises = weights, prefix, precision == "int8"
         self._source = getattr(weights, "source", "the weights")
         self._made: dict[str, Any] = {}
         self._read: set[str] = set()
@@ -108,7 +111,7 @@ class Parameters:
     def matrix(self, name: str, weight: Weight, share: np.ndarray | None = None, axis: int = 0) -> Matrix:
         if name in self._made:
             return self._made[name]
-        if self._quantises:
+        if self.quantises:
             scales = Scales(weight, name)
             values = self._variable(name, Steps(scales), share, axis)
             self._made[name] = Matrix(values, self._variable(f"{name}.scales", scales, None if axis else share))

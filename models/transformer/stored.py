@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from ipu.errors import DataError
-from ipu.ir.dtypes import FLOAT16, Info
+from ipu.ir.dtypes import FLOAT16, FLOAT32, Info
 from ipu.ir.weights import Box, Derived, Weight
 
 _LARGEST = 127
+_ROWS = 4096  # that are read at a time
 
 
 class Picked(Derived):
@@ -24,7 +27,7 @@ class Picked(Derived):
         real = places[places >= 0]
         if len(real):
             read = self.source.part([*box[:axis], range(real.min(), real.max() + 1), *box[axis + 1 :]])
-            result[(*[slice(None)] * axis, places >= 0)] = read.take(real - real.min(), axis)
+            result.swapaxes(0, axis)[places >= 0] = read.swapaxes(0, axis)[real - real.min()]
         return result
 
 
@@ -55,3 +58,30 @@ class Steps(Derived):
     def part(self, box: Box) -> np.ndarray:
         rows = self.source.part([box[0], range(self.shape[1])])
         return np.rint(rows[:, box[1].start : box[1].stop] / self._scales.of(rows).astype(np.float32)).astype(np.int8)
+
+
+class ColumnSizes(Derived):
+    """The largest size in each column of a matrix, or 1 for a column of zeros."""
+
+    def __init__(self, matrix: Weight) -> None:
+        super().__init__(matrix, Info(matrix.shape[1:], FLOAT32))
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        blocks = (self.source[first : first + _ROWS].read() for first in range(0, len(self.source), _ROWS))
+        sizes = np.max([np.abs(block).max(0) for block in blocks], 0).astype(FLOAT32)
+        return np.where(sizes == 0, FLOAT32.type(1), sizes)
+
+    def part(self, box: Box) -> np.ndarray:
+        return self._sizes[box[0].start : box[0].stop]
+
+
+class Levelled(Derived):
+    """The matrix with each column divided by its size."""
+
+    def __init__(self, sizes: ColumnSizes) -> None:
+        super().__init__(sizes.source, Info(sizes.source.shape, FLOAT32))
+        self._sizes = sizes
+
+    def part(self, box: Box) -> np.ndarray:
+        return (self.source.part(box) / self._sizes.part(box[1:])).astype(FLOAT32, copy=False)

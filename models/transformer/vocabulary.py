@@ -11,6 +11,7 @@ from ipu import builder as bF
 from ipu.ir.dtypes import FLOAT32
 from ipu.models.transformer.parameters import Matrix, Parameters
 from ipu.models.transformer.shares import in_turn
+from ipu.models.transformer.stored import ColumnSizes, Levelled
 
 
 class Vocabulary:
@@ -20,6 +21,10 @@ class Vocabulary:
         """With `shard`, one replica holds it as variables of that many rows."""
         self._parameters, self.size = parameters, shape[0]
         table, share = parameters.stored(name, shape), in_turn(shape[0], parameters.replicas)
+        sizes = None
+        if parameters.quantises:  # an output layer's largest inputs meet its smallest columns, which need finer steps
+            sizes = ColumnSizes(table)
+            table = Levelled(sizes)
         if shard:
             firsts = range(0, self.size, shard)
             self.shards = [
@@ -31,6 +36,9 @@ class Vocabulary:
             starts = [np.array([replica * share.shape[1]], np.int32) for replica in range(len(share))]
             self._first = bF.per_replica(starts, name=f"{name.lstrip('/')}.first")
             self.shards = [(0, parameters.matrix(name, table, share))]
+        if sizes is not None:
+            columns = bF.variable(sizes, f"{name.lstrip('/')}.columns")
+            self.shards = [(first, matrix._replace(columns=columns)) for first, matrix in self.shards]
 
     def places(self, ids: bF.Tensor) -> Iterator[tuple[Matrix, bF.Tensor, bF.Tensor]]:
         """Each shard, which of the ids are in it, and their rows there. The others get row 0."""

@@ -93,7 +93,7 @@ class Transcriber:
     def _settled(self, **given: Any) -> dict[str, Any]:
         files, usual = self._files, {"batch": 1, "tensor_parallel": 1, "precision": "float32"}
         saved = files.settings(_SETTINGS, VERSION, "transcriber") if files.is_saved else usual
-        settings = {name: saved.get(name) if value is None else value for name, value in given.items()}
+        settings: Any = {name: saved.get(name) if value is None else value for name, value in given.items()}
         for name in ("batch", "tensor_parallel"):
             require_number(name, settings[name], Integral, LIMITS[name], least=1)
         settings.update(batch=int(settings["batch"]), tensor_parallel=replicas_for(int(settings["tensor_parallel"])))
