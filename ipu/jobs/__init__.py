@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-__all__ = ["Boxes", "Detector", "LanguageModel"]
+__all__ = ["Boxes", "Detector", "LanguageModel", "Transcriber"]
 
-_HOMES = {"Boxes": "detector", "Detector": "detector", "LanguageModel": "scoring"}
+_HOMES = {"Boxes": "detector", "Detector": "detector", "LanguageModel": "scoring", "Transcriber": "transcription"}
 
 
 def __getattr__(name: str) -> Any:
