@@ -90,7 +90,7 @@ def _entry(graph: Graph, fetches: Any, keep: Sequence[str], twins: ir.Twins) -> 
     fetched = map_leaves(anchor, fetches)
     is_token = bool(effects and not anchors)
     if is_token:  # PopART refuses a model without an anchor
-        anchors[min(effects, key=lambda value: value.info.nbytes)] = None
+        anchors[_token(whole, effects)] = None
     nodes = whole.needed((*anchors, *effects))
     if whole.effects:
         reached = {value.name for value in (*anchors, *effects, *(value for node in nodes for value in node.reads))}
@@ -114,8 +114,16 @@ def _entry(graph: Graph, fetches: Any, keep: Sequence[str], twins: ir.Twins) -> 
     return entry, map_leaves(names.get, fetched)
 
 
+def _token(whole: ir.Graph, effects: Sequence[ir.Value]) -> ir.Value:
+    """Something small, since an anchor is streamed to the host in every step, even while another entry point runs."""
+    least = min(effects, key=lambda value: value.info.nbytes)
+    if least.info.size <= _TOKEN_ELEMENTS:
+        return least
+    read = {value for node in whole.needed(effects) for value in node.reads}
+    return min((least, *(x for x in whole.inputs if x in read and x.info.size)), key=lambda value: value.info.nbytes)
+
+
 def _fetch_one_element(entry: ir.Graph) -> None:
-    """An anchor is streamed to the host in every step, even while another entry point runs."""
     (whole,) = entry.outputs
     producer: Any = whole.producer
     end, settings = entry.nodes.index(producer) + 1, producer.settings

@@ -87,7 +87,7 @@ class Published:
         """
         contents = {name: self.path(name).read_bytes() if self.has(name) else None for name in (CONFIG, *names)}
         contents.update((name, json.dumps(table, indent=1).encode()) for name, table in own.items())
-        with own_folder(folder):
+        with own_folder(folder, again=True):
             saved = manifest.read(Path(folder)).get("subgraphs", ()) if Path(folder, manifest.NAME).exists() else ()
             if not any(record["name"].startswith(entry) for record in saved):
                 for path in (path for name in contents if (path := Path(folder, name)).exists()):

@@ -214,7 +214,7 @@ class Executable:
         used = {value for name in self.subgraph.signatures for value in source.entries[name].values()}
         weights = {value.name: value.weight.stored for value in source.variables if value in used}
         held = self.variables if self._session and not self.execution.constant_weights else {}
-        split = pieces(self.subgraph.module.variables)
+        split = {name: x for name, x in pieces(self.subgraph.module.variables).items() if x.whole in weights}
         names = [name for name, weight in weights.items() if held.get(name) == weight.info]
         names += (name for name, (whole, part) in split.items() if name in held and weights[whole].dtype == part.dtype)
         found = joined(self.read(names), split)

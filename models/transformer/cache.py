@@ -6,6 +6,7 @@ the cache as it was and the new tokens beside it. The write is then the cache's 
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from ipu import builder as bF
 from ipu.builder.tensor import emit
 from ipu.ir.graph import GRAPHCORE
+from ipu.ir.weights import InMemory, Weight
 from ipu.models.transformer.attention import Pair, attend, bias_of
 from ipu.models.transformer.shares import Heads
 
@@ -22,7 +24,7 @@ class Cache:
 
     def __init__(self, name: str, heads: Heads, slots: int, length: int, dtype: Any) -> None:
         self.slots, self.length = slots, length
-        zeros = np.broadcast_to(np.zeros((), dtype), (heads.keys, slots * length, heads.depth))
+        zeros = _zeros((heads.keys, slots * length, heads.depth), dtype)
         self._variables = [bF.variable(zeros, f"{name}/{part}", trainable=False) for part in ("keys", "values")]
 
     def read(self, slot: bF.Tensor | None = None) -> Pair:
@@ -47,6 +49,12 @@ class Cache:
         heads, _, depth = self._variables[0].shape
         pair = pair or [bF.zeros([heads, 1, self.length, depth], self._variables[0].dtype)] * 2
         return self.write(pair, [_offset(slot * self.length)])
+
+
+@functools.lru_cache(maxsize=8)
+def _zeros(shape: tuple[int, ...], dtype: Any) -> Weight:
+    """All layers start from the same weight, so that a bundle stores it once."""
+    return InMemory(np.broadcast_to(np.zeros((), dtype), shape))
 
 
 def _offset(x: bF.Tensor) -> bF.Tensor:

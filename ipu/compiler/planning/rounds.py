@@ -10,6 +10,7 @@ from typing import Container, NamedTuple, Sequence
 
 from ipu.compiler.planning.chips import Chip
 from ipu.ir.graph import Node, Value
+from ipu.ir.record import is_assignment
 
 COPIES = 2
 _SHARE = 1 / 16  # of an IPU's memory. Smaller rounds would add more code and synchronisation than they save.
@@ -30,9 +31,12 @@ def most_bytes(chip: Chip) -> float:
 
 def knots(nodes: Sequence[Node], changing: Container[Value]) -> list[Knot]:
     spans: dict[Value, tuple[int, int]] = {}
+    results: dict[Value, Value] = {}  # that of an assignment is its variable
     for index, node in enumerate(nodes):
-        for value in filter(changing.__contains__, node.reads):
+        for value in filter(changing.__contains__, (results.get(x, x) for x in node.reads)):
             spans[value] = (spans.get(value, (index,))[0], index + 1)
+        if is_assignment(node):
+            results[node.outputs[0]] = results.get(node.inputs[0], node.inputs[0])
     found: list[Knot] = []
     for value, (start, stop) in spans.items():
         before = found.pop() if found and start < found[-1].stop else Knot(start, stop, 0)

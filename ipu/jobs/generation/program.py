@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ipu.compiler import Bundle, Plan, PlanError, load
 from ipu.compiler.compilation import prepare
+from ipu.compiler.planning.memory import VERDICTS
 from ipu.compiler.planning.plan import OverflowEstimate, size
 from ipu.errors import DataError
 from ipu.files import PathLike
@@ -45,14 +46,15 @@ class Program(NamedTuple):
         first, layout = self.bundle.subgraph(ENTRIES[0]), self.layout
         changed = set().union(*map(changing, first.source.entries.values()))
         cache, both = (sum(x.weight.stored.nbytes for x in some) for some in (changed, first.source.variables))
-        remedies, used = [], len(plan.ipus)
-        most = first.target.conditions.most_ipus
-        if used < most and first.target.ipus != "auto":
+        remedies, target = [], first.target
+        if target.layers_per_ipu or (target.ipus != "auto" and len(plan.ipus) < target.conditions.most_ipus):
             with warnings.catch_warnings(), suppress(PlanError):
                 warnings.simplefilter("ignore", OverflowEstimate)
                 better = prepare(self.bundle, ipus="auto").subgraph(ENTRIES).plan
                 count, outcome = len(better.ipus), "fits" if better.verdict == "fits" else "is tight"
-                remedies += [f"ipus={count} (--ipus {count}), which {outcome}"] * (better.fits and count > used)
+                remedies += [f"ipus={count} (--ipus {count}), which {outcome}"] * (
+                    VERDICTS.index(better.verdict) < VERDICTS.index(plan.verdict)
+                )
         remedies += [f"precision={name!r}" for name in _SMALLER[layout.precision]]
         remedies.append(f"a lower max_length{' or batch' * (layout.batch > 1)}")
         return (

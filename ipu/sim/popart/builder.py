@@ -141,7 +141,7 @@ class Builder(builder.Builder):
     def addInputTensor(self, *args: Any, **kwargs: Any) -> str:
         """PopART's binding drops the settings unless the type is given as a TensorInfo."""
         given = [value for value in (*args, kwargs.pop("settings", None)) if isinstance(value, InputSettings)]
-        name = super().addInputTensor(*(value for value in args if value not in given), **kwargs)
+        name = super().addInputTensor(*(value for value in args if not isinstance(value, InputSettings)), **kwargs)
         if given and isinstance(args[0] if args else kwargs.get("tensorInfo"), TensorInfo):
             self.module.metadata.update(metadata.stream_mode(name, int(given[0].replicatedStreamMode())))
         return name
