@@ -56,12 +56,21 @@ def test_a_tied_vocabulary_that_no_ipu_holds_is_split(cli, precision):
     assert "Bow IPUs: fits" in output and "embed_tokens.weight[" in output and "tokens a second" in output
 
 
+def test_layers_are_placed_by_hand_with_their_caches(cli):
+    write_config((256, 1024, 4096, 4, 8))
+    weights = [each["memory"]["weights"] for each in cli(f"plan . {HALF} --layers-per-ipu 0,1,3,0 --json")["ipus"]]
+    layer = 2 * (4 * 1024**2 + 3 * 1024 * 4096 + 2 * 4096 * 1024)
+    assert [round(each / layer, 1) for each in weights] == [0, 1, 3, 0]
+
+
 def test_a_refusal_says_what_takes_the_room_and_what_would_help(cli):
     write_config((32000, 4096, 11008, 2, 32))
     output = cli(f"plan config.json {HALF} --ipus 1", 1)
     assert "The weights take 1,272 MiB and the cache 128 MiB. Try ipus=4 (--ipus 4), which fits" in output
     output = cli(f"tune config.json {HALF} --pod 1", 1)
-    assert "No configuration fits 1 Bow IPU" in output and "Try --pod" in output and "--precision int8" in output
+    assert "No configuration fits 1 Bow IPU" in output and "Try --pod 4; or --precision int8." in output
+    write_config((128256, 8192, 28672, 80, 64), num_key_value_heads=8)  # Llama 3 70B
+    assert "at most 64 IPUs. Try a smaller model." in cli("tune . --pod 64 --tensor-parallel 8", 1)
 
 
 def test_tune_finds_the_best_of_all_plans_and_its_flags_give_that_plan(cli):

@@ -61,6 +61,8 @@ def test_popart_gets_stacked_parts_and_broadcast_inputs():
     assert [tensor.dims for tensor in model.graph.initializer if tensor.name == "layer0/up"] == [[4, 16, 8]]
     assert metadata["__replicated_stream_mode/x"] == "0"  # Broadcast
     assert (metadata["__comm_group_type/layer0/up"], metadata["__comm_group_size/layer0/up"]) == ("1", "1")
+    with pytest.raises(ipu.Error, match="differ between replicas, which an import would lose"):
+        ipu.compile(model)
 
 
 @pytest.mark.parametrize("external", [False, True])

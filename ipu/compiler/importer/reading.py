@@ -15,6 +15,7 @@ from ipu.compiler.planning.execution import ENTRY
 from ipu.errors import DataError
 from ipu.files import PathLike
 from ipu.ir import serde
+from ipu.ir.metadata import GROUP_TYPE
 from ipu.ir.weight_files import WeightsFile
 from ipu.ir.weights import Weight
 
@@ -81,6 +82,12 @@ def read_model(source: Source) -> Original:
             f"{name} uses opset {opset}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported. "
             "Export it again with one of those, or use onnx.version_converter."
         )
+    for entry in model.metadata_props:
+        if entry.key.startswith(f"{GROUP_TYPE}/") and entry.value != "0":
+            raise DataError(
+                f"{name} has PopART's settings for {entry.key.partition('/')[2]!r} to differ between replicas, which an "
+                "import would lose. Give the bundle that it came from, or the model before it was divided."
+            )
     opener, weights = functools.partial(_open_beside, source, functools.lru_cache(maxsize=None)(WeightsFile)), {}
     for index, tensor in enumerate(all_tensors(model)):
         if serde.is_external(tensor):

@@ -123,21 +123,35 @@ def split_by_layers(
     homes = dict(zip(layers, (ipu for ipu, count in enumerate(counts) for _ in range(count))))
     static = static_nodes(graph)
     nodes = running_order(graph, static)
-    working = [node for node in nodes if node not in static]
+    ipus, stages = {**{stage: stage for stage in range(len(counts))}, len(counts): 0}, {}
+    entries = [[node for node in nodes if node.attrs.get(ENTRY) == x] for x in {x.attrs.get(ENTRY) for x in nodes}]
+    layered = [own for own in entries if any(layer_of(node.name, homes) for node in own)]
+    for own in layered or entries:
+        stages.update(_by_layer(own, static, homes, len(counts), trained))
+    if len(stages) < len(nodes):
+        stages = spread(nodes, {**_following(nodes, stages), **stages}, min(stages.values()), static)
+    return _gather(sorted(nodes, key=stages.__getitem__), stages, ipus)
+
+
+def _by_layer(
+    nodes: list[Node], static: Container[Node], homes: Mapping[str, int], count: int, trained: Container[Value]
+) -> dict[Node, int]:
+    """The stage of each node of one entry point."""
+    working, last = [node for node in nodes if node not in static], list(homes)[-1]
     owners = [layer_of(node.name, homes) for node in working]
-    end = max((index for index, layer in enumerate(owners) if layer == layers[-1]), default=len(working))
+    end = max((index for index, layer in enumerate(owners) if layer == last), default=len(working))
     stages, stage = {}, 0
     for index, (node, layer) in enumerate(zip(working, owners)):
         if layer and homes[layer] < stage:
             raise PlanError(f"layers_per_ipu: {node} belongs on IPU {homes[layer]}, but runs after IPU {stage} began.")
-        stages[node] = stage = homes[layer] if layer else len(counts) - 1 if index > end else stage
+        stages[node] = stage = homes[layer] if layer else count - 1 if index > end else stage
     for node in reversed(nodes):  # a static node goes with the one after it
         stage = stages.setdefault(node, stage)
     tail = nodes[nodes.index(working[end]) + 1 :] if end < len(working) else []
     first = {value for node in nodes if not stages[node] for value in node.reads if value in trained}
     if any(value in first for node in tail for value in node.reads):
-        stages.update(dict.fromkeys(tail, len(counts)))
-    return _gather(nodes, stages, {**{stage: stage for stage in range(len(counts))}, len(counts): 0})
+        stages.update(dict.fromkeys(tail, count))
+    return stages
 
 
 def layer_ends(nodes: Sequence[Node], static: Container[Node], layers: Sequence[str]) -> dict[int, int]:

@@ -26,7 +26,7 @@ from ipu.weights import open_weights
 VERSION = 1
 USUAL_LENGTH, USUAL_CHUNK = 2048, 64
 LIMITS = {"max_length": 2**22, "batch": 1024, "chunk": 8192, "tensor_parallel": 256}
-_SMALLER = {"float32": ["float16", "int8"], "float16": ["int8"], "int8": []}
+_BYTES = {"float32": 4, "float16": 2, "int8": 1}  # of a weight
 _SETTINGS = "generator.json"
 _BESIDE = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, "special_tokens_map.json", "generation_config.json")
 
@@ -55,17 +55,22 @@ class Program(NamedTuple):
                 remedies += [f"ipus={count} (--ipus {count}), which {outcome}"] * (
                     VERDICTS.index(better.verdict) < VERDICTS.index(plan.verdict)
                 )
-        remedies += [f"precision={name!r}" for name in _SMALLER[layout.precision]]
-        remedies.append(f"a lower max_length{' or batch' * (layout.batch > 1)}")
-        return (
-            f"The weights take {size(both - cache)} and the cache {size(cache)}. Try {'; or '.join(remedies)}. "
-            "`ipu tune --pod N` tries tensor parallelism too."
-        )
+        remedies += smaller(layout, both - cache, len(plan.ipus) * layout.tensor_parallel * plan.capacity)
+        tuning = " `ipu tune --pod N` tries tensor parallelism too." * bool(remedies)
+        advice = "; or ".join(remedies) or "a smaller model"
+        return f"The weights take {size(both - cache)} and the cache {size(cache)}. Try {advice}.{tuning}"
 
     def save(self, folder: PathLike) -> None:
         self.files.save(
             self.bundle, folder, "prefill", _BESIDE, {_SETTINGS: {"version": VERSION, **self.layout._asdict()}}
         )
+
+
+def smaller(layout: Layout, weights: float, room: float) -> list[str]:
+    """The settings that take less memory, of those that leave the weights within `room` bytes."""
+    own = _BYTES[layout.precision]
+    found = [f"--precision {name}" for name, each in _BYTES.items() if each < own and weights * each / own < room]
+    return found + [f"a lower --max-length{' or --batch' * (layout.batch > 1)}"] * (weights < room)
 
 
 def is_language_model(source: PathLike) -> bool:

@@ -10,25 +10,28 @@ import functools
 import warnings
 from typing import Any, Iterator, NamedTuple
 
+import numpy as np
+
 from ipu.compiler import Plan, PlanError
 from ipu.compiler.compilation import prepare
 from ipu.compiler.planning.chips import DEFAULT_CHIP, Chip, find_chip
 from ipu.compiler.planning.memory import ERROR, VERDICTS
 from ipu.compiler.planning.plan import OverflowEstimate, size
 from ipu.compiler.planning.report import duration
-from ipu.compiler.planning.rounds import COPIES
+from ipu.compiler.planning.rounds import COPIES, most_bytes
 from ipu.compiler.tuning.tuner import check_pod
 from ipu.files import PathLike
-from ipu.jobs.generation.program import layout_for
+from ipu.jobs.generation.program import layout_for, smaller
 from ipu.jobs.published import Published
 from ipu.models.transformer.cache import ring_length
 from ipu.models.transformer.config import Config, decoder_config
 from ipu.models.transformer.generation import ENTRIES, Layout, generation_graph
 from ipu.models.transformer.shares import replicas_for
+from ipu.sdk import TILES
 
 BATCHES = (64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
 _WORKING = 0.3  # of an IPU, a first guess at what its code and temporaries take
-_MOST_PLANS, _ENOUGH = 8, 3
+_MOST_PLANS, _ENOUGH = 7, 2
 
 
 class Shape(NamedTuple):
@@ -119,7 +122,8 @@ class _Search:
     def _fill(self, shape: Shape) -> float:
         """Roughly, the share of each IPU that it needs."""
         weights, cache, largest = self._bytes(shape.layout)
-        return ((weights + cache) / shape.ipus + COPIES * largest * (1 + ERROR)) / self._chip.memory + _WORKING
+        copied = max(largest, min(cache / shape.ipus, most_bytes(self._chip)))
+        return ((weights + cache) / shape.ipus + COPIES * copied * (1 + ERROR)) / self._chip.memory + _WORKING
 
     def _shapes(self, pod: int) -> Iterator[list[Shape]]:
         """For each way to share out IPUs, every batch from the largest down."""
@@ -140,20 +144,33 @@ class _Search:
     def _choice(self, shape: Shape, pod: int) -> Choice:
         return Choice(*shape, pod // shape.total_ipus, self._plan(self._config, *shape))
 
+    def _is_good(self, choice: Choice) -> bool:
+        return choice.plan.verdict == "fits" and choice.token_seconds <= self.latency
+
     def run(self, pod: int) -> list[Choice]:
         """A shape that turns out not to fit rules out all that seem as full. One that is late, its larger batches."""
-        ways, fullest, planned = list(self._shapes(pod)), 1.1, {}  # type: ignore[var-annotated]
-        leanest, good = min((way[-1] for way in ways), key=self._fill, default=None), 0
-        while len(planned) < _MOST_PLANS and good < _ENOUGH and (shape := self._fastest(ways, fullest)):
+        ways, fullest = list(self._shapes(pod)), 1.1
+        planned: dict[Shape, Choice] = {}
+        good: list[Shape] = []
+        leanest = min((way[-1] for way in ways), key=self._fill, default=None)
+        while len(planned) < _MOST_PLANS and len(good) < _ENOUGH and (shape := self._fastest(ways, fullest)):
             choice = planned[shape] = self._choice(shape, pod)
             way = next(way for way in ways if shape in way)
-            is_good = choice.plan.verdict == "fits" and choice.token_seconds <= self.latency
-            del way[: len(way) if is_good else way.index(shape) + 1]
-            good += is_good
+            del way[: len(way) if self._is_good(choice) else way.index(shape) + 1]
+            good += [shape] * self._is_good(choice)
             if choice.plan.verdict != "fits":
-                fullest = 0.97 * self._fill(shape)
+                excess = choice.plan.fullest.tile_range[1] * TILES / self._chip.memory - 1
+                fullest = self._fill(shape) - np.clip(excess / 2, 0.01, 0.1)
         if leanest and not good and leanest not in planned and self._least_ipus(leanest.layout) <= leanest.total_ipus:
             planned[leanest] = self._choice(leanest, pod)
+            good += [leanest] * self._is_good(planned[leanest])
+        if good:  # the guess may have ruled out too much
+            best = max(good, key=lambda shape: planned[shape].tokens_per_second)
+            for batch in sorted(batch for batch in self._batches if batch > best.layout.batch):
+                shape = Shape(best.layout._replace(batch=batch), best.ipus)
+                planned[shape] = planned.get(shape) or self._choice(shape, pod)
+                if not self._is_good(planned[shape]):
+                    break
         return list(planned.values())
 
     def _least_ipus(self, layout: Layout) -> float:
@@ -169,13 +186,13 @@ class _Search:
             times = [*(self._seconds(x.layout) for x in shapes), *(x.token_seconds for x in found if x.plan.fits)]
             reason = f"Nothing that fits {where} gives a token within {duration(self.latency)}."
             return PlanError(reason, advice=f"With the least batch it takes about {duration(min(times))}.")
-        weights, cache = (size(nbytes * layout.tensor_parallel) for nbytes in self._bytes(layout)[:2])
+        weights, cache = (nbytes * layout.tensor_parallel for nbytes in self._bytes(layout)[:2])
         larger = (pod << shift for shift in range(1, (chip.max_ipus // pod).bit_length()))
         enough = next((n for n in larger if min(self._fill(way[-1]) for way in self._shapes(n)) <= 1), None)
-        remedies = [f"--pod {enough}"] * bool(enough) + ["--precision int8"] * (layout.precision != "int8")
-        limit = f"One generator spans at most {chip.max_ipus} IPUs. " * (not enough)
+        remedies = [f"--pod {enough}"] * bool(enough) + smaller(layout, weights, min(pod, chip.max_ipus) * chip.memory)
+        limit = f"No pod would do as it is, since one generator spans at most {chip.max_ipus} IPUs. " * (not enough)
         return PlanError(
-            f"No configuration fits {where}, of {size(chip.memory)} each. The weights take {weights} in "
-            f"{layout.precision}, and the cache {cache} for a batch of {layout.batch}.",
-            advice=f"{limit}Try {'; or '.join([*remedies, 'a lower --max-length'])}.",
+            f"No configuration fits {where}, of {size(chip.memory)} each. The weights take {size(weights)} in "
+            f"{layout.precision}, and the cache {size(cache)} for a batch of {layout.batch}.",
+            advice=f"{limit}Try {'; or '.join(remedies) or 'a smaller model'}.",
         )
