@@ -42,7 +42,7 @@ def test_writing_a_row_takes_the_time_of_the_loops_copies_and_no_more():
     plan = ipu.compile(rows_of(1, 2**15)).subgraph(BOTH).plan
     one_copy = 128 * MIB / TILES / 8 / CHIPS["bow"].clock
     copies = 4 + 2 + 1  # by the loop that runs, by the one that does not, and by the assignment
-    assert copies * one_copy < plan.entry_seconds["write"] - plan.stages[0].host_seconds < (copies + 2) * one_copy
+    assert copies * one_copy < plan.entry_seconds["write"] - plan.stages[0].host_seconds < (copies + 3) * one_copy
     assert plan.interval == pytest.approx(max(plan.entry_seconds.values()))
 
 

@@ -85,8 +85,8 @@ def read_model(source: Source) -> Original:
     for entry in model.metadata_props:
         if entry.key.startswith(f"{GROUP_TYPE}/") and entry.value != "0":
             raise DataError(
-                f"{name} has PopART's settings for {entry.key.partition('/')[2]!r} to differ between replicas, which an "
-                "import would lose. Give the bundle that it came from, or the model before it was divided."
+                f"{name} has PopART's settings for {entry.key.partition('/')[2]!r} to differ between replicas, which "
+                "an import would lose. Give the bundle that it came from, or the model before it was divided."
             )
     opener, weights = functools.partial(_open_beside, source, functools.lru_cache(maxsize=None)(WeightsFile)), {}
     for index, tensor in enumerate(all_tensors(model)):

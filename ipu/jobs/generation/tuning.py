@@ -164,8 +164,7 @@ class _Search:
         if leanest and not good and leanest not in planned and self._least_ipus(leanest.layout) <= leanest.total_ipus:
             planned[leanest] = self._choice(leanest, pod)
             good += [leanest] * self._is_good(planned[leanest])
-        if good:  # the guess may have ruled out too much
-            best = max(good, key=lambda shape: planned[shape].tokens_per_second)
+        for best in good:  # the guess may have ruled out too much
             for batch in sorted(batch for batch in self._batches if batch > best.layout.batch):
                 shape = Shape(best.layout._replace(batch=batch), best.ipus)
                 planned[shape] = planned.get(shape) or self._choice(shape, pod)
