@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ipu.compiler import Bundle, Plan, PlanError, load
 from ipu.compiler.compilation import prepare
+from ipu.compiler.planning.memory import VERDICTS
 from ipu.compiler.planning.plan import OverflowEstimate, size
 from ipu.errors import DataError
 from ipu.files import PathLike
@@ -25,7 +26,7 @@ from ipu.weights import open_weights
 VERSION = 1
 USUAL_LENGTH, USUAL_CHUNK = 2048, 64
 LIMITS = {"max_length": 2**22, "batch": 1024, "chunk": 8192, "tensor_parallel": 256}
-_SMALLER = {"float32": ["float16", "int8"], "float16": ["int8"], "int8": []}
+_BYTES = {"float32": 4, "float16": 2, "int8": 1}  # of a weight
 _SETTINGS = "generator.json"
 _BESIDE = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, "special_tokens_map.json", "generation_config.json")
 
@@ -45,25 +46,31 @@ class Program(NamedTuple):
         first, layout = self.bundle.subgraph(ENTRIES[0]), self.layout
         changed = set().union(*map(changing, first.source.entries.values()))
         cache, both = (sum(x.weight.stored.nbytes for x in some) for some in (changed, first.source.variables))
-        remedies, used = [], len(plan.ipus)
-        most = first.target.conditions.most_ipus
-        if used < most and first.target.ipus != "auto":
+        remedies, target = [], first.target
+        if target.layers_per_ipu or (target.ipus != "auto" and len(plan.ipus) < target.conditions.most_ipus):
             with warnings.catch_warnings(), suppress(PlanError):
                 warnings.simplefilter("ignore", OverflowEstimate)
                 better = prepare(self.bundle, ipus="auto").subgraph(ENTRIES).plan
                 count, outcome = len(better.ipus), "fits" if better.verdict == "fits" else "is tight"
-                remedies += [f"ipus={count} (--ipus {count}), which {outcome}"] * (better.fits and count > used)
-        remedies += [f"precision={name!r}" for name in _SMALLER[layout.precision]]
-        remedies.append(f"a lower max_length{' or batch' * (layout.batch > 1)}")
-        return (
-            f"The weights take {size(both - cache)} and the cache {size(cache)}. Try {'; or '.join(remedies)}. "
-            "`ipu tune --pod N` tries tensor parallelism too."
-        )
+                remedies += [f"ipus={count} (--ipus {count}), which {outcome}"] * (
+                    VERDICTS.index(better.verdict) < VERDICTS.index(plan.verdict)
+                )
+        remedies += smaller(layout, both - cache, len(plan.ipus) * layout.tensor_parallel * plan.capacity)
+        tuning = " `ipu tune --pod N` tries tensor parallelism too." * bool(remedies)
+        advice = "; or ".join(remedies) or "a smaller model"
+        return f"The weights take {size(both - cache)} and the cache {size(cache)}. Try {advice}.{tuning}"
 
     def save(self, folder: PathLike) -> None:
         self.files.save(
             self.bundle, folder, "prefill", _BESIDE, {_SETTINGS: {"version": VERSION, **self.layout._asdict()}}
         )
+
+
+def smaller(layout: Layout, weights: float, room: float) -> list[str]:
+    """The settings that take less memory, of those that leave the weights within `room` bytes."""
+    own = _BYTES[layout.precision]
+    found = [f"--precision {name}" for name, each in _BYTES.items() if each < own and weights * each / own < room]
+    return found + [f"a lower --max-length{' or --batch' * (layout.batch > 1)}"] * (weights < room)
 
 
 def is_language_model(source: PathLike) -> bool:
