@@ -25,6 +25,7 @@ SUM_CYCLES = 12  # to start one result of a reduction, and to store it
 POOL_CYCLES, UNPOOL_CYCLES = 3, 5  # for one vector at one position of a pool's window, and for a maximum's gradient
 LINE_CYCLES = 48  # for a worker to start on a line of the image
 SWAP_CYCLES = 14  # to compare two keys, and swap them and their indices
+BYTE_CAST_CYCLES = 2  # to make a float of an 8-bit integer, for which there is no vector instruction
 CODELET_BYTES = 1024  # the machine code of a vertex compiled from C++
 
 
@@ -43,6 +44,13 @@ def elementwise(passes: int) -> Callable[[Node], Cost]:
     return cost
 
 
+def casting(node: Node) -> Cost:
+    x, y = node.inputs[0].info, node.outputs[0].info
+    if x.dtype.kind in "iu" and x.dtype.itemsize == 1 and y.dtype.kind == "f":
+        return step(BYTE_CAST_CYCLES * on_fullest_tile(x))
+    return elementwise(1)(node)
+
+
 def exchanging(*, picks: bool = False) -> Callable[[Node], Cost]:
     """Data is sent to other tiles and put in order there. If the op `picks`, only the elements asked for move."""
 
@@ -51,6 +59,13 @@ def exchanging(*, picks: bool = False) -> Callable[[Node], Cost]:
         return step(written / VECTOR_BYTES, received=written if picks else held(node.inputs), messages=GROUP)
 
     return cost
+
+
+def updating(node: Node) -> Cost:
+    """Only the part that is written moves. If the rest must be kept as well, the planner adds its copy."""
+    whole, sizes = node.inputs[0].info, dict(zip(node.attrs["axes"], node.attrs["sizes"]))
+    part = on_fullest_tile(Info(tuple(sizes.get(axis, n) for axis, n in enumerate(whole.shape)), whole.dtype))
+    return step(part / VECTOR_BYTES, received=part, messages=GROUP)._replace(in_place=True)
 
 
 def summing(info: Info, results: int) -> Cost:

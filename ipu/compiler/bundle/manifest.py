@@ -48,8 +48,7 @@ def _checksum(fields: Mapping[str, Any]) -> str:
 
 
 def dumps(fields: Mapping[str, Any]) -> bytes:
-    """It has the lowest version that can say what it holds, so that earlier releases open all that they can run."""
-    fields = {"format": FORMAT, "version": 3 if "tensor_parallel" in fields else 2, **fields}
+    fields = {"format": FORMAT, "version": VERSION, **fields}
     return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode() + b"\n"
 
 

@@ -47,9 +47,10 @@ class Program(NamedTuple):
 def compiled(module: Module, target: Target) -> Program:
     """The program for a module's entry points. The module is changed."""
     kept = {node: why for name in module.entries for node, why in target.float32.get(name, {}).items()}
+    names = list(module.entries) if len(module.entries) > 1 else []
     with uncollected():
         module = passes.run(passes.TO_PROGRAM, module, target)
-        conditions = target.conditions_of(module.graph)
+        conditions = replace(target.conditions_of(module.graph), entries=names)
         plan = replace(estimate(module.graph, conditions), training=target.training is not None, float32=kept)
     return Program(module, conditions.execution, plan)
 
@@ -83,6 +84,10 @@ class Subgraph:
             message = f"The model is estimated to overflow: {shortfall(plan)}\n`ipu plan` says what would help."
             warnings.warn(message, OverflowEstimate, stacklevel=2)
         return program
+
+    @property
+    def is_compiled(self) -> bool:
+        return "program" in vars(self)
 
     def _best(self) -> Program:
         program = compiled(self.source.copy(self.signatures), self.target)
@@ -158,7 +163,7 @@ class Subgraph:
     @property
     def weight_copies(self) -> dict[str, str]:
         """The name of each variable that is a copy for another IPU, to the original's."""
-        return {value.name: value.origin.name for value in self.module.variables if value.origin and not value.role}
+        return {x.name: x.origin.name for x in self.module.variables if x.origin and not (x.role or x.is_part)}
 
     @cached_property
     def external(self) -> dict[Weight, InFile]:

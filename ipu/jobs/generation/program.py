@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from ipu.compiler import Bundle, Plan, load
+from ipu.compiler import Bundle, Plan, PlanError, load
 from ipu.compiler.compilation import prepare
+from ipu.compiler.planning.memory import VERDICTS
+from ipu.compiler.planning.plan import OverflowEstimate, size
 from ipu.errors import DataError
 from ipu.files import PathLike
+from ipu.ir.record import changing
 from ipu.jobs.generation.sampling import require_number
 from ipu.jobs.published import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Published, model_type
 from ipu.models.transformer.config import Config, decoder_config, is_decoder
@@ -21,6 +26,7 @@ from ipu.weights import open_weights
 VERSION = 1
 USUAL_LENGTH, USUAL_CHUNK = 2048, 64
 LIMITS = {"max_length": 2**22, "batch": 1024, "chunk": 8192, "tensor_parallel": 256}
+_BYTES = {"float32": 4, "float16": 2, "int8": 1}  # of a weight
 _SETTINGS = "generator.json"
 _BESIDE = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, "special_tokens_map.json", "generation_config.json")
 
@@ -35,11 +41,36 @@ class Program(NamedTuple):
     def plan(self) -> Plan:
         return self.bundle.subgraph(ENTRIES).plan
 
+    def advice(self, plan: Plan) -> str:
+        """What would make it fit. A number of IPUs is planned before it is suggested."""
+        first, layout = self.bundle.subgraph(ENTRIES[0]), self.layout
+        changed = set().union(*map(changing, first.source.entries.values()))
+        cache, both = (sum(x.weight.stored.nbytes for x in some) for some in (changed, first.source.variables))
+        remedies, target = [], first.target
+        if target.layers_per_ipu or (target.ipus != "auto" and len(plan.ipus) < target.conditions.most_ipus):
+            with warnings.catch_warnings(), suppress(PlanError):
+                warnings.simplefilter("ignore", OverflowEstimate)
+                better = prepare(self.bundle, ipus="auto").subgraph(ENTRIES).plan
+                count, outcome = len(better.ipus), "fits" if better.verdict == "fits" else "is tight"
+                remedies += [f"ipus={count} (--ipus {count}), which {outcome}"] * (
+                    VERDICTS.index(better.verdict) < VERDICTS.index(plan.verdict)
+                )
+        remedies += smaller(layout, both - cache, len(plan.ipus) * layout.tensor_parallel * plan.capacity)
+        tuning = " `ipu tune --pod N` tries tensor parallelism too." * bool(remedies)
+        advice = "; or ".join(remedies) or "a smaller model"
+        return f"The weights take {size(both - cache)} and the cache {size(cache)}. Try {advice}.{tuning}"
+
     def save(self, folder: PathLike) -> None:
-        self.bundle.subgraph(ENTRIES)  # so that it is saved with them
         self.files.save(
             self.bundle, folder, "prefill", _BESIDE, {_SETTINGS: {"version": VERSION, **self.layout._asdict()}}
         )
+
+
+def smaller(layout: Layout, weights: float, room: float) -> list[str]:
+    """The settings that take less memory, of those that leave the weights within `room` bytes."""
+    own = _BYTES[layout.precision]
+    found = [f"--precision {name}" for name, each in _BYTES.items() if each < own and weights * each / own < room]
+    return found + [f"a lower --max-length{' or --batch' * (layout.batch > 1)}"] * (weights < room)
 
 
 def is_language_model(source: PathLike) -> bool:
@@ -69,13 +100,19 @@ def compile_generator(
     if files.is_saved:
         bundle = load(model)
         is_placed = options.get("ipus") in (None, "auto") and not any(x for key, x in options.items() if key != "ipus")
-        return Program(
-            files, config, _saved_layout(files, config, asked), bundle if is_placed else prepare(bundle, **options)
-        )
-    layout = layout_for(config, **asked)
-    graph = generation_graph(config, open_weights(files.source) if weights else None, layout)
-    bundle = replace(prepare(graph, **options), precision="float32" if layout.precision == "float32" else "float16")
-    return Program(files, config, layout, bundle)
+        layout, bundle = _saved_layout(files, config, asked), bundle if is_placed else prepare(bundle, **options)
+    else:
+        layout = layout_for(config, **asked)
+        graph = generation_graph(config, open_weights(files.source) if weights else None, layout)
+        bundle = replace(prepare(graph, **options), precision="float32" if layout.precision == "float32" else "float16")
+    program = Program(files, config, layout, bundle)
+    try:
+        program.plan  # noqa: B018  (the bundle keeps the program of all entry points)
+    except PlanError as error:
+        if error.plan is None:
+            raise
+        raise PlanError(error.reason, error.plan, functools.partial(program.advice, error.plan)) from None
+    return program
 
 
 def layout_for(config: Config, **asked: Any) -> Layout:
