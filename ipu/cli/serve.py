@@ -52,7 +52,7 @@ def _key() -> str | None:
 @click.option(
     "--batch",
     type=click.IntRange(min=1),
-    help="Rows of an open batch axis, or texts at a time. [default: 8; Whisper 1]",
+    help="Rows of an open batch axis, or texts at a time. [default: 8, but 1 for Whisper]",
 )
 @click.option("--max-length", type=int, help="Tokens of prompt and answer together. [default: the context, to 2048]")
 @click.option("--max-shapes", type=click.IntRange(min=1), default=MAX_SHAPES, help="Programs to keep of an ONNX file.")

@@ -136,7 +136,7 @@ class OpenOnnxModel(_Batched):
         self.summary = "Each shape is compiled when it is first seen."
         one_row = self._at(1, declared)
         if all(port.shape is not None and str not in map(type, one_row[name]) for name, port in self.inputs.items()):
-            self._program(one_row)
+            self._by_rows(one_row)
 
     def _at(self, rows: int, shapes: Shapes) -> Shapes:
         return {name: resized(x, self._axes[name], rows) if name in self._axes else x for name, x in shapes.items()}
@@ -157,12 +157,15 @@ class OpenOnnxModel(_Batched):
         return key if has_rows and self._dependent.find(key) is None else ()
 
     def _program(self, shapes: Shapes) -> Program:
+        return self._by_rows(shapes) or self._programs.get(tuple(shapes.values()), lambda: self._compiled(shapes))
+
+    def _by_rows(self, shapes: Shapes) -> Program | None:
         if key := self._batch_key(shapes):
             program = self._programs.find(key) or self._batched(shapes)
             if program.layout.inputs:
                 return self._programs.get(key, lambda: program)
             self._dependent.get(key, lambda: program.layout)
-        return self._programs.get(tuple(shapes.values()), lambda: self._compiled(shapes))
+        return None
 
     def _compiled(self, shapes: Shapes) -> Program:
         program = Program(self._model.compile(shapes), self._device, self._replicas)

@@ -121,6 +121,12 @@ def test_a_batch_of_one_does_not_split_dependent_rows(tmp_path, kind):
     assert_right(path, requests, together(path, "--batch", 1, requests=requests)[1])
 
 
+def test_a_model_that_needs_its_rows_in_pairs(tmp_path):
+    text = "g (float[n, 4] x) => (float[n, 4] y) { p = Reshape(x, pairs)\n s = Softmax(p)\n y = Reshape(s, back) }"
+    path, requests = saved(tmp_path, text, pairs=np.array([-1, 8]), back=np.array([-1, 4])), [{"x": rows(2)}]
+    assert_right(path, requests, together(path, requests=requests)[1])
+
+
 def test_inputs_whose_first_axes_are_open_but_differ(tmp_path):
     path = saved(tmp_path, "g (float[a, 4] x, float[b, 4] z) => (float[a, b] y) { y = Gemm<transB = 1>(x, z) }")
     requests = [{"x": rows(a), "z": rows(b)} for a, b in [(2, 3), (2, 2), (2, 2)]]

@@ -8,6 +8,7 @@ import pytest
 openai = pytest.importorskip("openai")
 transformers = pytest.importorskip("transformers")
 
+import ipu
 from support.decoders import TEMPLATE, greedy, write_decoder
 from support.serving import serving, until
 
@@ -165,6 +166,14 @@ def test_a_prompt_that_is_too_long_and_other_bad_requests(client, endpoint):
     assert error.value.code == "context_length_exceeded"
     assert "not valid JSON" in endpoint.call("/v1/completions", b"{")[1]["error"]["message"]
     assert "/v1/chat/completions" in endpoint.call(f"/v2/models/{NAME}/infer", {})[1]["error"]
+
+
+def test_a_saved_generator_keeps_its_own_settings(folder, reference, tmp_path):
+    with ipu.Generator(folder, batch=3, max_length=32, device="sim") as generator:
+        generator.save(tmp_path / "saved")
+    with serving(tmp_path / "saved") as endpoint, endpoint.openai() as client:
+        assert "3 slots of 32 tokens" in endpoint.service.model.summary
+        assert complete(client, model="saved").choices[0].text == reference("The", 16)[0]
 
 
 @pytest.fixture
