@@ -17,7 +17,8 @@ __all__ = ["Bundle", "Error", "Generator", "InferenceSession", "NestedMap", "Ses
 _HOMES = {"Session": "runtime", "Bundle": "compiler", "compile": "compiler", "load": "compiler"}
 _HOMES.update(Generator="jobs.generation", InferenceSession="runtime.inference_session")
 _SUBPACKAGES = (
-    "builder compiler custom_ops data infeed instances jobs metrics models onnxruntime runtime sim testing torch weights"
+    "builder compiler custom_ops data infeed instances jobs metrics models onnxruntime runtime sim testing torch "
+    "weights"
 ).split()
 
 # ONNX Runtime would start a thread to upload usage data, and a forked child would wait for that thread at exit.
