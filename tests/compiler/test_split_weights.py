@@ -13,6 +13,7 @@ from ipu.compiler import PlanError, Training
 from ipu.compiler.compilation import prepare
 from ipu.compiler.planning.chips import CHIPS
 from ipu.compiler.planning.memory import RUNTIME_BYTES
+from ipu.ir.record import record_of
 from ipu.runtime.rewritable import RewritableSession
 from support.compiling import run
 from support.graphs import normal
@@ -85,6 +86,43 @@ def test_the_parts_lie_on_several_ipus_and_give_the_same_result(case):
     )
     assert len(homes(bundle.subgraph())) > 1
     assert max(value.info.nbytes for value in bundle.subgraph().module.graph.values()) < ROOM
+
+
+OPS = [
+    ("MatMul", [(2, 1, 3, 4), (5, 4, 6)], {}),
+    ("MatMul", [(4,), (2, 4, 6)], {}),
+    ("MatMul", [(2, 3, 4), (4,)], {}),
+    ("Gemm", [(4, 3), (4, 5), (3, 1)], {"transA": 1}),
+    ("Gemm", [(4, 3), (5, 4)], {"transA": 1, "transB": 1, "alpha": 2.0}),
+    ("ConvTranspose", [(2, 3, 4, 4), (3, 5, 2, 2), (5,)], {"strides": [2, 2]}),
+    ("Gather", [(3, 4, 5), np.uint32([[3, 0], [1, 1]])], {"axis": -2}),
+    ("Gather", [(3, 4), np.int32(2)], {}),
+    ("Transpose", [(2, 3, 4)], {"perm": [1, 2, 0]}),
+    ("Flatten", [(2, 3, 4)], {"axis": 2}),
+    ("Div", [(2, 1, 4), (3, 4)], {}),
+]
+
+
+@pytest.mark.parametrize(("op", "operands", "attrs"), OPS)
+def test_every_division_of_an_op_gives_its_result(op, operands, attrs):
+    with bF.Graph() as graph:
+        inputs = [bF.variable(normal(*x) if isinstance(x, tuple) else x) for x in operands]
+        whole, found = emit(op, *inputs, **attrs), []
+        for each in record_of(whole.ir.producer).divisions(whole.ir.producer):
+            size = next(x.shape[axis] for x, axis in zip(inputs, each.axes) if axis is not None)
+            spans, parts = (range(1), range(1, size)), []
+            for span in spans:
+                cut = [x if axis is None else bF.gather(x, list(span), axis) for x, axis in zip(inputs, each.axes)]
+                parts.append(each.build(span, *cut) if each.build else emit(op, *cut, **attrs))
+            joined = each.join(spans[1], *parts) if each.join else None
+            found.append(
+                bF.concat(parts, each.result) if each.result is not None else joined if each.join else sum(parts)
+            )
+    expected, results = run(ipu.compile(graph, (whole, found)))
+    assert results
+    for result in results:
+        np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-5)
+        assert result.shape == expected.shape
 
 
 @pytest.mark.parametrize("index", [-1, 4099])

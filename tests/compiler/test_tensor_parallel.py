@@ -90,6 +90,16 @@ def test_each_replica_keeps_its_state_while_another_session_has_the_device():
         assert first.weights()["total"].tolist() == [2, 20]
 
 
+def test_entry_points_meet_inside_their_loops():
+    with bF.Graph() as graph:
+        x, kept = bF.placeholder("float32", X.shape, "x"), bF.variable(np.zeros([3, 8], np.float32), "kept")
+        graph.add_subgraph("put", bF.group(bF.assign(kept, x @ bF.per_replica(np.split(UP, 4, 1)))))
+        graph.add_subgraph("get", bF.all_reduce(kept @ bF.per_replica(np.split(DOWN, 4))))
+    with ipu.Session(graph, subgraph=["put", "get"], device="sim") as session:
+        session.run({"x": X}, subgraph="put")
+        np.testing.assert_allclose(session.run({}, subgraph="get"), X @ UP @ DOWN, atol=1e-5)
+
+
 def test_the_plan_counts_one_part_and_the_time_on_the_links():
     def plan(count, rows=4096):
         with bF.Graph() as graph:
