@@ -131,9 +131,8 @@ class Batcher(Worker[Rows]):
         """When these jobs stop waiting. Nobody is expected back while another program has work."""
         service, arrivals = self.service, [job.arrived for job in jobs]
         start, lull = min(arrivals), service.min_wait
-        last = (
-            service.last_taken if service.taken == 1 else max(arrivals)
-        )  # a lone request has waited while it was read
+        # A lone request has been waiting while it was read.
+        last = service.last_taken if service.taken == 1 else max(arrivals)
         if are_all and len(jobs) < self._expected:
             start, last = max(start, self._free_since), max(last, self._free_since)
             lull = max(lull, self._last_step / 4)

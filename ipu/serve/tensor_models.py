@@ -10,6 +10,7 @@ from typing import Any, Mapping, Sequence, Tuple
 import numpy as np
 
 from ipu.compiler import Bundle
+from ipu.compiler.importer.problems import CHECK_SHAPES, UnsupportedModel
 from ipu.errors import CompileError, ShapeError
 from ipu.ir.dtypes import convert
 from ipu.limits import in_units
@@ -49,9 +50,8 @@ class _Batched(TensorModel):
         size = max(sum(program.result(name, rows).nbytes for name in layout.outputs), rows * _LEAST_ROW_BYTES)
         if size > limit:
             raise Refused(f"The results of {rows:,} rows would be over {in_units(limit)}. Send fewer at once.", 413)
-        job = Rows(
-            program, {k: convert(arrays[k], x.info.dtype, f"The input {k!r}") for k, x in program.inputs.items()}
-        )
+        feeds = {name: convert(arrays[name], x.info.dtype, f"The input {name!r}") for name, x in program.inputs.items()}
+        job = Rows(program, feeds)
         if rows:
             return await self._batcher.submit(job)
         for name in program.outputs.keys() - job.results.keys():
@@ -128,7 +128,7 @@ class OpenOnnxModel(_Batched):
         self._model, self._replicas, self._batch = model, replicas, batch
         self.inputs, self.outputs = model.inputs, model.outputs
         self._programs: Recent[Program] = Recent(max_shapes)
-        self._dependent: Recent[Layout] = Recent(_REMEMBERED)
+        self._dependent: Recent[bool] = Recent(_REMEMBERED)
         self._compiler = ThreadPoolExecutor(1, "ipu-compile")  # so that the shapes we have keep running
         self._size_is_checked = False
         declared = {name: tuple(port.shape or ()) for name, port in model.inputs.items()}
@@ -160,11 +160,17 @@ class OpenOnnxModel(_Batched):
         return self._by_rows(shapes) or self._programs.get(tuple(shapes.values()), lambda: self._compiled(shapes))
 
     def _by_rows(self, shapes: Shapes) -> Program | None:
-        if key := self._batch_key(shapes):
+        if not (key := self._batch_key(shapes)):
+            return None
+        try:
             program = self._programs.find(key) or self._batched(shapes)
+        except UnsupportedModel as error:  # the first axis may be no batch, but the samples of a sound, say
+            if any(problem.remedy != CHECK_SHAPES for problem in error.problems):
+                raise
+        else:
             if program.layout.inputs:
                 return self._programs.get(key, lambda: program)
-            self._dependent.get(key, lambda: program.layout)
+        self._dependent.get(key, lambda: True)
         return None
 
     def _compiled(self, shapes: Shapes) -> Program:

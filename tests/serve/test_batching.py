@@ -121,9 +121,11 @@ def test_a_batch_of_one_does_not_split_dependent_rows(tmp_path, kind):
     assert_right(path, requests, together(path, "--batch", 1, requests=requests)[1])
 
 
-def test_a_model_that_needs_its_rows_in_pairs(tmp_path):
-    text = "g (float[n, 4] x) => (float[n, 4] y) { p = Reshape(x, pairs)\n s = Softmax(p)\n y = Reshape(s, back) }"
-    path, requests = saved(tmp_path, text, pairs=np.array([-1, 8]), back=np.array([-1, 4])), [{"x": rows(2)}]
+@pytest.mark.parametrize("group", [2, 5])
+def test_a_first_axis_that_only_some_sizes_suit(tmp_path, group):
+    text = "g (float[n, 4] x) => (float[n, 4] y) { p = Reshape(x, groups)\n s = Softmax(p)\n y = Reshape(s, back) }"
+    path = saved(tmp_path, text, groups=np.array([-1, 4 * group]), back=np.array([-1, 4]))
+    requests = [{"x": rows(group)}, {"x": rows(2 * group)}]
     assert_right(path, requests, together(path, requests=requests)[1])
 
 

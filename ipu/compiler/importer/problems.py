@@ -7,6 +7,7 @@ from typing import Iterable, NamedTuple
 from ipu.errors import CompileError
 
 BOUNDED = "`bounded=True` or --bounded accepts shapes that depend on the data."
+CHECK_SHAPES = "Check the input shapes, and that ONNX Runtime runs the model with them."
 _PLACES_SHOWN = 5
 
 

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 from ipu import builder as bF
 from ipu.builder.ops.control import MAX_NODES
-from ipu.compiler.importer.problems import Problem, Refusal
+from ipu.compiler.importer.problems import CHECK_SHAPES, Problem, Refusal
 from ipu.compiler.importer.reading import SourceNode
 from ipu.compiler.importer.values import Known, Missing, Value
 from ipu.errors import CompileError, DataError
@@ -72,8 +72,7 @@ class Ledger:
         except DataError:
             raise
         except _INVALID as error:
-            remedy = "Check the input shapes, and that ONNX Runtime runs the model with them."
-            self.problems.append(Problem(subject, str(error).rstrip("."), remedy, (place,)))
+            self.problems.append(Problem(subject, str(error).rstrip("."), CHECK_SHAPES, (place,)))
 
     def attempt(self, function: Callable[[], Any]) -> Any:
         """What `function` gives, or None if it meets a problem, which is then forgotten."""
