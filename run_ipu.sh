@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Set up ipu-deploy and run it, on this machine or across a pod. See ./run_ipu.sh --help and docs/pods.md.
+# Set up ipu-deploy and run it, on this machine or across a pod. See ./run_ipu.sh --help and docs/pod/launching.md.
 set -eu # plain POSIX, since people also type `sh run_ipu.sh`
 
 root=$(dirname "$(readlink -f "$0")")

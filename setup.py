@@ -17,6 +17,7 @@ extras = {
     "mpi": ["mpi4py"],
     "audio": ["soundfile"],
     "pose": ["pose-format"],
+    "docs": ["mkdocs>=1.6,<2", "mkdocs-material"],
     "test": ["pytest", "hypothesis", "scikit-image"],
 }
 extras["dev"] = sorted(

@@ -1,4 +1,4 @@
-"""The figures of docs/importing.md: ONNX's node tests, published models, and the cost of importing BERT-base.
+"""ONNX's node tests, published models, and the cost of importing BERT-base.
 
 python benchmarks/importer.py nodes
 python benchmarks/importer.py models FOLDER [NAME...]    # exports are kept in FOLDER and used again

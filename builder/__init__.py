@@ -1,4 +1,7 @@
-"""bF: build PopART graphs from tensors. Use it as `from ipu import builder as bF`."""
+"""bF: build PopART graphs from tensors. Use it as `from ipu import builder as bF`.
+
+Arguments follow NumPy, or torch for the network ops. Every op also takes `debugContext=`, a name for its nodes.
+"""
 
 from ipu.builder import masked, optimizers, records  # noqa: F401  (importing records fills their table)
 from ipu.builder.audio import log_mel

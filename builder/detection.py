@@ -45,6 +45,14 @@ def batched_nms(
         sigma: above 0, Gaussian soft-NMS: a score is multiplied by exp(-IoU² / sigma) instead.
         rotated: boxes are [B, N, 5] as (x, y, length, width, heading). x and y are the centre, and the heading turns
             the length from +x towards +y, in radians.
+
+    Returns the named tuple `indices, scores, boxes, classes, count`, best first. Rows past `count` hold index -1, score
+    0, box 0 and class 2**31 - 1. `max_detections` may exceed N, and N may be 0. In soft-NMS `threshold` is not used,
+    the scores returned are the decayed ones, and a box drops out once its score is no longer above `score_threshold`.
+
+    A rotated box is columns 0, 1, 3, 4 and 6 of a 3D box of `ipu.metrics`. The sign of its length or width is ignored,
+    and one with an infinite number is never kept. Their IoU is within about 1e-5 of the float64 value, so a pair that
+    close to `threshold` may fall on either side. Boxes with a gap between them have an IoU of exactly 0.
     """
     inputs = [as_tensor(value) for value in (scores, boxes, classes) if value is not None]
     return _suppress(inputs, threshold, max_detections, score_threshold, sigma, rotated=1 if rotated else None)

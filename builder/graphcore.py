@@ -1,4 +1,14 @@
-"""The spellings of the bF layer in Graphcore's Faster R-CNN example, so that code written for it runs."""
+"""The spellings of the bF layer in Graphcore's Faster R-CNN example, so that code written for it runs.
+
+Inside a `bF.Graph()` these work beside our own names:
+
+- `get_builder()` has the methods of `popart.Builder`, such as `aiOnnx`, `aiGraphcore` and `customOp`. `TTensor(id)`
+  turns a builder's id into a tensor, and `getIpuIndex()` turns it back. A tensor also has `pureShape` and
+  `shape.ndims`.
+- `add_input_tensor(dtype, shape)`, `to_tensor(x, dtype=)` and `cast(x, target_type=)` make inputs and convert.
+- `add([a, b])`, `sub`, `mul` and `div` of a list are PopART's own ops, so this `div` truncates integers.
+- `reduceSum(x, axes=[1])` drops its axes, and `mappin_gc2npy[dtype]` is a dtype's NumPy type.
+"""
 
 from __future__ import annotations
 

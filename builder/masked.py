@@ -70,7 +70,15 @@ def attach_mask(tensor: Any, mask: Any) -> tuple[Tensor, Tensor]:
 
 
 class MaskedTensor:
-    """A tensor and a bool `mask` of its shape. Arithmetic works on missing values too; `zero_filled` clears them."""
+    """A tensor and a bool `mask` of its shape. Arithmetic works on missing values too; `zero_filled` clears them.
+
+    The mask is broadcast to the tensor's shape. The result of arithmetic is present where every masked operand is, and
+    indexing and reshaping move the mask with the elements. `zero_filled()` and comparisons give plain tensors. A
+    missing NaN stays out of gradients only if `zero_filled()` comes before the arithmetic.
+
+    Unlike pose-format's, `zero_filled` clears a missing NaN, a product's mask has the product's shape, and `fix_nan`
+    returns a new tensor.
+    """
 
     __array_ufunc__ = None  # so that `array + masked` comes here
 

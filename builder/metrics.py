@@ -38,6 +38,9 @@ def mean_iou(
 
     A device cannot raise an error. If an id is out of range or a count overflows, the mean is NaN and every
     wrong count is -1, and they stay so when carried into the next step.
+
+    Keep the counts in variables to add them up on the device. For runs that outgrow int32, fetch each step's counts and
+    pass them to `ipu.metrics.mean_iou`, which sums in 64 bits and refuses -1.
     """
     predicted, labelled = as_tensor(predictions), as_tensor(labels)
     if predicted.shape != labelled.shape or not labelled.size or num_classes < 1:

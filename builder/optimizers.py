@@ -1,6 +1,9 @@
 """Optimizers and learning-rate schedules, for `ipu.Session(graph, fetches, loss=..., optimizer=...)`.
 
 Each describes an update and holds no state, so one can serve many sessions.
+
+A session's `optimizer_state()` has these slots for each weight: `momentum` for SGD with momentum; `m`, `v` and
+`counter` for Adam; and `momentum`, `gain`, `lr_scale`, `gbar` and `counter` for EGDD.
 """
 
 from __future__ import annotations

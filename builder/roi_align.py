@@ -175,6 +175,10 @@ def roi_align(
         rois: (x1, y1, x2, y2) in pixels of the picture; `spatial_scale` turns them into pixels of the map.
         sampling_ratio: samples along each side of a bin. With 0 or less, its length in pixels, rounded up.
         aligned: put pixel centres at halves (ONNX's "half_pixel"). Otherwise a box is also at least 1 x 1.
+
+    The values are those of `torchvision.ops.roi_align`. PopART's own op has no half-pixel shift and no adaptive
+    sampling, so it is not used. With `sampling_ratio=0` the cost grows with the area of the map, so prefer a fixed
+    ratio on large maps.
     """
     x, rois = as_tensor(x), as_tensor(rois)
     if x.ndim != 4 or rois.ndim != 3 or rois.shape[::2] != (x.shape[0], 4) or x.dtype.kind != "f" or 0 in x.shape[2:]:

@@ -139,7 +139,18 @@ class HostOp:
         return outputs
 
     def profile(self) -> dict[str, int]:
-        """Estimates for the last run: compute_sets, exchanged_bytes and cycles, and the program's size."""
+        """Estimates for the last run, as `Session.profile()["custom_ops"]` has them for each op.
+
+        Attributes:
+            compute_sets: executed, loops included. A PopLibs call counts the steps of PopLibs' own algorithm.
+            exchanged_bytes: received by all tiles from other tiles.
+            peak_tile_bytes: on the fullest tile: every variable, vertex state, and the most that one step brings in.
+                Code is not counted.
+            program_steps, codelets: the compute sets and copies in its code, each once however often it runs, and its
+                kinds of vertex. The planner sizes its code from them.
+            cycles: the slowest tile of each step, summed: `setPerfEstimate` (or else a cycle an element), 4 bytes a
+                cycle of exchange, and 150 cycles a sync.
+        """
         fixed, steps = self._report()
         return {**{key: sum(step[key] for step in steps) for key in _SUMMED}, **fixed}
 

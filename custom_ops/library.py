@@ -63,7 +63,10 @@ def build(folder: PathLike | None = None, *, sdk: bool | None = None) -> Library
 
 
 def load(folder: PathLike) -> Library:
-    """Build and load the ops in `folder`, so that graphs can use them."""
+    """Build and load the ops in `folder`, so that graphs can use them.
+
+    Loading an edited folder again replaces its ops on the simulator.
+    """
     return build(folder).load()
 
 

@@ -22,7 +22,7 @@ _PERHAPS_MISSING = re.compile(
     rf"was not declared in this scope|use of undeclared|does not override|does not name a type|call to '{_SDK}::"
 )
 _COVERAGE = (
-    "It covers the part of the SDK listed in docs/custom-ops.md. Write that step as a codelet, or build with the "
+    "It covers the part of the SDK listed in `help(ipu.custom_ops)`. Write that step as a codelet, or build with the "
     "SDK enabled."
 )
 # Inline assembly, an intrinsic, or a vertex whose compute() is only declared.

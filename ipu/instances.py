@@ -89,7 +89,11 @@ class Instances:
         return total.astype(array.dtype, copy=False)
 
     def only_on(self, index: int, function: Callable[..., T], *args: Any, **options: Any) -> T | None:
-        """Call `function` on one instance, for which it is a job of one: its sessions wait for no other's."""
+        """Call `function` on one instance, for which it is a job of one: its sessions wait for no other's.
+
+        All instances must call this, and the others get None. Close the sessions that `function` opens before it
+        returns. They may share a `Device` with the job's.
+        """
         if index not in range(self.count):
             raise Error(f"only_on: there is no instance {index} among {self.count}; they are counted from 0.")
         results = []

@@ -1,4 +1,5 @@
-// Hard NMS: sort once, then settle the candidates a block at a time until enough are kept. See docs/nms.md.
+// Hard NMS: sort once, then settle the candidates a block at a time until enough are kept.
+// See docs/models/nms.md.
 #include "sweep.hpp"
 
 #include <algorithm>

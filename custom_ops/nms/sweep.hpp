@@ -1,5 +1,5 @@
 // A sweep strikes out, on all tiles at once, the candidates ahead that the detections so far suppress. It changes no
-// result: it spares the rounds that would find the same a block at a time. See docs/nms.md.
+// result: it spares the rounds that would find the same a block at a time. See docs/models/nms.md.
 #pragma once
 
 #include "ranking.hpp"

@@ -16,9 +16,10 @@ from ipu.terminal import printable
 
 
 class _LazyGroup(click.Group):
-    def __init__(self, name: str, summaries: dict[str, str], prefix: str = "", **options: Any) -> None:
+    def __init__(self, name: str, sections: dict[str, dict[str, str]], prefix: str = "", **options: Any) -> None:
         super().__init__(name, **options)
-        self.summaries, self.prefix = summaries, prefix
+        self.sections, self.prefix = sections, prefix
+        self.summaries = {command: text for section in sections.values() for command, text in section.items()}
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.summaries)
@@ -35,8 +36,10 @@ class _LazyGroup(click.Group):
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(self.summaries.items()))
+        width = max(map(len, self.summaries))
+        for title, section in self.sections.items():
+            with formatter.section(title):
+                formatter.write_dl([(command.ljust(width), text) for command, text in section.items()])
 
     def main(self, *args: Any, **options: Any) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -81,23 +84,36 @@ def _reporting(arguments: Sequence[str]) -> Iterator[None]:
         raise
 
 
+# In the manual's sections, and in its order.
 _COMMANDS = {
-    "demo": "Detect objects in a few sample photographs.",
-    "detect": "Detect objects in photographs, folders or TFRecords.",
-    "check": "List everything that keeps a model off an IPU.",
-    "plan": "Split a model over IPUs, and estimate memory and speed.",
-    "tune": "Find the fastest configuration of a model for a pod.",
-    "compile": "Turn a model into a bundle that PopART loads.",
-    "verify": "Compare a compiled model with the original.",
-    "run": "Run a bundle on the arrays in an .npz file.",
-    "train": "Train a detector.",
-    "score": "Score lines of text with a language model.",
-    "eval": "Compute COCO, VOC, KITTI, Waymo or mean-IoU metrics.",
-    "data": "Check and prepare datasets.",
-    "build-ops": "Compile the custom ops.",
-    "cache": "List or clear the compiled ops and engines.",
-    "sim": "Run a PopART or PopTorch script with no SDK.",
-    "doctor": "Inspect and self-test this machine.",
+    "Try it": {
+        "demo": "Detect objects in a few sample photographs.",
+        "detect": "Detect objects in photographs, folders or TFRecords.",
+        "score": "Score lines of text with a language model.",
+    },
+    "Bring a model": {
+        "check": "List everything that keeps a model off an IPU.",
+        "verify": "Compare a compiled model with the original.",
+        "compile": "Turn a model into a bundle that PopART loads.",
+        "build-ops": "Compile the custom ops.",
+    },
+    "Make it fit": {
+        "plan": "Split a model over IPUs, and estimate memory and speed.",
+        "tune": "Find the fastest configuration of a model for a pod.",
+    },
+    "Test in CI": {
+        "sim": "Run a PopART or PopTorch script with no SDK.",
+    },
+    "Run on a pod": {
+        "doctor": "Inspect and self-test this machine.",
+        "run": "Run a bundle on the arrays in an .npz file.",
+        "cache": "List or clear the compiled ops and engines.",
+    },
+    "Train and evaluate": {
+        "train": "Train a detector.",
+        "data": "Check and prepare datasets.",
+        "eval": "Compute COCO, VOC, KITTI, Waymo or mean-IoU metrics.",
+    },
 }
 _EVAL = {
     "coco": "COCO box AP.",
@@ -114,6 +130,6 @@ _DATA = {
 }
 
 main = _LazyGroup("ipu", _COMMANDS, help=ipu.__doc__, context_settings={"help_option_names": ["-h", "--help"]})
-main.add_command(_LazyGroup("eval", _EVAL, "eval_", help=_COMMANDS["eval"]))
-main.add_command(_LazyGroup("data", _DATA, "data_", help=_COMMANDS["data"]))
+main.add_command(_LazyGroup("eval", {"Commands": _EVAL}, "eval_", help=main.summaries["eval"]))
+main.add_command(_LazyGroup("data", {"Commands": _DATA}, "data_", help=main.summaries["data"]))
 click.version_option(ipu.__version__, prog_name="ipu-deploy")(main)

@@ -51,6 +51,13 @@ def command(
     """Write log-mel features of a LibriSpeech-style .tar.gz as TFRecords, unpacking nothing to disk.
 
     Each tf.Example has uttid, transcript (lower case) and frames (80 values a frame, flattened).
+
+    The archive is read twice: for the ID TEXT lines of its *.trans.txt files, and for the FLAC or WAV files named by
+    those ids. Memory holds the transcripts and one utterance, which may last 4 hours and take 1 GiB. A missing
+    transcript, damaged audio, stereo or a rate other than 16 kHz stops the run and names the utterance.
+
+    MPI instances divide the work as --shard-id does. Each worker writes whole output shards, so any number of workers
+    give the same files for the same --output-shards.
     """
     if out is None:
         if saved is None:

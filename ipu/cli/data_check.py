@@ -30,6 +30,14 @@ def command(path: Path, images: Path | None, split: str | None, decode_all: bool
 
     PATH is COCO JSON, a Pascal VOC or KITTI folder, YOLO's data.yaml or TFRecords. Every split is checked, unless one
     is chosen. The exit status is 1 if there is an error, which is whatever would stop a run.
+
+    These are errors: labels or records that cannot be read; repeated ids; missing or stale shards; pictures that are
+    missing, ambiguous, damaged or of another size than their labels; KITTI's missing or faulty calibration and scans.
+
+    Warnings name boxes that are empty, backwards, rotated, repeated, outside the picture, in fractions or with corners
+    for a size; an area far over its box's; outlines that give no mask; classes that are nameless, unused or differ only
+    in spelling; pictures that are unlisted, listed twice or in two splits; label files without a picture, and the
+    reverse; stale file names; shared source ids; empty shards; and splits that are read as one.
     """
     report = check_dataset(
         path, images=images, split=split, decode_all=decode_all, progress=lambda items, n: track(items, "Decoding", n)

@@ -62,7 +62,13 @@ def _pair(ours: int, poplars: int | None, unit: int = 1) -> list[str]:
 @device_option
 @json_option
 def command(self_test: bool, calibrate: bool, device: str, as_json: bool) -> None:
-    """Report on Python, the compiler, the SDK and the devices, with a remedy for each problem."""
+    """Report on Python, the compiler, the SDK and the devices, with a remedy for each problem.
+
+    The self-test checks NMS's corner cases against a table, NMS of 3,000 boxes against ONNX Runtime, and a pipeline
+    over 2 IPUs and 2 replicas (not on the IPU Model) against NumPy. On any other device than the simulator, every
+    output is also compared with the simulator's: integers must be equal, and floats within 0.001. A case that fails
+    does not stop the others. The exit status is 1 if there is a problem.
+    """
     if calibrate:
         if self_test:
             raise click.UsageError("--calibrate and --self-test are separate reports. Give one at a time.")

@@ -127,6 +127,11 @@ def command(
     """Find the micro-batch, split, replicas and memory settings with which MODEL is fastest on a pod.
 
     MODEL is what `ipu plan` takes. The first axis of its inputs is the micro-batch.
+
+    It tries powers of two up to 1,024 as the micro-batch, and three sizes around the best, while every stream stays
+    under 128 MiB. It tries each power of two of IPUs, with as many replicas as fill the pod, and five memory
+    proportions for each IPU. It cuts between layers if those take most of the time, and else anywhere. The accumulation
+    is the least power of two within 1% of the speed at --global-batch.
     """
     training = plan_options.training_of(train, loss, global_batch=global_batch)
     inputs = model_options.input_files({"model": model, "ops": ops, "calibration": None})

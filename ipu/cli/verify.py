@@ -61,6 +61,9 @@ def command(model: Path, source: Path | None, ops: Sequence[Path], as_json: bool
 
     MODEL is an ONNX file, a .pt2 file or FILE.py:FACTORY.
     If they differ or float16 overflows, the node that causes it is named, and the status is 1.
+
+    Random floats are standard normal, random indices stay within the tables that they pick from, and an input with
+    "mask" in its name is all ones. Integer outputs must be equal.
     """
     for folder in ops:
         custom_ops.load(folder)

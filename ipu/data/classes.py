@@ -1,4 +1,10 @@
-"""Telling which class of one list is which of another. A class without a name is called by its id."""
+"""Telling which class of one list is which of another.
+
+Names match exactly, or else ignoring letter case, spaces, underscores and hyphens. VOC's aeroplane, motorbike, sofa and
+tvmonitor match COCO's airplane, motorcycle, couch and tv. A format without ids numbers its classes from 1, in the order
+of their sorted names.
+A class without a name is called by its id, and matched by that.
+"""
 
 from __future__ import annotations
 

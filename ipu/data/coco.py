@@ -1,4 +1,14 @@
-"""COCO JSON."""
+"""COCO JSON.
+
+- A missing or empty `bbox`, or four zeros, becomes the box around the polygons, run lengths or visible keypoints.
+- CVAT's `attributes.rotation` is in degrees about the box's centre. A `bbox` of five numbers is an error, since tools
+  disagree on the angle.
+- An object with `"difficult": 1` counts neither way in AP. `ignore` is not used, as in pycocotools.
+- Categories may be missing or nameless. Without a `file_name`, LVIS's `coco_url` is used, or else the id.
+- The panoptic task's `segments_info` are read as objects.
+- An image or a category may be listed twice if the entries agree.
+- An annotation of an unlisted image or category is an error. The metrics leave it out, as pycocotools does.
+"""
 
 from __future__ import annotations
 

@@ -36,12 +36,20 @@ def open_dataset(
 ) -> Dataset:
     """Open COCO JSON, Pascal VOC XML, YOLO or KITTI labels, or TFRecords.
 
-    path: a COCO file; a VOC root, folder of XML files or list of ids; YOLO's data.yaml; KITTI's folder; TFRecord
-        files or a pattern; or the folder that a labelling tool exported.
-    images: the pictures' folder, if it is not in a customary place beside the annotations.
-    categories: ids and names in label order, such as a training set's `categories`. By default, the
-        dataset's own, by rising id.
-    split: which part to open, such as "val". YOLO's is the training split by default.
+    Args:
+        path: a COCO file; a VOC root, folder of XML files or list of ids; YOLO's data.yaml, Darknet's obj.data or a
+            list of pictures; the folder that holds KITTI's label_2; TFRecord files or a pattern; or the folder that a
+            labelling tool exported.
+        images: the pictures' folder, if it is not in a customary place beside the annotations.
+        categories: ids and names in label order, such as a training set's `categories`. By default, the dataset's own,
+            by rising id.
+        split: which part to open: one of a folder's COCO or TFRecord files, a list in ImageSets, a subfolder, or a key
+            of data.yaml. "val", "valid" and "validation" are the same. By default COCO and YOLO give the training
+            split, and VOC and TFRecords give everything.
+
+    Labels are held in memory. TFRecords take only an index of 8 bytes a record, and gzipped ones are unpacked under
+    $TMPDIR. Opening reads the records through once for their classes and ids, unless they are one whole output of `ipu
+    data to-tfrecord`.
     """
     return read_dataset(path, Request(None if images is None else Path(images), categories, split))
 

@@ -19,10 +19,15 @@ _SOURCE_ID_BUCKETS = 2**22 - 1
 class TfExampleDecoder:
     """Decodes a detection record as the Model Garden's class of this name does, into NumPy arrays.
 
-    coco91_to_80: renumber COCO's 80 used ids as 0 to 79, and drop objects with any other id.
-    include_mask: also decode each object's PNG mask.
-    regenerate_source_id: derive `source_id` from a hash of the picture, whatever the record says.
-    mask_binarize_threshold: mask values above it become 1, and the others 0.
+    Args:
+        coco91_to_80: renumber COCO's 80 used ids as 0 to 79, and drop objects with any other id.
+        include_mask: also decode each object's PNG mask. It cannot be combined with `coco91_to_80`.
+        regenerate_source_id: derive `source_id` from TensorFlow's hash of the picture, whatever the record says.
+        mask_binarize_threshold: mask values above it become 1, and the others 0.
+
+    Unlike a `Sample`'s, its boxes are ymin, xmin, ymax, xmax as fractions of the picture. It differs from the Model
+    Garden in two ways. A missing area comes from the picture's real size, so it is never negative. JPEGs are decoded
+    with the accurate DCT, like TensorFlow's `dct_method="INTEGER_ACCURATE"`.
     """
 
     def __init__(

@@ -1,4 +1,20 @@
-"""Datasets whose pictures are files: finding each file, and turning it the way it was labelled."""
+"""Datasets whose pictures are files: finding each file, and turning it the way it was labelled.
+
+A path is tried as it stands in the customary folders:
+
+- COCO: beside the file, `images/`, `data/`, and `val2017/` or `images/val2017/` for `instances_val2017.json`.
+- Pascal VOC: beside the XML files, `../JPEGImages/` and `../images/` with the same subfolders, and `data/` beside
+  `labels/`.
+- YOLO: those that `data.yaml` names.
+- KITTI: `image_2/`, `images/` or `data/` beside the labels' folder.
+
+Failing that, it is matched by its ending, so it may be another machine's, have backslashes or another letter case, or
+be a URL. Two equally good matches are an error. A missing `clip1/0.jpg` is never replaced by `clip2/0.jpg` where the
+labels have both.
+
+EXIF orientation is applied, unless the size in the labels shows that the labelling tool ignored it. A picture of any
+other size than its labels give is an error.
+"""
 
 from __future__ import annotations
 

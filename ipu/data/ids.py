@@ -1,4 +1,8 @@
-"""Ids of pictures and classes, as different tools spell them."""
+"""Ids of pictures and classes, as different tools spell them.
+
+`7`, `7.0` and `"7"` are one id, and `"07"` is another. An id that matches none exactly may match by its number, so a
+result for image 12 finds `000012`. If `012` exists too, that is an error.
+"""
 
 from __future__ import annotations
 

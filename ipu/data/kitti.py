@@ -1,4 +1,15 @@
-"""KITTI's object labels, calibration and laser scans."""
+"""KITTI's object labels, calibration and laser scans.
+
+Text files are UTF-8, with spaces or tabs between fields and lines under 65,536 characters.
+
+- A line with only the first 8 fields, or with sizes of -1 or 0, is an object without a 3D box.
+- As from CVAT, a type may have several words and `label_2` may have subfolders. `7` in a list or in a result's name is
+  frame `000007`.
+- The tracking and odometry benchmarks' calibration is read too, and so are 4 x 4 matrices.
+- Tracking labels, the raw recordings' calibration and nuScenes' scans get an error that says what to convert.
+
+`open_dataset` takes the image boxes, without the `DontCare` regions.
+"""
 
 from __future__ import annotations
 

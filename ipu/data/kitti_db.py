@@ -1,6 +1,18 @@
 """The database of labelled objects and their points, which ground-truth augmentation pastes into scans.
 
 It is one SQLite file, so it is written a frame at a time and read an object at a time.
+
+Its `application_id` is the bytes `ipuK`, and its `user_version` is the format's version, 1. The table `objects` has
+these columns, of which all but `id` and `num_points` are also attributes of an object:
+
+- `id`: the row's number.
+- `frame`, `position`: the label file's name without `.txt`, and the object's place in it, from 0 and without `DontCare`
+  lines.
+- `type`, `truncated`, `occluded`: as labelled.
+- `difficulty`: the easiest of `easy`, `moderate` and `hard` that the object meets, or `unrated`.
+- `box`: 7 little-endian float32 numbers in laser coordinates. The heading is not wrapped.
+- `num_points`, `points`: the count, and the scan's rows inside the box or on its surface, as 4 little-endian float32
+  numbers each.
 """
 
 from __future__ import annotations

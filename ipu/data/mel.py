@@ -23,7 +23,11 @@ _BLOCK_FRAMES = 128  # A block's spectra stay in the CPU's cache, and long recor
 
 
 def log_mel(samples: ArrayLike, *, sample_rate: int = SAMPLE_RATE) -> np.ndarray:
-    """float32 [frames, 80] from 16 kHz mono samples at int16 scale: a frame of 25 ms every 10 ms."""
+    """float32 [frames, 80] from 16 kHz mono samples at int16 scale: a frame of 25 ms every 10 ms.
+
+    This is Lingvo's front end. Another rate, stereo and floats in [-1, 1] are refused. Fewer than 401 samples give no
+    frames.
+    """
     signal = _checked(np.asarray(samples), sample_rate)
     features = np.empty((frame_count(len(signal)), MEL_BINS), np.float32)
     for start in range(0, len(features), _BLOCK_FRAMES):

@@ -71,6 +71,8 @@ def find_photos(paths: PathLike | Iterable[PathLike], *, exclude: Iterable[PathL
 
     The order is stable. Hidden files and the subfolders in `exclude` are passed over. A named file is
     listed even if it is missing, so that it fails alone, when it is read.
+
+    The listing yields each `Photo`. Its `total` is its length, or None if it has TFRecords.
     """
     sources = [Path(source) for source in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
     given = [match for source in sources for match in _matches(source)]

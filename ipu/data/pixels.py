@@ -23,6 +23,9 @@ def read_photo(source: PathLike | bytes, *, rotate: bool = True, name: str | Non
     """Read a file, or a file's bytes, as uint8 [height, width, 3], the way a viewer shows it.
 
     Transparent parts are white. `rotate=False` ignores the EXIF orientation. `name` is used in errors.
+
+    It reads JPEG, PNG, BMP, GIF, TIFF, WebP, PPM and JPEG 2000 of up to 178 million pixels, whether grey, palette, CMYK
+    or 16-bit, and AVIF where Pillow does. It does not read HEIC.
     """
     with open_image(source, name) as image:
         image.load()  # Pillow turns a TIFF itself as it loads it.

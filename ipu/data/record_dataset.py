@@ -1,4 +1,11 @@
-"""Datasets read from TFRecords."""
+"""Datasets read from TFRecords.
+
+- Class ids without names give nameless classes, unless one `*label*map*.pbtxt` lies beside the records. Names without
+  ids are numbered by name.
+- Records with the same `image/source_id` are different pictures, each with the id `ID#POSITION`.
+- `image/object/group_of` marks crowds.
+- Boxes in pixels, or in TensorFlow Datasets' `objects/bbox`, are an error.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""A dataset's samples as tf.Examples in the layout of TensorFlow's Model Garden."""
+"""A dataset's samples as tf.Examples in the layout of TensorFlow's Model Garden.
+
+Upright RGB and grey JPEGs and PNGs are copied as they are, and any other picture is stored as a PNG. If the dataset has
+outlines, each object gets a PNG of 0s and 1s in `image/object/mask`. Outlines are COCO's polygons and run lengths,
+YOLO's polygons, VOC's polygons or `SegmentationObject` palettes, and other records' masks. An object without a usable
+one gets its filled box, and a warning counts those.
+
+Each file's first record also has `ipu/version` (1), all the classes in `ipu/category/id` and `ipu/category/name`, and
+the whole set's digest and length in `ipu/set` and `ipu/records`. The last two may be absent.
+"""
 
 from __future__ import annotations
 

@@ -19,7 +19,15 @@ from ipu.errors import DataError
 
 @dataclass(frozen=True, eq=False)
 class Annotation:
-    """What is known of a picture without its pixels. The arrays have a row an object."""
+    """What is known of a picture without its pixels. The arrays have a row an object.
+
+    Attributes:
+        image_id: COCO's id; the label file's path in its folder, without the suffix; or a record's source id or index.
+        name: the picture's name in the labels.
+        area: as labelled, or else the box's.
+
+    Boxes are not clipped to the picture, and there is no background label.
+    """
 
     image_id: int | str
     name: str
@@ -55,7 +63,11 @@ def annotation_in(table: Table, index: int) -> Annotation:
 
 
 class Dataset(ABC):
-    """Labelled pictures, by index or as a stream. Made by `open_dataset`; safe across threads."""
+    """Labelled pictures, by index or as a stream. Made by `open_dataset`; safe across threads.
+
+    `len`, indexing and iteration give each `Sample`. `categories` has the names by category id, in label order,
+    `category_ids` has those ids as an array, and `files` lists the annotation or record files that were read.
+    """
 
     _format = ""
     _split: str | None = None  # the one that was opened, if the dataset has several

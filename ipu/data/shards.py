@@ -1,4 +1,14 @@
-"""Noticing that a set of TFRecord shards has a gap, or that an older set lies among it."""
+"""Noticing that a set of TFRecord shards has a gap, or that an older set lies among it.
+
+A name such as `train-00002-of-00008` says what else must be there. Shards may be counted from 0 or from 1.
+
+- A shard that the given folder or pattern should hold, and does not, is an error. To read a part on purpose, name its
+  files, or give a quoted pattern such as `'train-0000[0-3]-*'`.
+- Files of one name with different shard counts or compression are an error, since their records would count twice. So
+  is a copy such as `train (1).tfrecord` beside its original.
+- `open_dataset` also refuses shards from different runs of `to-tfrecord`. Unless you name the files, it refuses one
+  that has been emptied, and a picture that files of two names both hold under one source id.
+"""
 
 from __future__ import annotations
 

@@ -44,6 +44,9 @@ def read_tfrecords(path: Sources, *, instance: int = 0, instances: int = 1) -> I
 
     `path` is a file, a folder, a glob pattern or a list of those. Of the records of all the files, taken
     in order, this instance gets every `instances`-th, starting with number `instance`.
+
+    A damaged record raises after the records before it, and names the file, the record and its offset, both from 0. A
+    record may hold up to 2 GiB, and memory is taken only for bytes that the file really has.
     """
     check_instance(instance, instances)
     turns = itertools.cycle([turn == instance for turn in range(instances)])

@@ -1,4 +1,18 @@
-"""Pascal VOC XML."""
+"""Pascal VOC XML.
+
+VOC counts pixels from 1 and includes both ends, so its box becomes `xmin - 1, ymin - 1, xmax, ymax`, on which plain IoU
+equals the development kit's. CVAT and Label Studio count from 0 without saying so, and their boxes come out one pixel
+larger.
+
+- XML files in subfolders get ids such as `clip1/0001`. Other XML there is passed over.
+- The picture is the one with the XML file's own name. `<filename>` and `<path>`, which are often stale, count only if
+  there is none and no other file claims them.
+- A declared encoding is followed. Without one, a file is UTF-8.
+- CVAT's `rotation`, roLabelImg's `<robndbox>` and a lone `<polygon>` give the upright box around them.
+- Each `<bndbox>` of an object is an object. `<part>`s and `<deleted>` objects are left out.
+- A list of ids may hold paths, or have a second column. A listed id without an XML file is an error, except beside
+  Datumaro's `labelmap.txt`, where it is a picture without objects.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,16 @@
-"""YOLO's text format: a file for each picture, with a line for each object, in fractions of the picture's size."""
+"""YOLO's text format: a file for each picture, with a line for each object, in fractions of the picture's size.
+
+Category ids are the class numbers, from 0, and there may be 100,000. After its class, a line has:
+
+- 4 numbers: the centre's x and y, the width and the height;
+- 5 numbers: the same and an unused score. One outside 0 to 1 is an error, since it may be a track or an angle;
+- 6, 8 or more: a polygon, or the corners of a rotated box;
+- as many as `kpt_shape` calls for: a box and unused keypoints.
+
+A coordinate below -0.5 or over 1.5 must be in pixels, and is an error. Opening reads each picture's header for its
+upright size. A picture without a label file has no objects. If no picture has one, that is an error, except in a split
+such as `test` for which `labels/` holds nothing.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""Where a YOLO dataset's pictures and class names are: in data.yaml, in Darknet's obj.data, or by custom."""
+"""Where a YOLO dataset's pictures and class names are: in data.yaml, in Darknet's obj.data, or by custom.
+
+- Ultralytics, FiftyOne and CVAT: give `data.yaml`. A split is a folder, a list of pictures, or several of those.
+- Roboflow: give `data.yaml`, which calls `train/images/` `../train/images`.
+- Darknet and CVAT's YOLO 1.1: give `obj.data`. The labels lie beside the pictures.
+- Label Studio and labelImg: give the folder that holds `classes.txt`.
+
+A `path` or a split from another machine is looked for beside `data.yaml`. Its `download` is never run.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Feeding the device from the host, under the names that TPU programs use."""
+"""Feeding the device from the host, under the names that TPU programs use.
+
+The arguments are those of TensorFlow's `tpu_feed`, and `_PartitionedInfeedQueue` is here under that name too. Each
+enqueue op has `device_ordinal`, `device`, and `evaluate(feeds)`, which returns the arrays that it would send.
+"""
 
 from ipu.infeed.assignment import DeviceAssignment, Topology, device_assignment
 from ipu.infeed.channel import InfeedClosed, prefetch

@@ -205,6 +205,10 @@ class PartitionedInfeedQueue(InfeedQueue):
 
     `input_partition_dims[element]` says how many ways each axis is cut. None sends the element whole to
     every core, and all ones send it to core 0 alone.
+
+    The ways must multiply to the cores of a replica, and core k gets part k of `partition_or_replicate_on_host`. Every
+    part that is not empty is a device input of its own, streamed to its core's IPU. After `generate_dequeue_op`,
+    `partitions[core][element]` is that part, or None. Use it inside `bF.stage(core)` to have each IPU work on its own.
     """
 
     def __init__(

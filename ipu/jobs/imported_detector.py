@@ -1,4 +1,13 @@
-"""A detector from an ONNX file or a bundle: how it takes a photograph, and which of its outputs are the detections."""
+"""A detector from an ONNX file or a bundle: how it takes a photograph, and which of its outputs are the detections.
+
+- The input is one RGB picture, [3, H, W] or [H, W, 3], alone or in a batch of 1. It is uint8, or floats from 0 to 1.
+  Open sizes become `--size`, or 640. A photograph is scaled to fit its top left, and the rest is black.
+- The outputs are boxes [N, 4] as (x1, y1, x2, y2) in the input's pixels, scores [N] and labels [N]. Their names decide
+  where shapes and types do not. Others, such as masks, are left out.
+- Or one output has rows of (x1, y1, x2, y2, score, class), or of (image, x1, y1, x2, y2, class, score).
+- Rows with a score of 0 or less are padding, and so are those past an output named like `num_dets`.
+- Classes are named by `--classes`, or else by the file's `names` metadata, or else go by their numbers.
+"""
 
 from __future__ import annotations
 

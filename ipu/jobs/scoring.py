@@ -41,6 +41,17 @@ class LanguageModel:
         model: a name on the model hub, a folder of such files, or a folder that `save` wrote.
         ipus, precision: as for `ipu.compile`. A saved model keeps its stages unless `ipus` is given.
         revision: a branch, tag or commit on the hub, as in "owner/model@revision".
+
+    The result has Lingvo's fields, with a row for each text:
+
+    - `log_pplx_per_token`: each token's score, and 0 in padding. `paddings` is 1 there.
+    - `ids`: what the model read, which is end-of-text and then the tokens. `ids[t + 1]` has the score at `t`.
+    - `lengths`, `log_pplx_per_sample`: how many scores the text has, and their sum.
+    - `num_oovs_per_sample`: unknown tokens. GPT-2's tokeniser covers every byte, so it has none.
+    - `tokens_from_labels`: the scored tokens as a string.
+
+    To `ipu.load` and `ipu run`, a saved model offers the subgraphs `rows_256` and `rows_1024`, from int32 `ids`,
+    `positions` and `labels` of shape [1, length] to `log_pplx_per_token`. Positions start again at 0 with each text.
     """
 
     def __init__(

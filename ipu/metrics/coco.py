@@ -59,6 +59,11 @@ def coco_ap(
 
     `image_ids` limits the evaluation to those images. Otherwise every annotated image counts, with or without
     detections. The inputs are not modified.
+
+    Boxes are scored by pycocotools, and a detection on an unknown image is an error. Annotations may lack `info`,
+    `area` and `iscrowd`, and may have id 0, repeated ids or negative sizes, all of which pycocotools alone refuses or
+    miscounts. They are read as a dataset's are, so AP also differs from pycocotools' where a box is rotated, or is
+    marked `difficult` and counts as a crowd.
     """
     findings = Findings()
     table, results = read_labels(annotations, Request(findings=findings)), read_results(detections)

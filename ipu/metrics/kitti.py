@@ -65,6 +65,15 @@ def kitti_ap(
     Of folders, the frames with a result file are scored, as by KITTI's kit. With `frames`, exactly those are,
     and a missing result file means no detections. `iou_thresholds` gives the classes and the IoU that a match
     must exceed; the default is KITTI's: Car 0.7, Pedestrian 0.5 and Cyclist 0.5.
+
+    An `easy` object is over 40 pixels high, with occlusion 0 and truncation up to 0.15. A `moderate` one is over 25
+    pixels, with up to 1 and 0.3, and a `hard` one over 25 pixels, with up to 2 and 0.5. A match with a Van (for cars),
+    a Person_sitting (for pedestrians) or an object above the difficulty counts neither way, and nor does a detection
+    below the difficulty's height.
+
+    The metrics are "2d", "aos" (orientation), "bev" (bird's-eye view) and "3d". AOS is NaN if a result's alpha is -10,
+    and the last two are NaN if no result has a 3D box. Both protocols use the files' own boxes, in camera coordinates.
+    Lingvo's pipeline works in laser coordinates, which are slightly tilted against those.
     """
     label_list, result_list = _load(labels, results, frames)
     truths, found = _join(label_list), _join(result_list)

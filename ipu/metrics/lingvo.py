@@ -47,6 +47,9 @@ def average_precision3d(
     Boxes are as in `pairwise_iou3d`. `groundtruth_ignore` is 0 to count a box, 1 to ignore its first match,
     or 2 to ignore all its matches (VOC) or count it as always missed (KITTI). A prediction whose
     `prediction_ignore` is 1 is neither a hit nor a false positive (KITTI only).
+
+    With "KITTI", a match's IoU must exceed the threshold, and AP is 0 without ground truth. With "VOC" it must reach
+    the threshold, and that AP is NaN. `num_recall_points` goes up to 10,001.
     """
     if algorithm not in _ALGORITHMS:
         raise ShapeError(f"average_precision3d: algorithm is {algorithm!r}; expected 'KITTI' or 'VOC'")

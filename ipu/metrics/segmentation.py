@@ -24,7 +24,11 @@ class _Instances(Protocol):
 
 
 class MeanIoU:
-    """Running counts for each class. Elements whose label is `ignore_label` are left out."""
+    """Running counts for each class. Elements whose label is `ignore_label` are left out.
+
+    `correct`, `predicted` and `labelled` hold the counts. `mean` covers the classes that occur. An id outside 0 to
+    `num_classes - 1` is an error.
+    """
 
     def __init__(self, num_classes: int, *, ignore_label: int | None = None) -> None:
         if num_classes not in range(1, MAX_CLASSES + 1):

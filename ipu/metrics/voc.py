@@ -62,6 +62,14 @@ def voc_ap(
 
     `detections` is a folder with one of the kit's result files for each class (comp4_det_test_car.txt or
     car.txt), one such file, or COCO results. Difficult objects and crowds count neither way.
+
+    A line of a result file is `image_id score xmin ymin xmax ymax`, with pixels counted from 1 and both ends included.
+    COCO results use the dataset's category ids, which for XML files number the class names alphabetically from 1.
+
+    A detection claims the object of its class that it overlaps most, if the IoU reaches the threshold. Later claims on
+    that object are false positives. Detectron2's `voc_eval` differs only on ties: it needs an IoU above the threshold,
+    and its recall levels 0.3, 0.6 and 0.7 are a rounding error too high. Its 11-point mean can therefore be lower for a
+    class whose number of objects is a multiple of 5.
     """
     threshold = iou_limit("voc_ap: iou_threshold", iou_threshold)
     truth = read_labels(annotations, Request())

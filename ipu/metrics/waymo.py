@@ -75,6 +75,17 @@ def detection_metrics(
     0, 1 or 2. `prediction_overlap_nlz` marks boxes that touch a no-label zone. `ground_truth_speed` is [N, 2]
     in m/s, and only the VELOCITY breakdown needs it. `config` is Waymo's Config message as a dict; a field
     left out takes the value that Waymo's command-line tool uses.
+
+    Frame ids are numbers or text. These are the fields of `config`; any other is an error:
+
+    - `breakdown_generator_ids`: of "ONE_SHARD", "OBJECT_TYPE", "RANGE" and "VELOCITY". By default the middle two.
+    - `difficulties`: one `{"levels": ["LEVEL_1", "LEVEL_2"]}` for each breakdown, as by default. No levels means level
+      2.
+    - `iou_thresholds`: one for each type, of which the first is unused; `[0, 0.7, 0.5, 0.5, 0.5]`.
+    - `box_type`: "TYPE_3D", or "TYPE_2D" for the view from above.
+    - `score_cutoffs`: rising scores; 0, 0.01, ..., 1.
+    - `desired_recall_delta`: from 0.0001 to 1; 0.05.
+    - `matcher_type`: only "TYPE_HUNGARIAN".
     """
     settings = parse_config({} if config is None else config)
     truth_bbox = numbers("ground_truth_bbox", ground_truth_bbox, (None, 7))

@@ -52,6 +52,8 @@ def read_waymo_objects(ground_truth: PathLike, predictions: PathLike) -> dict[st
 
     As in Waymo's tool, ground truth with no lidar points is dropped, and a box with no difficulty is level 2
     if it has five points or fewer. If no box in the file gives a count of points, all are kept.
+
+    Each file is read whole, and may have up to 2 GiB.
     """
     frames: dict[tuple[bytes, int, int], int] = {}
     truths, found = _read(ground_truth, frames), _read(predictions, frames)

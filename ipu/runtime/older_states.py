@@ -3,6 +3,18 @@
 That exporter puts "model." before each name, and merges tensors that start equal. What it computes from parameters is
 named after its reader and numbered in order, as in onnx::MatMul_9, or after its node, as in /model/p/Gather_output_0.
 Tensors of 8 elements or fewer were not trained.
+
+`load_state` matches them by op, order and shape, given the same module with the same starting weights:
+
+- A parameter in another layout, as of a linear or recurrent layer, attention, a group norm or PReLU, loads with its
+  optimizer state.
+- Rows of a table at constant positions load, and the other rows are the module's.
+- One tensor for parameters that started equal goes to each, and each is trained by itself from then on.
+- A convolution with its batch norm folded in loads so that the two compute the same in evaluation mode. Their optimizer
+  state starts afresh, and a warning says that training will differ.
+- Copies of one weight that have grown apart, as of a tied embedding and output layer, are an error. Give the output
+  layer a clone of the weight, and both load.
+- Any other function of a parameter, such as `w.exp()`, is an error.
 """
 
 from __future__ import annotations

@@ -245,7 +245,11 @@ class Session:
             return ByName(map_leaves(np.asarray, self._trainer().optimizer_state()))
 
     def state(self) -> dict[str, np.ndarray]:
-        """All that training has changed: weights, the optimizer's slots, the step, and any partial step."""
+        """All that training has changed: weights, the optimizer's slots, the step, and any partial step.
+
+        It is a flat dict of arrays: `version` (1), `step`, `weights/NAME`, `optimizer/NAME/SLOT`, and for an unfinished
+        step `progress` and `pending/INPUT`.
+        """
         with self._lock:
             return self._trainer().state()
 

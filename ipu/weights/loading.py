@@ -43,6 +43,26 @@ def open_weights(source: PathLike, *, revision: str | None = None, key: str | No
         source: a safetensors file, an index of shards, a torch file, a folder, or a name on the model hub.
         revision: a branch, tag or commit on the hub, as in "owner/model@revision".
         key: the entry of a torch checkpoint to take instead of the model's, such as "model_ema" or "nets/critic".
+
+    A folder or a hub name gives its model.safetensors, or else its index. A weight has a `shape` and a `dtype`. Plain
+    slices, `reshape`, `transpose` and `astype` read nothing; `read()` and `np.asarray` read it.
+
+    A safetensors header or an index may have up to 100,000,000 bytes. The error names the file if it is missing, cut
+    short or damaged, if offsets overlap, leave a gap or disagree with a shape, if a shard lacks a tensor that the index
+    gives it, or if a shard's name leads out of the folder.
+
+    Of a torch file, in the zip format or the older one, this takes:
+
+    - the first of `model`, `state_dict` and `model_state_dict` that has tensors, nested or not;
+    - or a state dict, alone or with entries such as `epoch`;
+    - or the one state dict under another key. One whose key says `ema` or `swa` is taken only if there is no other. If
+      there are several, the error lists them.
+
+    A list or a tuple has its places for keys, as in `key="0"`. Other objects and an optimizer's tensors are passed
+    over. A pickled module, and sparse, quantized or complex weights, are refused.
+
+    In every format, names lose the `_orig_mod.` of `torch.compile` and the `module.` of `DataParallel`, at any depth. A
+    `module` that has other weights beside it is a layer, and stays. Indexing takes a name as it was saved, too.
     """
     source = os.fspath(at_revision(source, revision))
     path = weights_file(source)

@@ -256,12 +256,6 @@ def test_processes_that_start_together_build_once(sdk, monkeypatch):
     assert [call[0] for call in sdk()] == ["popc", "g++"]
 
 
-def test_the_docs_show_the_example_as_it_is():
-    page = (ROOT / "docs" / "custom-ops.md").read_text(encoding="utf-8")
-    for name in ("codelets.cpp", "op.cpp", "test_box_area.py"):
-        assert f"\n{(EXAMPLE / name).read_text()}```" in page, name
-
-
 @pytest.mark.slow
 def test_the_examples_test_passes():
     assert subprocess.run([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", EXAMPLE]).returncode == 0

@@ -1,4 +1,42 @@
-"""A bundle's manifest.json, and checked access to the files that it lists. docs/bundles.md states the format."""
+"""A bundle's manifest.json, and checked access to the files that it lists.
+
+This is version 2 of the format. A bundle holds:
+
+- `manifest.json`, of at most 64 MiB.
+- `weights.bin`: every variable, and every constant of 1 KiB or more, once. They are raw and little-endian, at multiples
+  of 64 bytes.
+- `model.onnx`, `model-1.onnx` and so on: each subgraph's program, then each program of several. This is what PopART
+  gets. Its weights are external data in `weights.bin`, so PopART opens it as it is from inside the folder.
+- `model.source.onnx` and so on: each subgraph before it was split, from which it is split anew or merged with others.
+- `*.tensors.json`: each tensor's dtype and shape, for the ONNX file of the same name.
+- `ops/0/` and so on: the source of users' ops.
+
+The manifest's fields are:
+
+- `format`, `version`, `producer`: "ipu-deploy bundle", 2, and the release that wrote it.
+- `precision`, `chip`, `ipus`, `layers_per_ipu`, `layers`: what it was compiled for, and the layers' names.
+- `settings`, `replicas`, `training`: the fields of its `Settings`, the replicas that it was planned for, and the fields
+  of its `Training` or null. Each may be absent.
+- `subgraphs`: for each, `name`, `fetches`, `feeds`, its `source` as a graph, and the fields of a program.
+- `merged`: the programs of several subgraphs.
+- `custom_ops`: `domain`, `op` and `folder`, which is null for ours.
+- `files`: each file's `bytes` and `sha256`.
+- `checksum`: SHA-256 of the other fields, as ASCII JSON with sorted keys and no spaces.
+
+A graph has the files `model` and `tensors`; `copies`, from a variable made for another IPU to its original; and
+`roles`, the purpose of each input that the compiler added. A program is a graph with `entries`, the subgraphs that it
+runs; `execution`, the session options that decide what PopART copies; and `plan`, whose `float32` list may be absent.
+
+A subgraph with bounded shapes has `extents`. There, `report` is an output of integers, and `lengths` gives each padded
+output's place in it for each axis. One of `faults` has occurred if its `slot` holds its `code`. `sites` has each room
+and the bytes that it leads to.
+
+In `fetches` and `feeds`, a leaf is a tensor's name or null, a list is a list, a mapping is `{"map": [[key, value],
+...]}`, and a tuple is `{"tuple": [...]}`, with `name` and `fields` if it has them.
+
+Version 1 has its weights inside the ONNX files, and no sources. A subgraph's `shared` field takes a weight that is an
+input there to the index of the subgraph and the name that store it.
+"""
 
 from __future__ import annotations
 

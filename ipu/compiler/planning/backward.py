@@ -1,4 +1,17 @@
-"""What PopART's backward pass keeps and makes, along the forward pass's order. It visits the nodes in reverse."""
+"""What PopART's backward pass keeps and makes, along the forward pass's order. It visits the nodes in reverse.
+
+- Stage k of N has 2(N - k) - 1 micro-batches in flight, and stashes for each what its gradients read. The last frees
+  those tensors as its backward pass goes.
+- With recomputation, a stage keeps only its inputs and checkpoints. The compiler marks checkpoints where they and what
+  lies between two of them take least together, and after each layer if that is nearly as good. Those from
+  `checkpointOutput` stand instead.
+- A gradient lives from its tensor's last reader to its producer, with the parts that wait to be summed. Without
+  accumulation, those of the weights wait for the update.
+- PopART's TiedGather patterns are on, so a tied embedding's two gradients go to the accumulator separately. Any other
+  weight of two stages has a partial gradient in the stash.
+- The update holds the largest weight's step, its state if that comes from off the chip, and its gradient as the
+  replicas sum it.
+"""
 
 from __future__ import annotations
 

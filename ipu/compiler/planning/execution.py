@@ -1,4 +1,19 @@
-"""The session options that decide what PopART copies. The estimate and the session both take them from here."""
+"""The session options that decide what PopART copies. The estimate and the session both take them from here.
+
+The plan charges the copies that PopART's source shows:
+
+- An If or a Call copies every outer tensor that a body reads, weights included, and its results.
+- A Loop or a Scan copies its state, which includes the variables that it assigns, and the outer activations that it
+  reads.
+- A variable that a loop only reads is not copied if it is a compiled constant, or with `aliasZeroCopy`. PopART refuses
+  that option in a pipeline and in training.
+- A constant is held once for each nested graph that uses it.
+- Each of several entry points is a loop of one iteration or none, so weights that they only read are not copied. Their
+  results, and the variables that they assign, are that loop's state.
+
+Only one body runs at a time, but the code of all is counted. Time is that of the slower branch, of a loop's every
+iteration up to `max_iterations`, and of the slowest entry point.
+"""
 
 from __future__ import annotations
 

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 from ipu.sdk import TILES
 
 RUNTIME_BYTES = 32 * 1024 * TILES  # stacks, library codelets and host exchange, on every IPU
-ERROR = 0.44  # in bytes, at the 90th percentile of Poplar's single layers (docs/estimates.md)
+ERROR = 0.44  # in bytes, at the 90th percentile of Poplar's single layers (docs/reference/measurements.md)
 VERDICTS = ("fits", "tight", "overflows")
 
 
 class Memory(NamedTuple):
-    """Estimated bytes on one IPU."""
+    """Estimated bytes on one IPU.
+
+    `code` is 46 MiB on every IPU, and the code of each distinct op. `total` is called `bytes` in JSON.
+    """
 
     weights: Any
     optimizer: Any  # gradient accumulators and optimizer state

@@ -58,6 +58,11 @@ def step_seconds(interval: float, stages: int, accumulation: int, update: float)
 
 @dataclass(frozen=True)
 class Plan:
+    """Where each stage runs, with estimates in seconds and bytes. `to_json()` and `--json` give the same fields.
+
+    `fits` is false only if the `verdict` is "overflows". `fullest` is the IPU that decides it.
+    """
+
     chip: str
     capacity: int  # bytes on one IPU
     training: bool

@@ -27,6 +27,13 @@ class Settings:
         decompose_sums: add up a tensor's partial gradients as they come, instead of keeping them for one Sum.
         offload: keep the optimizer's state in Streaming Memory, off the chip.
         shard: divide the optimizer's state among the replicas.
+
+    The proportions tried are 0.6, 0.4, 0.25, 0.15 and 0.08. A serialised product has up to 64 parts, which must divide
+    its columns. Offloaded state is loaded a weight at a time, and a C600 has no place for it. What a builder call such
+    as `setAvailableMemoryProportion` sets on a node stands.
+
+    PopART gets the first three as the attributes `__available_memory`, `__partials_type` and `__serialize_matmul_mode`
+    with its `_factor`, and the rest as the options `decomposeGradSum` and `optimizerStateTensorLocationSettings`.
     """
 
     memory_proportion: float | Sequence[float] | None = None

@@ -26,6 +26,20 @@ _Stage = Annotated[Literal["stem", "layer1", "layer2", "layer3", "layer4"], _ANY
 
 @dataclass(frozen=True)
 class Data:
+    """The pictures.
+
+    Attributes:
+        train: a dataset, in any format that `open_dataset` reads.
+        train_images: its pictures' folder, if that is not in a customary place.
+        validation: a dataset for AP. Its categories are matched to the training set's by name.
+        validation_images: as `train_images`.
+        shapes: instead of the paths, how many pictures of shapes to draw, as [training, validation].
+        flip: mirror half of the pictures.
+        smallest_zoom: shrink each picture by a random factor from this to 1.
+        train_split: where one file or folder has several splits. By default `train`, but all of VOC and TFRecords.
+        validation_split: the same, with `val`.
+    """
+
     train: Optional[StrictStr] = None
     train_images: Optional[StrictStr] = None
     validation: Optional[StrictStr] = None
@@ -39,6 +53,27 @@ class Data:
 
 @dataclass(frozen=True)
 class Model(Settings):
+    """The network.
+
+    Attributes:
+        start: a ResNet or a Faster R-CNN, as a hub name, a folder or a file. A detector's layers are kept where their
+            shapes fit.
+        train_stages: the ResNet's stages that train, of `stem` and `layer1` to `layer4`. Batch norms are always frozen.
+        image_size: height and width, in multiples of 32 up to 4,096. Pictures are scaled to fit, and padded.
+        channels: the width of the feature pyramid.
+        hidden: the width of the box head.
+        anchor_sizes: one for each level of the pyramid, in pixels of the scaled picture.
+        aspect_ratios: the anchors' heights over their widths.
+        proposals: kept from each level before NMS, and from all levels after it.
+        training_proposals: the same, in training.
+        anchor_samples: anchors of each picture that the losses are taken on.
+        box_samples: the same for boxes.
+        max_detections: kept by the final NMS, which works within each class.
+        score_threshold: for that NMS.
+        nms_threshold: for that NMS.
+        norm_epsilon: of the batch norms. Set it to 0 to start from torchvision's COCO weights.
+    """
+
     start: StrictStr = "timm/resnet50.a1_in1k"
     train_stages: Tuple[_Stage, ...] = ("layer2", "layer3", "layer4")
     channels: Annotated[Whole, Field(ge=1, le=1024)] = 256
@@ -51,18 +86,47 @@ class Model(Settings):
 
 @dataclass(frozen=True)
 class Optimizer:
+    """The update.
+
+    Attributes:
+        learning_rate: the peak rate. It is required.
+        name: "sgd", "adam" or "egdd", which needs `weight_decay = 0` and takes no `max_norm` or `recompute`.
+        momentum: for Adam, its beta1.
+        weight_decay: for Adam, decoupled as in AdamW.
+        max_norm: a limit on the gradients' norm. For SGD with momentum, PopART limits the velocity's instead.
+        loss_scaling: keeps small gradients within float16. A power of two changes nothing in float32.
+        schedule: "cosine" falls to 0, "step" falls tenfold at 2/3 and at 8/9 of the steps, and "constant" stays.
+        warmup_steps: the rate rises in a line over these.
+    """
+
     learning_rate: _Positive
     name: Annotated[Literal["sgd", "adam", "egdd"], _ANY_CASE] = "sgd"
     momentum: Annotated[Number, Field(ge=0, le=0.9999)] = 0.9
     weight_decay: Fraction = 1e-4
     max_norm: Optional[_Positive] = None
-    loss_scaling: Annotated[Number, Field(ge=1e-6, le=2**24)] = 128.0  # a power of two changes nothing in float32
+    loss_scaling: Annotated[Number, Field(ge=1e-6, le=2**24)] = 128.0
     schedule: Annotated[Literal["cosine", "step", "constant"], _ANY_CASE] = "cosine"
     warmup_steps: Annotated[Whole, Field(ge=0)] = 500
 
 
 @dataclass(frozen=True)
 class Training:
+    """The run.
+
+    Logging, a checkpoint and an evaluation also follow its last step.
+
+    Attributes:
+        steps: updates of the weights. It is required.
+        batch: pictures in one step, over all replicas.
+        micro_batch: pictures that pass through an IPU together.
+        recompute: compute activations again in the backward pass, to save memory.
+        precision: with "float16", the trained weights stay in float32.
+        seed: fixes the new weights, the order of the pictures, their augmentation and the sampling.
+        log_every: in steps.
+        checkpoint_every: in steps.
+        evaluate_every: in steps. The first evaluation compiles an inference model, and later ones reuse it.
+    """
+
     steps: _Count
     batch: Annotated[Whole, Field(ge=1, le=65536)] = 16
     micro_batch: Annotated[Whole, Field(ge=1, le=256)] = 1

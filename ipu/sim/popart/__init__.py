@@ -1,4 +1,41 @@
-"""PopART's Python API on the CPU. It refuses what a pod would refuse, and names whatever it lacks."""
+"""PopART's Python API on the CPU. It refuses what a pod would refuse, and names whatever it lacks.
+
+It runs the Builder at opsets 6 to 11, inference and training sessions, every anchor type, arrays and callbacks as step
+IO, replicas, sharding, pipelines, gradient accumulation, reading and writing weights, external data, If, Loop, Scan,
+`call`, `packedDataBlock`, the other `aiGraphcore` ops, and loaded custom ops with their gradients and patterns. The
+optimizers are `SGD`, `ConstSGD`, `Adam` (with AdaMax and Lamb) and `Adaptive`, with `insertSpecific` and
+`ClipNormSettings`. Gradients are summed unless the options ask for their mean.
+
+Where PopART's op is not ONNX's, the result is PopART's: Round takes halves away from zero, an empty list of axes
+reduces nothing, a GRU ignores its lengths, and a Scan concatenates its results instead of stacking them.
+
+It refuses, with `popart_exception`:
+
+- an opset above 11, an op that PopART has no class for, an attribute that its op does not take, and a shape or bound
+  that is not a constant;
+- 64-bit tensors on the device, and a host array of the wrong dtype or size, or that is not C-contiguous;
+- IPUs or stages on only some ops, a gap in the stages, a weight used on two IPUs of a pipeline, and a step too short to
+  fill one;
+- a count of IPUs that is not a power of two or does not divide among the replicas, and running on an offline device;
+- a Loop whose count is not a constant, a gradient through a Loop or a Scan, and `aliasZeroCopy` in a pipeline;
+- running before `prepareDevice`, and training before `weightsFromHost`;
+- an unknown name in `Patterns`, and a mandatory pattern that is off.
+
+Options that only tune the compiler, such as outlining and tensor locations, are accepted. Of the others:
+
+- `enableStochasticRounding` rounds to the nearest value all the same, and warns once for the session.
+- `syntheticDataMode` fills each input once. As on a pod, nothing then passes to or from the host.
+- `automaticLossScalingSettings` halves or doubles `lossScaleUpdateFactor` by PopART's rule. Our backward pass has other
+  intermediate tensors, so the scale may turn a step sooner or later unless `toTrackTensors` names them.
+- The pattern `SoftmaxGradDirect`, on by default, gives `nllloss` of a softmax the gradient p - one_hot, even where p
+  has underflowed.
+- `virtualGraphMode` ExecutionPhases runs the model as one phase, with the same results. Off forgets where ops were
+  placed, as PopART does.
+- `enablePipelining` in training without accumulation trains on stale weights: of N stages, the forward pass of stage s
+  lacks the last 2(N-1-s) updates of a run. The result depends on the cuts, so `VirtualGraphMode.Auto` gives a warning.
+  It refuses `autoRecomputation`, a weight in several stages, and before the last stage a weight of a recurrent op, a
+  `multiconv` or a branch.
+"""
 
 from __future__ import annotations
 

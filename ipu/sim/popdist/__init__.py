@@ -1,4 +1,8 @@
-"""PopDist's Python API, for instances that mpirun started. Each drives one replica unless POPDIST_* say otherwise."""
+"""PopDist's Python API, for instances that mpirun started. Each drives one replica unless POPDIST_* say otherwise.
+
+It has `init`, the counts of instances and replicas, `execute_on_instances` for one instance, `popdist.poptorch.Options`
+and `popdist.popart.configureSessionOptions`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,48 @@
-"""PopTorch's Python API on the CPU, through the importer and the PopART simulator. It names whatever it lacks."""
+"""PopTorch's Python API on the CPU, through the importer and the PopART simulator. It names whatever it lacks.
+
+It has:
+
+- `inferenceModel`, `trainingModel`, `ipuHardwareIsAvailable` (true up to 64 IPUs), `registerCustomArgParser` and the
+  compile hooks.
+- `DataLoader` and `AsynchronousDataAccessor`. The asynchronous modes give the same batches, with no process of their
+  own.
+- On a wrapped model: `compile`, `copyWeightsToHost`, `copyWeightsToDevice`, `copyNamedBuffersToDevice`,
+  `load_state_dict`, `setOptimizer`, `attachToDevice`, `detachFromDevice`, `destroy`, `getAnchoredTensor`,
+  `getTensorNames`.
+- `BeginBlock`, `Block`, `BlockFunction`, `removeBlocks`, `Stage`, `Phase`, `AutoStage`, and pipelined, sharded and
+  phased execution.
+- In `forward`: `custom_op`, `identity_loss`, `isRunningOnIpu`, `for_loop`, `cond`, `dynamic_slice`, `dynamic_update`,
+  `ipu_print_tensor`.
+- Hints, which are checked and change no value: `nop`, `recomputationCheckpoint`, `serializedMatMul`,
+  `set_available_memory`, `set_overlap_for_input`, `set_overlap_for_output`, `MultiConv`, `NameScope`, `Attribute`.
+- SGD, Adam, AdamW and RMSprop from `poptorch.optim` or `torch.optim`, and `poptorch.optim.LAMB`, with parameter groups
+  and PopART's formulas.
+- `popdist.poptorch.Options` under mpirun. Gradients are reduced over all processes, and a `DataLoader` gives each its
+  share.
+
+PopTorch's own rules apply:
+
+- An input's rows must be a multiple of deviceIterations x replicationFactor x gradientAccumulation. Later calls must
+  have the first one's shapes, dtypes and other arguments. int64 and float64 become 32-bit.
+- Inference returns every micro-batch and training only the last, unless `outputMode` says otherwise. An input that the
+  model changes in place is changed for the caller too.
+- The model's own `training` flag is that at the time of wrapping, unless `eval()` or `train()` is called on the
+  inference model itself. Its layers have theirs of the first call.
+- A layer may mix half and float, and gives the type of its input.
+- N stages need N device iterations for inference, or an accumulation of 2N - 1 for training. Inference has no
+  accumulation. Once a `with Block()` has ended, each op needs another block.
+- A process has a power of two of IPUs, 64 at most, except on the IPU Model or an offline target. `autoRoundNumIPUs`
+  rounds up.
+- A training model needs one final loss: one of torch's, or `identity_loss`. Gradients are averaged. It cannot have a
+  `for_loop` or a `cond`.
+- Every parameter that requires a gradient is trained, with a warning if it is not in the optimizer. A new learning rate
+  takes effect at `setOptimizer`.
+- Trained weights reach the module when it is next used on the host, or by an inference model of that same module. Other
+  changes on the host need `copyWeightsToDevice`, which undoes any training that the host has not seen.
+- The `backward` of an autograd Function is never called. Its `forward` is differentiated, with a warning.
+- Replicas may train a batch norm. Any other buffer that changes needs `broadcastBuffers(False)`.
+- `custom_op` returns zeros outside a wrapped model. Options freeze once a model or a `DataLoader` has them.
+"""
 
 from __future__ import annotations
 

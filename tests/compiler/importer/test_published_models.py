@@ -1,4 +1,4 @@
-"""Two rows of the table in docs/importing.md. benchmarks/importer.py runs them all."""
+"""Two of the published models that benchmarks/importer.py runs."""
 
 import pytest
 

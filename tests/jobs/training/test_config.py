@@ -25,9 +25,10 @@ def test_the_examples_are_valid(path):
     assert read_config(path).model.start.startswith("timm/resnet")
 
 
-def test_the_manual_lists_every_key(tmp_path):
-    manual = (ROOT / "docs/detector-training.md").read_text(encoding="utf-8")
-    assert [key for key in read(tmp_path, SMALLEST).flat() if f"`{key.split('.')[1]}`" not in manual] == []
+def test_every_key_is_explained_for_the_reference(tmp_path):
+    config = read(tmp_path, SMALLEST)
+    keys = [key.split(".") for key in config.flat()]
+    assert [key for section, key in keys if f"    {key}: " not in getattr(config, section).__doc__] == []
 
 
 def test_paths_start_from_the_files_folder(tmp_path):

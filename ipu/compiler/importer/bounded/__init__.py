@@ -1,6 +1,14 @@
-"""Shapes that depend on the data, as tensors of a fixed shape with a length beside them. See docs/bounded.md.
-
+"""Shapes that depend on the data, as tensors of a fixed shape with a length beside them. See docs/models/bounded.md.
 The walk offers each node to `lower` first. Importing this package fills the table of rules.
+
+Element-wise ops, gathers, scatters, Concat, Split, Slice, Reshape, Pad, Tile, Expand, Shape, reductions, Softmax,
+CumSum, TopK, matrix products, RoiAlign, NonMaxSuppression, If and Loop carry a length on any axis. Convolutions, pools
+and norms carry it on the batch.
+
+A slice or a TopK of the first k after a selection stops looking there, and a TopK of a masked tensor never makes the
+selection. In an NMS of `boxes + classes[:, None] * (boxes.max() + 1)`, as in torchvision, the offsets become the op's
+classes, so the coordinates keep their low bits. A coordinate below -1 may let classes meet, and such a run uses the
+offsets as the model does.
 """
 
 from __future__ import annotations

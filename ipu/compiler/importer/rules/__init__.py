@@ -1,4 +1,27 @@
-"""The lowering rules, by family. Importing this package fills the registry."""
+"""The lowering rules, by family. Importing this package fills the registry.
+
+- Arithmetic: elementwise maths, comparison, logic, bitwise ops and shifts, casts, and the activations, with Gelu,
+  HardSwish, Mish and Swish.
+- Shapes: Reshape, Transpose, Concat, Split, strided Slice, Pad in every mode, Expand, Tile, Range, Trilu, DepthToSpace,
+  SpaceToDepth.
+- Indexing, with negative indices too: Gather, GatherElements, GatherND, ScatterElements and ScatterND with reductions,
+  TensorScatter, OneHot, ReverseSequence.
+- Reductions: every Reduce op, ArgMax, ArgMin, TopK, CumSum, CumProd; Softmax, LogSoftmax and Hardmax with their opset's
+  axis.
+- Products: MatMul, Gemm, Einsum, Attention, RotaryEmbedding, DFT, STFT.
+- Norms: Batch, Instance, Group, Layer, RMS and Lp normalisation, LRN.
+- Images: Conv, ConvTranspose, DeformConv, pools with all their attributes, MaxUnpool, Col2Im, Resize and GridSample in
+  every mode, RoiAlign, NonMaxSuppression.
+- Recurrent: LSTM and GRU on PopART's ops, in either direction. With sequence lengths, clipping, peepholes or other
+  activations they are unrolled, as RNN is.
+- Quantised: QuantizeLinear, DequantizeLinear, MatMulInteger, ConvInteger, QLinearMatMul, QLinearConv.
+- Control: If, Loop, Scan, and sequences of fixed lengths.
+- Functions: a model's own, and any op that ONNX defines by a function body, if the installed onnx knows the model's
+  opset.
+
+`ai.graphcore` nodes, loaded custom ops and attributes such as `__ipu_number` pass through. A node whose inputs are all
+constant is folded, even if its op is not listed.
+"""
 
 from __future__ import annotations
 
