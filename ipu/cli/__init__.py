@@ -89,6 +89,8 @@ _COMMANDS = {
     "Try it": {
         "demo": "Detect objects in a few sample photographs.",
         "detect": "Detect objects in photographs, folders or TFRecords.",
+        "generate": "Continue a text, or chat, with a language model.",
+        "transcribe": "Turn speech into text with Whisper.",
         "score": "Score lines of text with a language model.",
     },
     "Bring a model": {

@@ -46,6 +46,7 @@ _DRAWN = "filled by the session"
 
 
 class TrainingSession(InferenceSession):
+    _overwrites = False  # a pipeline keeps older values of its variables
     _runs_to_load = 2  # and the one that sends the optimizer
 
     def __init__(
@@ -67,6 +68,8 @@ class TrainingSession(InferenceSession):
         super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, name)
 
     def _construct(self, module: Module, patterns: Patterns) -> Module:
+        for name in self._groupings:
+            raise NotSimulated(f"The variable {name!r} has VariableSettings, which are simulated only in inference")
         graph, anchors = resolve(module).graph, self.dataFlow.anchors()
         self._outer = libraries.apply(module, patterns, [*anchors, self._loss], self._optimizer)
         checks.check_limits(graph, patterns)
