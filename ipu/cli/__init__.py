@@ -111,6 +111,9 @@ _COMMANDS = {
         "run": "Run a bundle on the arrays in an .npz file.",
         "cache": "List or clear the compiled ops and engines.",
     },
+    "Serve": {
+        "serve": "Serve a model over HTTP.",
+    },
     "Train and evaluate": {
         "train": "Train a detector.",
         "data": "Check and prepare datasets.",

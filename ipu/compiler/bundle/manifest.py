@@ -1,6 +1,6 @@
 """A bundle's manifest.json, and checked access to the files that it lists.
 
-This is version 2 of the format. A bundle holds:
+This is version 3 of the format. A bundle without `tensor_parallel` says 2, whose readers open it. A bundle holds:
 
 - `manifest.json`, of at most 64 MiB.
 - `weights.bin`: every variable, and every constant of 1 KiB or more, once. They are raw and little-endian, at multiples
@@ -13,10 +13,12 @@ This is version 2 of the format. A bundle holds:
 
 The manifest's fields are:
 
-- `format`, `version`, `producer`: "ipu-deploy bundle", 2, and the release that wrote it.
+- `format`, `version`, `producer`: "ipu-deploy bundle", 2 or 3, and the release that wrote it.
 - `precision`, `chip`, `ipus`, `layers_per_ipu`, `layers`: what it was compiled for, and the layers' names.
 - `settings`, `replicas`, `training`: the fields of its `Settings`, the replicas that it was planned for, and the fields
   of its `Training` or null. Each may be absent.
+- `tensor_parallel`: the replicas that share the weights, if more than one. A variable that differs between them is
+  stored with a first axis of replicas, as its model's metadata says.
 - `subgraphs`: for each, `name`, `fetches`, `feeds`, its `source` as a graph, and the fields of a program.
 - `merged`: the programs of several subgraphs.
 - `custom_ops`: `domain`, `op` and `folder`, which is null for ours.
