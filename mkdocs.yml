@@ -6,12 +6,14 @@ exclude_docs: |
   hooks.py
   __pycache__/
 theme:
-  name: material
-  font: false
-  features: [navigation.footer, content.code.copy]
+  name: readthedocs
+  highlightjs: false  # Pygments colours the code, so the pages load nothing from elsewhere
+  navigation_depth: 3
+extra_css: [site.css]
 markdown_extensions:
   - attr_list
   - def_list
+  - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
   - pymdownx.snippets: {check_paths: true, base_path: !relative $config_dir}
   - toc: {permalink: true}
@@ -46,6 +48,8 @@ nav:
       - pod/launching.md
       - pod/bundles.md
       - pod/infeed.md
+  - Serve:
+      - serve/serving.md
   - Train and evaluate:
       - train/training.md
       - train/detector.md

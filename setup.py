@@ -17,7 +17,7 @@ extras = {
     "mpi": ["mpi4py"],
     "audio": ["soundfile"],
     "pose": ["pose-format"],
-    "docs": ["mkdocs>=1.6,<2", "mkdocs-material"],
+    "docs": ["mkdocs>=1.6,<2", "pymdown-extensions>=10.7", "pygments"],
     "serve": [
         "starlette>=0.44",
         "uvicorn>=0.33",

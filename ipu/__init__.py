@@ -1,4 +1,4 @@
-"""Build, check, split, simulate and launch models for Graphcore IPUs."""
+"""Build, check, split, simulate, launch and serve models for Graphcore IPUs."""
 
 from __future__ import annotations
 
