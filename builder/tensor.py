@@ -41,7 +41,11 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor
 
 
 class Tensor:
-    """A value in a graph, with its shape and dtype. `Tensor(id)` wraps an id that the Builder returned."""
+    """A value in a graph, with its shape and dtype. `Tensor(id)` wraps an id that the Builder returned.
+
+    It has Python's arithmetic, comparison and `& | ^ ~ @` operators, and NumPy's indexing. Its `dtype` equals
+    "float32", "FLOAT" and `np.float32` alike.
+    """
 
     __array_ufunc__ = None  # so that `array + tensor` comes here
 

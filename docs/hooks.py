@@ -29,7 +29,7 @@ _SECTION = re.compile(r"^(?:Args|Attributes):\n((?:    .*\n?)+)", re.MULTILINE)
 _PROPERTIES = (property, functools.cached_property)
 # Methods that only the package's own parts call.
 _INTERNAL = set(
-    """acquire add_constant add_node adding_to adopt before_rejoining body changes check_visible compiling emit
+    """acquire add_constant add_node adding_to adopt beats before_rejoining body changes check_visible compiling emit
     engine_run initial_slots is_alone lacking listed lookup optimizer_bytes prepare producer proportions reporting
     sharing_state state_bytes to_popart trains typed unique_name verdict_on""".split()
 )
@@ -76,7 +76,7 @@ def _command(parent: click.Context, name: str) -> Iterator[str]:
     yield f"### {ctx.command_path}"
     yield f"```text\n{ctx.command_path} {' '.join(command.collect_usage_pieces(ctx))}\n```"
     yield _escaped(inspect.cleandoc(command.help).replace("\b\n", ""))
-    records = filter(None, (parameter.get_help_record(ctx) for parameter in command.params))
+    records = filter(None, (each.get_help_record(ctx) for each in command.params if isinstance(each, click.Option)))
     yield "\n".join(
         ["| Option | Meaning |", "|---|---|", *(f"| `{flags}` | {_escaped(text)} |" for flags, text in records)]
     )
@@ -101,7 +101,8 @@ def _members(cls: type) -> Iterator[str]:
         for base in reversed(cls.__mro__)
         if base.__module__.startswith("ipu")
         for name, member in vars(base).items()
-        if name[0] != "_" and name not in _INTERNAL and (inspect.isfunction(member) or isinstance(member, _PROPERTIES))
+        if (name[0] != "_" or name == "__call__") and name not in _INTERNAL
+        if inspect.isfunction(member) or isinstance(member, _PROPERTIES)
     }
     plain = []
     for name, member in own.items():
@@ -162,7 +163,7 @@ def _fields(cls: Any) -> dict[str, tuple[str, str]]:
     for line, following in zip(body, [*body[1:], None]):
         if isinstance(line, ast.AnnAssign) and line.target.id[0] != "_":
             default = ast.get_source_segment(source, line.value) if line.value else ""
-            comment = source.splitlines()[line.end_lineno - 1].partition("  # ")[2]
+            comment = "".join(re.findall(r"  # (?!type:)(.*)", source.splitlines()[line.end_lineno - 1]))
             if "repr=False" not in default:
                 fields[line.target.id] = (
                     f" = {default}" if default and not default.startswith("field(") else "",

@@ -30,7 +30,11 @@ replicas_option = click.option(
     "--replicas", type=click.IntRange(min=1), default=1, help="Copies of the model, over all instances."
 )
 precision_option = click.option(
-    "--precision", type=click.Choice(["float32", "float16"]), default="float32", show_default=True
+    "--precision",
+    type=click.Choice(["float32", "float16"]),
+    default="float32",
+    show_default=True,
+    help="float16 halves the weights, and leaves in float32 what it would spoil.",
 )
 decoder_precision_option = click.option(
     "--precision",

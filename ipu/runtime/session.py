@@ -262,7 +262,10 @@ class Session:
             self._trainer().load_state(state)
 
     def profile(self) -> dict[str, Any]:
-        """How the session runs. On the simulator, `custom_ops` has the figures of each such op's last run."""
+        """How the session runs. On the simulator, `custom_ops` has the figures of each such op's last run.
+
+        It also has `device`, `ipus`, `stages`, `replicas` and `step_size`.
+        """
         with self._lock:
             self._check_open()
             common = {"device": self.device, "replicas": self.replicas}

@@ -31,6 +31,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Ipu:
+    """One IPU of a replica, at its fullest moment."""
+
     index: int
     memory: Memory
     largest: list[tuple[str, str, int]]  # its largest tensors at the peak: name, dtype and shape, bytes
