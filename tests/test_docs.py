@@ -17,7 +17,6 @@ import pytest
 pytest.importorskip("torch")  # some examples use it
 
 from ipu.cli import main
-from support import serving
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
@@ -51,6 +50,7 @@ def test_python_examples_run(page, tmp_path):
 
 @pytest.mark.slow
 def test_the_walk_from_the_hub_to_a_server_gives_the_original_models_vectors(tmp_path, monkeypatch):
+    serving = pytest.importorskip("support.serving")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     page = PAGES[ROOT / "docs/try/walk.md"]

@@ -48,7 +48,7 @@ class LanguageModel:
     - `num_oovs_per_sample`: unknown tokens. GPT-2's tokeniser covers every byte, so it has none.
     - `tokens_from_labels`: the scored tokens as a string.
 
-    To `ipu.load` and `ipu run`, a saved model offers the subgraphs `rows_256` and `rows_1024`, from int32 `ids`,
+    To `ipu.load` and `ipu run`, a saved model offers the subgraphs `rows_256` and `rows_LONGEST`, from int32 `ids`,
     `positions` and `labels` of shape [1, length] to `log_pplx_per_token`. Positions start again at 0 with each text.
     """
 

@@ -34,6 +34,8 @@ class Tuned:
     """The best few configurations, the winner first.
 
     Attributes:
+        candidates, best: each is a `Candidate`.
+        plan: the winner's.
         program: the winner's, as far as an estimate needs it. It may not run.
     """
 
