@@ -45,7 +45,11 @@ class TfExampleDecoder:
         self._mask_binarize_threshold = mask_binarize_threshold
 
     def decode(self, serialized_example: bytes) -> dict[str, Any]:
-        """`source_id`, `image`, `height`, `width` and the `groundtruth_*` arrays. Safe across threads."""
+        """`source_id`, `image`, `height`, `width` and the `groundtruth_*` arrays. Safe across threads.
+
+        Those are `groundtruth_classes`, `_boxes`, `_area` and `_is_crowd`, and with `include_mask` also
+        `_instance_masks` and `_instance_masks_png`.
+        """
         features = Features(serialized_example)
         encoded = features.required("image/encoded", "bytes")
         image = decode_image(encoded, "image/encoded")

@@ -30,7 +30,11 @@ STAT_NAMES = (
 
 @dataclass(frozen=True)
 class CocoAP:
-    """COCO's figures as fractions. One that has no ground truth behind it is NaN."""
+    """COCO's figures as fractions. One that has no ground truth behind it is NaN.
+
+    The keys of `stats` are `ap`, `ap50`, `ap75`, `ap_small`, `ap_medium`, `ap_large`, `ar1`, `ar10`, `ar100`,
+    `ar_small`, `ar_medium` and `ar_large`.
+    """
 
     stats: dict[str, float]  # the twelve, in pycocotools' order
     per_class: dict[str, float]  # AP by category name
