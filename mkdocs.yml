@@ -27,6 +27,8 @@ nav:
   - Try it:
       - try/walk.md
       - try/detection.md
+      - try/generation.md
+      - try/transcription.md
       - try/scoring.md
   - Bring a model:
       - models/onnx.md
@@ -40,6 +42,7 @@ nav:
       - fit/pipelines.md
       - fit/tuning.md
       - fit/float16.md
+      - fit/large-models.md
       - fit/estimates.md
   - Test in CI:
       - ci/simulator.md
@@ -50,6 +53,7 @@ nav:
       - pod/infeed.md
   - Serve:
       - serve/serving.md
+      - serve/onnxruntime.md
   - Train and evaluate:
       - train/training.md
       - train/detector.md

@@ -1,15 +1,17 @@
 """A bundle's manifest.json, and checked access to the files that it lists.
 
-This is version 3 of the format. A bundle without `tensor_parallel` says 2, whose readers open it. A bundle holds:
+This is version 3 of the format. A bundle says 2 unless it is tensor-parallel or has a subgraph with no program, so
+that older readers open it. It holds:
 
 - `manifest.json`, of at most 64 MiB.
 - `weights.bin`: every variable, and every constant of 1 KiB or more, once. They are raw and little-endian, at multiples
-  of 64 bytes.
+  of 64 bytes. A run of rows of a split weight lies within the whole.
 - `model.onnx`, `model-1.onnx` and so on: each subgraph's program, then each program of several. This is what PopART
   gets. Its weights are external data in `weights.bin`, so PopART opens it as it is from inside the folder.
 - `model.source.onnx` and so on: each subgraph before it was split, from which it is split anew or merged with others.
 - `*.tensors.json`: each tensor's dtype and shape, for the ONNX file of the same name.
 - `ops/0/` and so on: the source of users' ops.
+- `generator.json` or `transcriber.json`, at version 1, if it is a saved `Generator` or `Transcriber`.
 
 The manifest's fields are:
 
@@ -17,9 +19,10 @@ The manifest's fields are:
 - `precision`, `chip`, `ipus`, `layers_per_ipu`, `layers`: what it was compiled for, and the layers' names.
 - `settings`, `replicas`, `training`: the fields of its `Settings`, the replicas that it was planned for, and the fields
   of its `Training` or null. Each may be absent.
-- `tensor_parallel`: the replicas that share the weights, if more than one. A variable that differs between them is
+- `tensor_parallel`: the replicas that share the weights; 1 if absent. A variable that differs between them is
   stored with a first axis of replicas, as its model's metadata says.
-- `subgraphs`: for each, `name`, `fetches`, `feeds`, its `source` as a graph, and the fields of a program.
+- `subgraphs`: for each, `name`, `fetches`, `feeds`, its `source` as a graph, and the fields of a program, unless it
+  was only ever compiled with others.
 - `merged`: the programs of several subgraphs.
 - `custom_ops`: `domain`, `op` and `folder`, which is null for ours.
 - `files`: each file's `bytes` and `sha256`.
@@ -88,8 +91,7 @@ def _checksum(fields: Mapping[str, Any]) -> str:
 
 
 def dumps(fields: Mapping[str, Any]) -> bytes:
-    """It has the lowest version that can say what it holds, so that earlier releases open all that they can run."""
-    fields = {"format": FORMAT, "version": 3 if "tensor_parallel" in fields else 2, **fields}
+    fields = {"format": FORMAT, "version": VERSION, **fields}
     return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode() + b"\n"
 
 

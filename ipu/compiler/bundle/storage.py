@@ -29,7 +29,7 @@ from ipu.files import PathLike, atomic_path, naming_failures
 from ipu.ir.graph import Module, Value
 from ipu.ir.record import record_of
 from ipu.ir.weight_files import WeightsFile
-from ipu.ir.weights import InFile, Weight
+from ipu.ir.weights import InFile, Part, Weight
 from ipu.outputs import own_folder
 
 WEIGHTS_FILE = "weights.bin"
@@ -46,6 +46,10 @@ class Contents(NamedTuple):
     @property
     def programs(self) -> list[Subgraph]:
         return [*self.subgraphs.values(), *self.merged]
+
+    def stores(self, program: Subgraph) -> bool:
+        """A subgraph that has been compiled only with others is left at that. Alone, it may not even fit."""
+        return program.is_compiled or not any(program.signatures.keys() <= x.signatures.keys() for x in self.merged)
 
 
 def _stem(index: int) -> str:
@@ -84,8 +88,11 @@ def _save(bundle: Contents, folder: Path) -> None:
             return name
 
         sources = {name: each.source.copy([name]) for name, each in bundle.subgraphs.items()}
-        places, partial = _lay_out([*(each.module for each in bundle.programs), *sources.values()]), claim(WEIGHTS_FILE)
-        records = [_save_program(each, _stem(index), places, write) for index, each in enumerate(bundle.programs)]
+        stored = {index: each for index, each in enumerate(bundle.programs) if bundle.stores(each)}
+        places, partial = _lay_out([*(x.module for x in stored.values()), *sources.values()]), claim(WEIGHTS_FILE)
+        records: list[dict[str, Any]] = [{} for _ in bundle.programs]
+        for index, each in stored.items():
+            records[index] = _save_program(each, _stem(index), places, write)
         for index, (name, subgraph) in enumerate(bundle.subgraphs.items()):
             *signature, extents = subgraph.signatures[name]
             source = write_module(sources[name], f"{_stem(index)}.source", places, write)
@@ -98,6 +105,8 @@ def _save(bundle: Contents, folder: Path) -> None:
         target = bundle.programs[0].target
         ipus, counts, training = target.ipus, target.layers_per_ipu, target.training
         fields = {
+            # The lowest that can say what it holds, so that earlier releases open all that they can run.
+            "version": 2 if target.tensor_parallel == 1 and len(stored) == len(records) else 3,
             "producer": f"ipu-deploy {ipu.__version__}",
             "precision": bundle.precision,
             "chip": bundle.chip,
@@ -106,7 +115,7 @@ def _save(bundle: Contents, folder: Path) -> None:
             "layers_per_ipu": counts and list(map(int, counts)),
             "settings": asdict(target.settings),
             "replicas": target.replicas,
-            **({"tensor_parallel": target.tensor_parallel} if target.tensor_parallel > 1 else {}),
+            "tensor_parallel": target.tensor_parallel,
             "training": training and {**asdict(training), "frozen": sorted(training.frozen)},
             "subgraphs": records[: len(sources)],
             "merged": records[len(sources) :],
@@ -138,17 +147,21 @@ def _older_files(folder: Path) -> set[str]:
 
 def _lay_out(modules: Sequence[Module]) -> dict[Weight, tuple[str, int]]:
     """A place in the weights file for each variable and each large constant, once however many programs use it."""
+    values = (value for module in modules for value in module.weights())
+    weights = dict.fromkeys(x.weight for x in values if x.info.nbytes >= (1 if x.is_variable else INLINE_BYTES))
+    inner = {x: x.offset for x in weights if isinstance(x, Part) and x.offset is not None and x.source in weights}
     places, end = {}, 0
-    for value in (value for module in modules for value in module.weights()):
-        if value.info.nbytes >= (1 if value.is_variable else INLINE_BYTES) and value.weight not in places:
-            places[value.weight] = (WEIGHTS_FILE, end)
-            end += value.weight.stored.nbytes + -value.weight.stored.nbytes % _ALIGNMENT
+    for weight in (weight for weight in weights if weight not in inner):
+        places[weight] = (WEIGHTS_FILE, end)
+        end += weight.stored.nbytes + -weight.stored.nbytes % _ALIGNMENT
+    for part, offset in sorted(inner.items(), key=lambda item: -item[0].size):
+        places[part] = (WEIGHTS_FILE, places[part.source][1] + offset)
     return places
 
 
 def _written(places: Mapping[Weight, tuple[str, int]], file: BinaryIO) -> Iterator[Any]:
-    """Write the weights a piece at a time, and yield each piece."""
-    for weight, (_, offset) in places.items():
+    """Write the weights a piece at a time, and yield each piece. Those that lie within another come last."""
+    for weight, (_, offset) in itertools.takewhile(lambda item: item[1][1] >= file.tell(), places.items()):
         padding = memoryview(bytes(offset - file.tell()))
         for piece in itertools.chain([padding], (chunk.view(np.uint8).data for chunk in weight.stored.chunks())):
             file.write(piece)
@@ -166,7 +179,7 @@ def _save_program(subgraph: Subgraph, stem: str, places: Any, write: Write) -> d
 
 def _save_ops(bundle: Contents, write: Write) -> list[dict[str, Any]]:
     """Users' ops travel as source, since the SDK and the simulator each need a build of their own."""
-    nodes = (node for subgraph in bundle.subgraphs.values() for node in subgraph.module.graph.walk())
+    nodes = (node for name, each in bundle.subgraphs.items() for node in each.source.entries[name].walk())
     folders: dict[Path, str] = {}
     records = []
     for domain, op in sorted({(node.domain, node.op) for node in nodes if record_of(node).custom}):
@@ -250,9 +263,13 @@ def _read_subgraphs(
         graph.substitute({value: variables.setdefault((value.name, value.info), value) for value in module.variables})
         signatures[record["name"]] = read_signature(record, graph)
     source.variables = list(variables.values())
-    subgraphs = {record["name"]: program_of(record) for record in fields["subgraphs"]}
-    target.float32.update({name: dict(subgraph.plan.float32) for name, subgraph in subgraphs.items()})
-    return subgraphs, list(map(program_of, fields["merged"]))
+    merged, subgraphs = list(map(program_of, fields["merged"])), {}
+    for record in fields["subgraphs"]:
+        name, is_stored = record["name"], "model" in record
+        subgraphs[name] = program_of(record) if is_stored else Subgraph(source, {name: signatures[name]}, target)
+        planned = subgraphs[name] if is_stored else [each for each in merged if name in each.signatures][0]  # noqa: RUF015
+        target.float32[name] = dict(planned.plan.float32)
+    return subgraphs, merged
 
 
 def _foreign_ops(folder: Path, fields: Mapping[str, Any], read: Read) -> dict[str, Path]:
