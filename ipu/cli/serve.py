@@ -41,14 +41,18 @@ def _key() -> str | None:
 @click.option("--max-body", metavar="SIZE", default="64MiB", callback=_size, help="A larger request gets 413.")
 @click.option("--max-queue", type=click.IntRange(min=1), default=256, help="Requests in hand; one more gets 429.")
 @click.option(
-    "--min-wait", metavar="MS", type=_MILLISECONDS, default=1, help="How long a lone request waits for others."
+    "--min-wait",
+    metavar="MS",
+    type=_MILLISECONDS,
+    default=1,
+    help="A batch starts after this long with no new request.",
 )
-@click.option("--max-wait", metavar="MS", type=_MILLISECONDS, default=50, help="The longest wait for a batch to fill.")
+@click.option("--max-wait", metavar="MS", type=_MILLISECONDS, default=200, help="The longest wait for a batch to fill.")
 @click.option("--grace", metavar="S", type=click.IntRange(min=1), default=60, help="Seconds to finish after SIGTERM.")
 @click.option(
     "--batch",
     type=click.IntRange(min=1),
-    help="Rows of an open batch axis, or texts at a time. [default: 8; Whisper 1]",
+    help="Rows of an open batch axis, or texts at a time. [default: 8, but 1 for Whisper]",
 )
 @click.option("--max-length", type=int, help="Tokens of prompt and answer together. [default: the context, to 2048]")
 @click.option("--max-shapes", type=click.IntRange(min=1), default=MAX_SHAPES, help="Programs to keep of an ONNX file.")

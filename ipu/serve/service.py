@@ -30,11 +30,13 @@ class Service:
     max_body: int = 64 * 2**20
     max_queue: int = 256
     min_wait: float = 0.001
-    max_wait: float = 0.05
+    max_wait: float = 0.2
     upload_timeout: float = 30
     note: Callable[[str], None] = print
     metrics: Metrics = field(default_factory=Metrics)
     model: Served | None = None
+    taken: int = 0  # requests in hand, from their first byte to their last
+    last_taken: float = 0  # by time.monotonic
     failure: BaseException | None = None  # which stops the server
 
     @property

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,7 @@ from tritonclient.utils import InferenceServerException
 import ipu
 from ipu import builder as bF
 from ipu.serve.errors import Refused
+from ipu.serve.program import Program
 from support.onnx_models import run_original
 from support.serving import held, prepared, saved, serving, until
 
@@ -27,8 +29,8 @@ def rows(count, width=4):
 
 
 def together(*arguments, requests):
-    """The model's summary, each request's results or error, and the metrics. All wait before the device starts."""
-    service, load = prepared(*arguments, "--min-wait", 20)
+    """The model's summary, each request's results or error, and the metrics."""
+    service, load = prepared(*arguments, "--min-wait", 50)
     model = load()
 
     async def ask():
@@ -110,6 +112,25 @@ def test_only_independent_rows_are_mixed(tmp_path, nodes, mixes):
     summary, results, metric = together(path, "--batch", 4, requests=requests)
     assert_right(path, requests, results)
     assert ("share batches of 4" in summary, metric("ipu_batches_total")) == ((True, 2) if mixes else (False, 4))
+
+
+@pytest.mark.parametrize("kind", ["mean", "size of the batch"])
+def test_a_batch_of_one_does_not_split_dependent_rows(tmp_path, kind):
+    path = saved(tmp_path, f"g (float[n, 4] x) => (float[n, 4] y) {{ {DEPENDENT[kind]} }}", **CONSTANTS)
+    requests = [{"x": rows(3)}]
+    assert_right(path, requests, together(path, "--batch", 1, requests=requests)[1])
+
+
+def test_a_model_that_needs_its_rows_in_pairs(tmp_path):
+    text = "g (float[n, 4] x) => (float[n, 4] y) { p = Reshape(x, pairs)\n s = Softmax(p)\n y = Reshape(s, back) }"
+    path, requests = saved(tmp_path, text, pairs=np.array([-1, 8]), back=np.array([-1, 4])), [{"x": rows(2)}]
+    assert_right(path, requests, together(path, requests=requests)[1])
+
+
+def test_inputs_whose_first_axes_are_open_but_differ(tmp_path):
+    path = saved(tmp_path, "g (float[a, 4] x, float[b, 4] z) => (float[a, b] y) { y = Gemm<transB = 1>(x, z) }")
+    requests = [{"x": rows(a), "z": rows(b)} for a, b in [(2, 3), (2, 2), (2, 2)]]
+    assert_right(path, requests, together(path, requests=requests)[1])
 
 
 def test_a_fixed_batch_of_dependent_rows_takes_only_its_own_shape(tmp_path):
@@ -204,6 +225,26 @@ def test_a_large_request_lets_a_small_one_by(tmp_path):
 
     assert asyncio.run(ask())
     model.close()
+
+
+def test_clients_that_ask_again_end_up_in_the_same_step(tmp_path, monkeypatch):
+    """Half of them start while the device works for the others."""
+    service, load = prepared(saved(tmp_path, LAYERS.format("n"), **WEIGHTS), "--batch", 4, "--max-wait", 200)
+    model, usual = load(), Program.run
+    monkeypatch.setattr(Program, "run", lambda *arguments: time.sleep(0.2) or usual(*arguments))
+
+    async def client(delay, count):
+        await asyncio.sleep(delay)
+        for _ in range(count):
+            await model.infer({"x": rows(1)})
+            await asyncio.sleep(0.01)
+
+    async def ask():
+        await asyncio.gather(client(0, 4), client(0, 4), client(0.1, 3), client(0.1, 3))
+
+    asyncio.run(ask())
+    model.close()
+    assert service.metrics.registry.get_sample_value("ipu_batches_total") <= 5  # 7 in two groups
 
 
 def test_clients_that_leave_cost_nothing_and_disturb_nobody(tmp_path):

@@ -8,9 +8,11 @@ import pytest
 openai = pytest.importorskip("openai")
 transformers = pytest.importorskip("transformers")
 
+import ipu
 from support.decoders import TEMPLATE, greedy, write_decoder
 from support.serving import serving, until
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 NAME = "owner/tiny"
 MESSAGES = [{"role": "system", "content": "Be"}, {"role": "user", "content": "Hé"}]
 
@@ -23,7 +25,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def reference(folder):
     """From a prompt and a limit to the text, the finish reason and the two counts of tokens."""
-    model, specials = write_decoder(folder, "llama"), {"bos_token": "<s>", "eos_token": "</s>"}
+    model, specials = write_decoder(folder, "llama", num_hidden_layers=1), {"bos_token": "<s>", "eos_token": "</s>"}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **specials)
     tokenizer.chat_template = TEMPLATE
 
@@ -112,14 +114,14 @@ def test_other_spellings_of_a_conversation(client, reference):
 
 
 def test_stop_and_seed(client, reference):
-    text = reference("The", 16)[0]
+    text = complete(client, temperature=2, seed=0, max_tokens=40).choices[0].text
     stop = next(character for character in text[3:] if character.isascii() and character not in text[:3])
-    (choice,) = complete(client, stop=["never", stop]).choices
+    (choice,) = complete(client, temperature=2, seed=0, max_tokens=40, stop=["never", stop]).choices
     assert (choice.text, choice.finish_reason) == (text.partition(stop)[0], "stop")
     drawn = [complete(client, temperature=openai.omit, seed=seed).choices[0].text for seed in (1, 1, 2)]
     assert drawn[0] == drawn[1] != drawn[2]
     for narrow in ({"top_p": 1e-6}, {"extra_body": {"top_k": 1}}):
-        assert complete(client, temperature=2, **narrow).choices[0].text == text
+        assert complete(client, temperature=2, **narrow).choices[0].text == reference("The", 16)[0]
 
 
 def test_values_that_ask_for_nothing_are_taken(client, reference):
@@ -164,6 +166,14 @@ def test_a_prompt_that_is_too_long_and_other_bad_requests(client, endpoint):
     assert error.value.code == "context_length_exceeded"
     assert "not valid JSON" in endpoint.call("/v1/completions", b"{")[1]["error"]["message"]
     assert "/v1/chat/completions" in endpoint.call(f"/v2/models/{NAME}/infer", {})[1]["error"]
+
+
+def test_a_saved_generator_keeps_its_own_settings(folder, reference, tmp_path):
+    with ipu.Generator(folder, batch=3, max_length=32, device="sim") as generator:
+        generator.save(tmp_path / "saved")
+    with serving(tmp_path / "saved") as endpoint, endpoint.openai() as client:
+        assert "3 slots of 32 tokens" in endpoint.service.model.summary
+        assert complete(client, model="saved").choices[0].text == reference("The", 16)[0]
 
 
 @pytest.fixture
