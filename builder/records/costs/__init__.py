@@ -29,6 +29,9 @@ Of the other ops:
 `__available_memory` (0.6 by default) is read by Conv, ConvTranspose, MatMul, Gemm, LSTM, Gather and the scatters, and
 `__partials_type` (FLOAT) by convolutions and products in float16. A MatMul serialised by n is n smaller products that
 share their code.
+
+A collective op is a ring at the links' rate, with 2 microseconds for each hop. Casting an 8-bit integer to a float
+takes 2 cycles, as in PopLibs' estimator. A DynamicUpdate moves only its part.
 """
 
 from ipu.builder.records.costs.lookups import gather, scatter

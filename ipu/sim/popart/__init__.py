@@ -35,6 +35,9 @@ Options that only tune the compiler, such as outlining and tensor locations, are
   lacks the last 2(N-1-s) updates of a run. The result depends on the cuts, so `VirtualGraphMode.Auto` gives a warning.
   It refuses `autoRecomputation`, a weight in several stages, and before the last stage a weight of a recurrent op, a
   `multiconv` or a branch.
+
+For tensor parallelism it has `VariableSettings`, `InputSettings` with Broadcast, and ReplicatedAllGather.
+`VariableSettings` are not simulated with AllReduceReplicas, in training, or over several instances.
 """
 
 from __future__ import annotations
