@@ -9,10 +9,11 @@ The plan charges the copies that PopART's source shows:
   that option in a pipeline and in training.
 - A constant is held once for each nested graph that uses it.
 - Each of several entry points is a loop of one iteration or none, so weights that they only read are not copied. Their
-  results, and the variables that they assign, are that loop's state.
+  results, and the variables that they assign, are that loop's state. Where that state is large, a stage is several
+  such loops in turn, so that only one's is copied at a time.
 
 Only one body runs at a time, but the code of all is counted. Time is that of the slower branch, of a loop's every
-iteration up to `max_iterations`, and of the slowest entry point.
+iteration up to `max_iterations`, and of the slowest entry point. `plan.entry_seconds` has each one's.
 """
 
 from __future__ import annotations
