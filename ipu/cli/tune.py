@@ -170,6 +170,11 @@ def command(
 
     MODEL is what `ipu plan` takes. The first axis of its inputs is the micro-batch. For a language model it finds
     the batch, the tensor parallelism and the IPUs that give the most tokens a second.
+
+    Otherwise it tries micro-batches of each power of two up to 1,024 and three around the best, while each stream stays
+    under 128 MiB. It tries each power of two of IPUs, with as many replicas as fill the pod, and five memory
+    proportions for each IPU. It cuts between layers if those take most of the time, and else anywhere. The accumulation
+    is the least power of two within 1% of the speed at --global-batch.
     """
     layout = language_models.take_layout(model, options, ["pod", "max_latency", "output", "picture"])
     training = plan_options.training_of(train, loss, global_batch=global_batch)

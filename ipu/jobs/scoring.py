@@ -39,6 +39,17 @@ class LanguageModel:
         precision: "float32", "float16", or "int8" for 8-bit weights in float16 arithmetic.
         max_length: the most tokens that are read at once. By default the model's context, up to 2,048.
         revision: a branch, tag or commit on the hub, as in "owner/model@revision".
+
+    The result has Lingvo's fields, with a row for each text:
+
+    - `log_pplx_per_token`: each token's score, and 0 in padding. `paddings` is 1 there.
+    - `ids`: what the model read, which is end-of-text and then the tokens. `ids[t + 1]` has the score at `t`.
+    - `lengths`, `log_pplx_per_sample`: how many scores the text has, and their sum.
+    - `num_oovs_per_sample`: unknown tokens. GPT-2's tokeniser covers every byte, so it has none.
+    - `tokens_from_labels`: the scored tokens as a string.
+
+    To `ipu.load` and `ipu run`, a saved model offers the subgraphs `rows_256` and `rows_LONGEST`, from int32 `ids`,
+    `positions` and `labels` of shape [1, length] to `log_pplx_per_token`. Positions start again at 0 with each text.
     """
 
     def __init__(

@@ -248,7 +248,11 @@ class Session:
             return ByName(map_leaves(np.asarray, self._trainer().optimizer_state()))
 
     def state(self) -> dict[str, np.ndarray]:
-        """All that training has changed: weights, the optimizer's slots, the step, and any partial step."""
+        """All that training has changed: weights, the optimizer's slots, the step, and any partial step.
+
+        It is a flat dict of arrays: `version` (1), `step`, `weights/NAME`, `optimizer/NAME/SLOT`, and for an unfinished
+        step `progress` and `pending/INPUT`.
+        """
         with self._lock:
             return self._trainer().state()
 
@@ -258,7 +262,10 @@ class Session:
             self._trainer().load_state(state)
 
     def profile(self) -> dict[str, Any]:
-        """How the session runs. On the simulator, `custom_ops` has the figures of each such op's last run."""
+        """How the session runs. On the simulator, `custom_ops` has the figures of each such op's last run.
+
+        It also has `device`, `ipus`, `stages`, `replicas` and `step_size`.
+        """
         with self._lock:
             self._check_open()
             common = {"device": self.device, "replicas": self.replicas}
