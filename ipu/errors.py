@@ -35,6 +35,14 @@ class DataError(Error, ValueError):
     """A user's file or array that cannot be read as what it should be."""
 
 
+class PromptTooLong(DataError):
+    """More tokens than a generator has room for."""
+
+
+class BadStop(DataError):
+    """Stop strings that a generator cannot look for."""
+
+
 class CompileError(Error):
     """A graph that PopART could not run, or that does not fit the IPUs."""
 

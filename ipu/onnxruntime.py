@@ -9,6 +9,7 @@ import onnxruntime
 from ipu.runtime.inference_session import PROVIDER, InferenceSession
 
 __all__ = ["InferenceSession", "get_available_providers"]
+__all__ += [name for name in dir(onnxruntime) if not name.startswith("_") and name not in __all__]
 
 
 def get_available_providers() -> list[str]:

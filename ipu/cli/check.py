@@ -28,7 +28,9 @@ def _to_json(found: Findings) -> dict[str, Any]:
     }
     return {
         "ok": found.ok,
-        "problems": [problem._asdict() for problem in found.problems],
+        "problems": [
+            {key: getattr(x, key) for key in ("subject", "reason", "remedy", "places")} for x in found.problems
+        ],
         "warnings": found.warnings,
         "unchecked_nodes": found.unchecked,
         **tensors,

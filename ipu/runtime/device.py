@@ -39,9 +39,12 @@ def is_device_lost(error: BaseException) -> bool:
 
 
 class Device:
-    """IPUs that several sessions take turns on. A session's program and variables are loaded again for its turn."""
+    """IPUs that several sessions take turns on. A session's program and variables are loaded again for its turn.
 
-    def __init__(self, kind: str = "auto") -> None:
+    Sessions that need different numbers of IPUs each keep theirs. With `one_size`, only those in use are attached.
+    """
+
+    def __init__(self, kind: str = "auto", *, one_size: bool = False) -> None:
         if kind not in KINDS:
             raise DeviceError(f"{kind!r} is not a device; choose one of {', '.join(KINDS)}")
         if kind == "auto":
@@ -55,6 +58,8 @@ class Device:
         self.kind = kind
         self.popart: Any = importlib.import_module("ipu.sim.popart") if kind == "sim" else sdk.import_popart()
         self._held: dict[int, Any] = {}
+        self._one_size = one_size
+        self._detached: set[int] = set()
         self._process = os.getpid()
         parent_only(self)
         self.lock = threading.RLock()  # held by a session for as long as it uses the IPUs
@@ -63,9 +68,23 @@ class Device:
     def acquire(self, ipus: int, replicas: int) -> Any:
         """PopART's DeviceInfo for `replicas` copies of a model that uses `ipus` IPUs."""
         each = ipus_to_acquire(ipus, replicas)
+        self.attach(each * replicas)
         if each * replicas not in self._held:
             self._held[each * replicas] = self._acquire(each, each * replicas)
         return self._held[each * replicas]
+
+    def attach(self, total: int) -> None:
+        """Before a device of `total` IPUs is acquired or used. The partition may have no room for it beside another."""
+        for other in self._held.keys() - self._detached - {total} if self._one_size else ():
+            if last := self.loaded.get(other):
+                last.park()
+                del self.loaded[other]
+            self._held[other].detach()
+            self._detached.add(other)
+        if total in self._detached:
+            if not self._held[total].attach():
+                raise DeviceError(f"The device of {total} IPUs is no longer free. `gc-monitor` shows who holds it.")
+            self._detached.remove(total)
 
     def _acquire(self, per_replica: int, total: int) -> Any:
         manager = self.popart.DeviceManager()
@@ -123,7 +142,10 @@ class Device:
             return
         self.loaded.clear()
         while self._held:
-            self._held.popitem()[1].detach()
+            total, held = self._held.popitem()
+            if total not in self._detached:
+                held.detach()
+        self._detached.clear()
 
     def __enter__(self) -> Device:
         return self

@@ -94,8 +94,9 @@ class Executable:
         last = self.device.loaded.get(self.total_ipus)
         if last is self or self._stopped:
             return
+        self.device.attach(self.total_ipus)
         if last is not None:
-            last._parked = last.read(last._lasting())
+            last.park()
             # Loading runs the engine, so an instance must not leave `only_on` with a load that the others lack.
             instances.current().before_rejoining((self.device, self.total_ipus), last._take_turn)
         self.device.loaded[self.total_ipus] = self
@@ -104,6 +105,9 @@ class Executable:
             self._session.writeWeights(self.popart.PyWeightsIO(dict(self._parked)))
             self._session.weightsFromHost()
         self._parked = None
+
+    def park(self) -> None:
+        self._parked = self.read(self._lasting())
 
     def _lasting(self) -> Iterable[str]:
         """The tensors that change on the device and last from step to step."""

@@ -12,12 +12,12 @@ import onnx
 import onnxruntime
 from google.protobuf.message import DecodeError
 
-from ipu.compiler.importer.problems import UnsupportedModel
+from ipu.compiler.importer.problems import DependsOnData, UnsupportedModel
 from ipu.errors import CompileError, DataError, ShapeError
 from ipu.files import PathLike
 from ipu.ir.dtypes import convert
 from ipu.runtime.device import Device, is_fault_of_input
-from ipu.runtime.open_shapes import MAX_SHAPES, OpenModel, Port, Recent, depends_on_data
+from ipu.runtime.open_shapes import MAX_SHAPES, OpenModel, Port, Recent
 from ipu.runtime.ort_types import (
     Fail,
     InvalidArgument,
@@ -69,7 +69,7 @@ class InferenceSession:
         self._sessions: Recent[Session] = Recent(max_shapes)
         self._options = sess_options or onnxruntime.SessionOptions()
         self._model = _open(path_or_bytes, bounds=bounds, ipus=ipus, precision=precision)
-        self._device = device if isinstance(device, Device) else Device(device)
+        self._device = device if isinstance(device, Device) else Device(device, one_size=True)
         self._owns_device = self._device is not device
         self._settled: tuple[str, ...] = ()  # the inputs whose values are compiled in
         shapes = self._model.fixed_shapes
@@ -113,6 +113,12 @@ class InferenceSession:
 
     def disable_fallback(self) -> None:
         """Nothing falls back to the CPU in any case."""
+
+    enable_fallback = disable_fallback
+
+    def end_profiling(self) -> str:
+        """No profile is written, and for that ONNX Runtime gives an empty path."""
+        return ""
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -236,7 +242,7 @@ def _checked(name: str, value: Any, port: Port) -> np.ndarray:
 
 
 def _needs_values(error: Exception) -> bool:
-    return isinstance(error, UnsupportedModel) and any(map(depends_on_data, error.problems))
+    return isinstance(error, UnsupportedModel) and any(x.kind is DependsOnData for x in error.problems)
 
 
 def _fewest(names: Sequence[str], compiled: Callable[[Sequence[str]], Any]) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ import onnx
 from ipu import compiler
 from ipu.compiler.importer.inputs import InputShapes, Shapes, constant_inputs, declared_sizes, fed_inputs
 from ipu.compiler.importer.model import lower
-from ipu.compiler.importer.problems import Problem, UnsupportedModel
+from ipu.compiler.importer.problems import DependsOnData, OpenShape, UnsupportedModel
 from ipu.compiler.importer.reading import Source, read_model
 from ipu.compiler.importer.values import PLAIN_TYPES
 from ipu.errors import Error
@@ -65,7 +65,7 @@ class OpenModel:
         plain = all(value.type.tensor_type.elem_type in PLAIN_TYPES for value in fed)
         if self.fixed_shapes is None or not plain:
             problems = lower(self._original, shapes, self._constants, bounds=self._bounds).problems
-            lasting = [x for x in problems if "is open" not in x.reason and not depends_on_data(x)]
+            lasting = [x for x in problems if x.kind not in (OpenShape, DependsOnData)]
             if lasting:
                 raise UnsupportedModel(self._original.name, lasting)
 
@@ -80,11 +80,6 @@ class OpenModel:
         """Results whose shapes depend on the data come back at their true sizes, as they do from ONNX Runtime."""
         lowered = lower(self._original, shapes, {**self._constants, **(constants or {})}, bounds=self._bounds)
         return compiler.compile(lowered.require(), **self._options)
-
-
-def depends_on_data(problem: Problem) -> bool:
-    """Whether it may go away once an input is a constant."""
-    return "on the data" in problem.reason
 
 
 def _port(value: onnx.ValueInfoProto, given: Shapes, symbols: Mapping[Any, int]) -> Port:

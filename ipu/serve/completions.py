@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from ipu.errors import DataError
+from ipu.errors import BadStop, DataError, PromptTooLong
 from ipu.jobs import generation
 from ipu.serve.errors import Refused
 from ipu.serve.gate import openai_error, refusal_for
@@ -70,8 +70,8 @@ class Completions:
         try:
             return asked, [model.generator.request(prompt, **options) for prompt in prompts]
         except DataError as error:
-            code = "context_length_exceeded" if "max_length is" in str(error) else None
-            raise Refused(str(error), param="stop" if str(error).startswith("stop") else field, code=code) from None
+            code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+            raise Refused(str(error), param="stop" if isinstance(error, BadStop) else field, code=code) from None
 
 
 class _Answer:

@@ -99,7 +99,9 @@ def _onnx(
     options: Any = {"ipus": ipus or "auto", "precision": precision or "float32", "replicas": replicas or 1}
     model = OpenModel(source, shapes, constants, bounds, **options)
     if model.fixed_shapes is None:
-        return OpenOnnxModel(service, model, Device(device), replicas, batch or DEFAULT_BATCH, max_shapes)
+        return OpenOnnxModel(
+            service, model, Device(device, one_size=True), replicas, batch or DEFAULT_BATCH, max_shapes
+        )
     if batch:
         raise Error(f"--batch is for an open first axis, and the shapes of {source} are all fixed.")
     return FixedModel(service, model.compile(model.fixed_shapes), Device(device), replicas, original=model)

@@ -19,7 +19,7 @@ triton = pytest.importorskip("tritonclient.http")
 pytest.importorskip("ipu.serve.server")
 
 from prometheus_client.parser import text_string_to_metric_families
-from tritonclient.utils import np_to_triton_dtype
+from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
 from ipu.cli.serve import command
 from ipu.serve import server
@@ -53,7 +53,10 @@ class Endpoint:
         """Through Triton's client."""
         with self.triton() as client:
             result = client.infer(name, triton_inputs(arrays, binary), **options)
-        return {output["name"]: result.as_numpy(output["name"]) for output in result.get_response()["outputs"]}
+        dtypes = {x["name"]: triton_to_np_dtype(x["datatype"]) for x in result.get_response()["outputs"]}
+        arrays = {name: result.as_numpy(name) for name in dtypes}
+        # The last client for Python 3.8 makes every empty array float64.
+        return {name: x if x.size else x.astype(dtypes[name]) for name, x in arrays.items()}
 
     def metric(self, name, **labels):
         with self.connect() as connection:

@@ -7,7 +7,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 import onnx
 
-from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.problems import OpenShape, Refusal
 from ipu.compiler.importer.values import fixed_shape, plain_dtype
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import Info
@@ -110,7 +110,7 @@ class InputShapes:
         shape = [self.symbols.get(size, size) for size in declared_sizes(value)]
         sizes = tuple(size for size in shape if isinstance(size, int))
         if len(sizes) < len(shape) or not value.type.tensor_type.HasField("shape"):
-            raise Refusal(
+            raise OpenShape(
                 f"its shape [{_spell(shape) or '...'}] is open, and an IPU needs every size fixed",
                 f"Pass --shape {value.name}={_spell(shape) or 'SIZES'} with numbers, or `shapes=` in Python.",
             )

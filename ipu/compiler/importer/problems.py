@@ -19,11 +19,20 @@ class Refusal(CompileError):
         self.reason, self.remedy = reason, remedy
 
 
+class OpenShape(Refusal):
+    """It goes away once the sizes of the inputs are given."""
+
+
+class DependsOnData(Refusal):
+    """It may go away once an input is a constant."""
+
+
 class Problem(NamedTuple):
     subject: str  # an op's type, "Input" or "Output"
     reason: str
     remedy: str
     places: tuple[str, ...]  # the names of the nodes or tensors
+    kind: type[Refusal] = Refusal
 
     def __str__(self) -> str:
         shown = ", ".join(map(repr, self.places[:_PLACES_SHOWN]))
@@ -34,10 +43,10 @@ class Problem(NamedTuple):
 
 def grouped(problems: Iterable[Problem]) -> list[Problem]:
     """Problems that differ only in their places, merged."""
-    groups: dict[tuple[str, str, str], dict[str, None]] = {}
+    groups: dict[Problem, dict[str, None]] = {}
     for problem in problems:
-        groups.setdefault(problem[:3], {}).update(dict.fromkeys(problem.places))
-    return [Problem(*key, tuple(places)) for key, places in groups.items()]
+        groups.setdefault(problem._replace(places=()), {}).update(dict.fromkeys(problem.places))
+    return [problem._replace(places=tuple(places)) for problem, places in groups.items()]
 
 
 class UnsupportedModel(CompileError):

@@ -68,7 +68,7 @@ class Ledger:
         except Incomplete:
             pass
         except Refusal as refusal:
-            self.problems.append(Problem(subject, refusal.reason, refusal.remedy, (place,)))
+            self.problems.append(Problem(subject, refusal.reason, refusal.remedy, (place,), type(refusal)))
         except DataError:
             raise
         except _INVALID as error:

@@ -12,7 +12,7 @@ import onnx
 from ipu import builder as bF
 from ipu.builder import Tensor
 from ipu.builder.tensor import emit, parameter
-from ipu.compiler.importer.problems import BOUNDED, Refusal
+from ipu.compiler.importer.problems import BOUNDED, DependsOnData, Refusal
 from ipu.errors import ShapeError
 from ipu.ir.dtypes import onnx_code
 from ipu.ir.graph import Graph
@@ -128,7 +128,7 @@ def tensor_of(value: Value) -> Tensor:
 def array_of(value: Value, role: str) -> np.ndarray:
     """The array of an input that decides a shape, or that PopART needs while it compiles."""
     if not isinstance(value, Known):
-        raise Refusal(
+        raise DependsOnData(
             f"its `{role}` depends on the data, and an IPU needs it fixed when the model is compiled",
             "Make it a constant or compute it from shapes alone; or cut the model here and finish on the host."
             + f" {BOUNDED}" * (role in _SIZES),

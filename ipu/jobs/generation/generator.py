@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any, Iterator, Sequence
 
 from ipu.compiler import Plan
-from ipu.errors import DataError, Error
+from ipu.errors import BadStop, DataError, Error
 from ipu.files import PathLike
 from ipu.jobs.generation.program import compile_generator
 from ipu.jobs.generation.prompts import Prompts, each_prompt, is_chat
@@ -169,7 +169,7 @@ class Generator:
         require_number("max_new_tokens", most, Integral)
         sampler, stops, chat = Sampler(temperature, top_k, top_p, seed), _stops(stop), is_chat(prompt)
         if stops and not self._prompts.has_tokenizer:
-            raise DataError(f"{self.name} has no tokeniser, so it cannot stop at a string.")
+            raise BadStop(f"{self.name} has no tokeniser, so it cannot stop at a string.")
         ids = self._prompts.encode(prompt)
         text = TextStream(self._prompts.decode, () if chat else ids, stops)
         return Request(ids, min(most, self.max_length - len(ids)), sampler, text, self._prompts.end_tokens(chat))
@@ -210,7 +210,7 @@ class Generator:
 def _stops(stop: Any) -> list[str]:
     stops = [] if stop is None else list(stop) if isinstance(stop, (list, tuple, set, frozenset)) else [stop]
     if len(stops) > MAX_STOPS or not all(isinstance(each, str) and 0 < len(each) <= MAX_STOP_LENGTH for each in stops):
-        raise DataError(
+        raise BadStop(
             f"stop must be up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH:,} characters, not {reprlib.repr(stop)}."
         )
     return stops

@@ -12,7 +12,7 @@ from typing import Any, Mapping
 import numpy as np
 from tokenizers import Tokenizer
 
-from ipu.errors import DataError
+from ipu.errors import DataError, PromptTooLong
 from ipu.jobs.generation.chat import ChatTemplate, checked_messages
 from ipu.jobs.published import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Published
 from ipu.models.transformer.config import Config
@@ -93,7 +93,7 @@ class Prompts:
         return list(map(int, ids))
 
     def _too_long(self, size: str) -> DataError:
-        return DataError(
+        return PromptTooLong(
             f"The prompt has {size}, and max_length is {self._max_length} tokens. Shorten it, or raise max_length."
         )
 

@@ -16,7 +16,7 @@ from ipu import builder as bF
 from ipu.builder import Tensor
 from ipu.compiler.importer.aten.indexing import is_mask
 from ipu.compiler.importer.aten.registry import array_of
-from ipu.compiler.importer.problems import BOUNDED, Refusal
+from ipu.compiler.importer.problems import BOUNDED, DependsOnData, Refusal
 from ipu.compiler.importer.rules.indexing import compacted, coordinates
 from ipu.compiler.importer.rules.shapes import on_axis
 
@@ -29,7 +29,7 @@ _MIXES_ALL = ("aten::_native_batch_norm_legit", "aten::_native_batch_norm_legit_
 
 
 def refusal() -> Refusal:
-    return Refusal(
+    return DependsOnData(
         "the shape of its result depends on the data, as that of NonZero does",
         f"{BOUNDED} Or replace the selection with torch.where, or take a fixed number of items with topk.",
     )

@@ -14,7 +14,7 @@ from ipu.compiler.importer.bounded.origins import Origin, Origins
 from ipu.compiler.importer.bounded.padded import Padded, Sizes, as_padded, sizes_value
 from ipu.compiler.importer.bounded.sizes import MOST, Dim
 from ipu.compiler.importer.folding import fold
-from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.problems import DependsOnData
 from ipu.compiler.importer.reading import SourceNode
 from ipu.compiler.importer.values import Known, plain_dtype
 
@@ -99,7 +99,9 @@ def compute(node: SourceNode, inputs: Sequence[Any], opset: int) -> list[Any] | 
 def dims_of(origins: Origins, value: Any, site: str, opset: int) -> list[Dim]:
     """The numbers in an input that decides a shape."""
     if isinstance(value, Padded):
-        raise Refusal("even the rank of its result depends on the data", "Cut the model here, and finish on the host.")
+        raise DependsOnData(
+            "even the rank of its result depends on the data", "Cut the model here, and finish on the host."
+        )
     if isinstance(value, Known):
         return value.array.ravel().tolist()
     return list(_items(_as_sizes(origins, site, opset, _DEEPEST, value)).flat)

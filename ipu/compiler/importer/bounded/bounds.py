@@ -16,7 +16,7 @@ from ipu.compiler.importer.bounded.origins import Origins
 from ipu.compiler.importer.bounded.padded import Padded
 from ipu.compiler.importer.bounded.report import Report
 from ipu.compiler.importer.bounded.sizes import MOST, Dim, Size
-from ipu.compiler.importer.problems import Problem, Refusal
+from ipu.compiler.importer.problems import DependsOnData, Problem
 from ipu.compiler.importer.scope import Context
 from ipu.errors import CompileError
 from ipu.ir.names import PREFIX, module_path
@@ -92,7 +92,9 @@ class Bounds:
         dim = sizes.maximum(dim, 0)
         dim = self.limited(context, dim, self.named(context)) if isinstance(dim, Size) else dim
         if isinstance(dim, Size) and dim.high > _IPU_BYTES // 4:
-            raise Refusal("its length depends on the data, and may be more than an IPU holds", remedy(context.label))
+            raise DependsOnData(
+                "its length depends on the data, and may be more than an IPU holds", remedy(context.label)
+            )
         return dim
 
     def limited(self, context: Context, dim: Dim, bound: Bound | None) -> Dim:

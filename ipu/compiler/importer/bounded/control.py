@@ -18,7 +18,7 @@ from ipu.compiler.importer.bounded.layout import concat, unsqueeze
 from ipu.compiler.importer.bounded.padded import Padded, as_padded, is_open, settled
 from ipu.compiler.importer.bounded.registry import Dims, Step, carrying
 from ipu.compiler.importer.bounded.sizes import MOST, Dim, Size, high_of, low_of
-from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.problems import DependsOnData, Refusal
 from ipu.compiler.importer.values import Known, Value
 from ipu.ir.dtypes import INT32, onnx_code
 
@@ -39,7 +39,7 @@ Layout = List[List[Union[Dim, _Varying]]]  # the dims of each value
 def _merged(first: Sequence[Sequence[Dim]], second: Sequence[Sequence[Dim]]) -> Layout:
     for a, b in zip(first, second):
         if len(a) != len(b):
-            raise Refusal(
+            raise DependsOnData(
                 f"its result has {len(a)} or {len(b)} axes, depending on the data", "Give both cases one rank."
             )
     varying = functools.lru_cache(maxsize=None)(_Varying)
@@ -117,7 +117,9 @@ def either(
 
 def _blank(like: Padded) -> Padded:
     if like.open_axes:
-        raise Refusal("what it collects at each step has a shape that depends on the data", "Pad it to a fixed one.")
+        raise DependsOnData(
+            "what it collects at each step has a shape that depends on the data", "Pad it to a fixed one."
+        )
     return as_padded(bF.zeros(like.tensor.shape, like.dtype))
 
 
@@ -215,7 +217,7 @@ class _Loop:
             if isinstance(going, Known) and not going.array.item():
                 break
             if most == MOST and not isinstance(going, Known):
-                raise Refusal("its number of steps depends on the data, and nothing limits it", remedy(label))
+                raise DependsOnData("its number of steps depends on the data, and nothing limits it", remedy(label))
             results = self.once(number, state, f"{label}/{number}")
             state = results[: self.carried]
             steps.append([unsqueeze(step, as_padded(x), [0]) for x in results[self.carried :]])

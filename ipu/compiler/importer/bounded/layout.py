@@ -13,7 +13,7 @@ from ipu.compiler.importer.bounded import sizes
 from ipu.compiler.importer.bounded.padded import Padded, as_padded, resized, sizes_value, take
 from ipu.compiler.importer.bounded.registry import Dims, Step, broadcast_dims, carrying, stretched, unsupported
 from ipu.compiler.importer.bounded.sizes import MOST, Dim, Size, high_of, read
-from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.problems import DependsOnData
 from ipu.compiler.importer.registry import Ints
 from ipu.compiler.importer.rules.elementwise import where
 from ipu.compiler.importer.rules.shapes import along, iota, on_axis
@@ -76,7 +76,7 @@ def unsqueeze(step: Step, x: Padded, axes: Ints) -> Padded:
 @carrying("Squeeze")
 def squeeze(step: Step, x: Padded, axes: Optional[Ints] = None) -> Padded:
     if axes is None:
-        raise Refusal(
+        raise DependsOnData(
             "it drops every axis of length 1, so the rank of its result depends on the data",
             "Name the axis, as in `squeeze(1)`.",
         )
@@ -228,7 +228,7 @@ def split_to_sequence(step: Step, x: Padded, split: Optional[Dims] = None, *, ax
         return _cut(step, x, split, axis)
     (each,) = split or [1]
     if isinstance(length, Size) or isinstance(each, Size):
-        raise Refusal("the number of its parts depends on the data", "Work on the whole tensor, not row by row.")
+        raise DependsOnData("the number of its parts depends on the data", "Work on the whole tensor, not row by row.")
     parts = _cut(step, x, [min(each, length - start) for start in range(0, length, each)], axis)
     return parts if keepdims or split else [squeeze(step, part, [axis]) for part in parts]
 

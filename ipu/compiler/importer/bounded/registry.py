@@ -17,7 +17,7 @@ from ipu.compiler.importer.bounded.origins import Origins
 from ipu.compiler.importer.bounded.padded import Padded, Sizes, as_padded
 from ipu.compiler.importer.bounded.report import Report
 from ipu.compiler.importer.bounded.sizes import Dim, Size
-from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.problems import DependsOnData, Refusal
 from ipu.compiler.importer.registry import Rule
 from ipu.compiler.importer.rules.elementwise import where
 from ipu.compiler.importer.rules.shapes import along
@@ -46,7 +46,7 @@ def carrying(ops: str, *, always: bool = False, frugal: bool = False) -> Callabl
 
 
 def unsupported(what: str = "an axis") -> Refusal:
-    return Refusal(
+    return DependsOnData(
         f"it works along {what} whose length depends on the data, which has no bounded form",
         "Pad that axis to a fixed length first, or cut the model here and finish on the host.",
     )

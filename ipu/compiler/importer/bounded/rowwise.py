@@ -11,7 +11,7 @@ from ipu.compiler.importer.bounded import sizes
 from ipu.compiler.importer.bounded.padded import Padded, as_padded, extreme
 from ipu.compiler.importer.bounded.registry import Dims, Step, broadcast_dims, carrying, stretched, unsupported
 from ipu.compiler.importer.bounded.sizes import Dim, Size
-from ipu.compiler.importer.problems import Refusal
+from ipu.compiler.importer.problems import DependsOnData
 from ipu.compiler.importer.registry import Floats, Ints
 from ipu.compiler.importer.rules.linear import einsum_terms
 from ipu.compiler.importer.values import Known, Value
@@ -93,7 +93,7 @@ def resize(
 ) -> Padded:
     wanted = dict(zip(normalize_axes(axes, x.ndim), lengths or ()))
     if any(dim != x.dims[axis] for axis, dim in wanted.items() if isinstance(dim, Size) or axis in x.open_axes):
-        raise Refusal(
+        raise DependsOnData(
             "the size that it scales to depends on the data",
             "Scale on the host. If it pastes masks, export the model inside `with ipu.torch.roi_masks():`, and use "
             "ipu.data.paste_masks.",

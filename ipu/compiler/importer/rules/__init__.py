@@ -25,7 +25,7 @@ constant is folded, even if its op is not listed.
 
 from __future__ import annotations
 
-from ipu.compiler.importer.problems import BOUNDED, Refusal
+from ipu.compiler.importer.problems import BOUNDED, DependsOnData, Refusal
 from ipu.compiler.importer.reading import SourceNode
 from ipu.compiler.importer.rules import (  # noqa: F401
     attention,
@@ -60,5 +60,5 @@ def refusal(node: SourceNode) -> Refusal:
             "If it is your custom op, call ipu.custom_ops.load(folder) first.",
         )
     if node.op in _DATA_DEPENDENT:
-        return Refusal("the shape of its result depends on the data", f"{BOUNDED} {_DATA_DEPENDENT[node.op]}")
+        return DependsOnData("the shape of its result depends on the data", f"{BOUNDED} {_DATA_DEPENDENT[node.op]}")
     return Refusal("PopART lacks this op, and no rule lowers it", "Write it with other ops, or as a custom op.")

@@ -11,7 +11,7 @@ from ipu import builder as bF
 from ipu.builder import Tensor
 from ipu.builder.ops.control import LOOP_PARAMETERS, emit_if, emit_loop, trace
 from ipu.builder.tensor import emit
-from ipu.compiler.importer.problems import BOUNDED, Refusal
+from ipu.compiler.importer.problems import BOUNDED, DependsOnData, Refusal
 from ipu.compiler.importer.registry import Context, Ints, lowering
 from ipu.compiler.importer.rules.sequences import join
 from ipu.compiler.importer.values import Known, Value, array_of, settle, tensor_of
@@ -42,7 +42,7 @@ def _either(context: Context, condition: Value, *branches: Callable[[], List[Val
     graphs = [trace(f"{context.label}/branch", [], functools.partial(build, function)) for function in branches]
     for a, b in zip(*results):
         if a.shape != b.shape:
-            raise Refusal(
+            raise DependsOnData(
                 f"its result has the shape {list(a.shape)} or {list(b.shape)}, depending on the data",
                 f"{BOUNDED} Or give both cases one shape, or export the model with the condition fixed.",
             )
@@ -141,7 +141,7 @@ def loop(trips: Value, condition: Value, *carried: Value, context: Context, body
         if isinstance(going, Known):
             going, *results = run()
         elif collected or count >= _NO_LIMIT:
-            raise Refusal(
+            raise DependsOnData(
                 "its number of steps depends on the data",
                 f"{BOUNDED} Or export a fixed number of steps, or one step and loop on the host.",
             )
