@@ -38,6 +38,12 @@ def constant_input(node: Node, index: int) -> np.ndarray:
     return value.weight.read()
 
 
+def axes_from(node: Node, first: int) -> range:
+    """That axis of the first operand, and those after it."""
+    rank = len(node.inputs[0].info.shape)
+    return range(first + rank if first < 0 else first, rank)
+
+
 def fixed(tensor: Tensor) -> np.ndarray:
     """The array of an input that PopART needs at compile time."""
     return tensor.ir.weight.read()

@@ -25,6 +25,10 @@ _SMALL_MAP = 64
 _LONG_ROW = 16  # shorter rows are slower to gather than to convolve
 
 
+def _window_axes(node: Node) -> list[int]:
+    return [axis for axis, size in enumerate(node.inputs[1].info.shape[2:], 2) if size > 1]
+
+
 def _check(node: Node, x: Info, w: Info, channels: int) -> None:
     groups = node.attrs.get("group", 1)
     require(x.shape[1] == channels, f"the input has {x.shape[1]} channels and the weights expect {channels}")
@@ -156,6 +160,7 @@ _FAMILY: dict[str, Any] = {
 define(
     "",
     "Conv",
+    along=_window_axes,
     gradient=_conv_gradient,
     simulate=_conv,
     in_training=_as_product,
@@ -165,6 +170,7 @@ define(
 define(
     "",
     "ConvTranspose",
+    along=_window_axes,
     gradient=_transpose_gradient,
     simulate=_conv_transpose,
     limits=_undilated,

@@ -283,6 +283,7 @@ view(
     lambda node, dy, y, x: flip(dy, node.attrs["dimensions"]),
     shape=_reverse_shape,
     simulate=_reverse,
+    along=lambda node: node.attrs["dimensions"],
     methods={"reverse": method("dimensions")},
 )
 

@@ -13,7 +13,7 @@ from ipu.builder.ops.creation import assign
 from ipu.builder.ops.shapes import pad, reshape
 from ipu.builder.opsets import method
 from ipu.builder.records import costs, ranges
-from ipu.builder.records.common import by_onnx, common_dtype
+from ipu.builder.records.common import axes_from, by_onnx, common_dtype
 from ipu.builder.records.kernels import Operand, floats
 from ipu.builder.records.simulation import Translator, unchanged
 from ipu.builder.tensor import Tensor, emit_many
@@ -168,12 +168,13 @@ _BATCH: dict[str, Any] = {
     "writes": _statistics,
     "in_training": _storing,
 }
-define("", "InstanceNormalization", shape=by_onnx, simulate=unchanged, **_GROUPS)
+define("", "InstanceNormalization", shape=by_onnx, simulate=unchanged, along=lambda node: axes_from(node, 2), **_GROUPS)
 define(
     GRAPHCORE,
     "GroupNormalization",
     shape=_group_shape,
     simulate=_group_norm,
+    along=lambda node: axes_from(node, 1),
     methods={"groupnormalization": method("num_groups", outputs=3, epsilon=1e-5)},
     **_GROUPS,
 )
@@ -215,5 +216,6 @@ define(
     cost=costs.exchanging(),
     range=ranges.unknown,
     simulate=_lrn,
+    along=lambda node: [1],
     floats_only=True,
 )

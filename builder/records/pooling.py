@@ -56,6 +56,7 @@ def _max_limits(node: Node, patterns: Any) -> Iterator[str]:
 _POOL: dict[str, Any] = {
     "shape": by_onnx,
     "cost": costs.pool,
+    "along": lambda node: [axis for axis, size in enumerate(node.attrs["kernel_shape"], 2) if size > 1],
     "range": ranges.same,
     "floats_only": True,
 }

@@ -14,6 +14,7 @@ from ipu.builder.ops.indexing import put_along_axis
 from ipu.builder.ops.shapes import broadcast_to, normalize_axes, reshape
 from ipu.builder.records import careful, costs, ranges
 from ipu.builder.records.common import (
+    axes_from,
     by_onnx,
     constant_input,
     divide_by_count,
@@ -278,6 +279,7 @@ reduction(
     _cumsum_gradient,
     shape=same_shape,
     cost=costs.running_sum,
+    along=lambda node: constant_input(node, 1).ravel().tolist(),
     simulate=lambda t, node, x, axis: t("CumSum", x, longs(constant_input(node, 1)), **node.own_attrs),
     constant_inputs=(1,),
 )
@@ -304,6 +306,7 @@ def _softmax_rows(node: Node) -> int:
 _SOFTMAX: dict[str, Any] = {
     **_ONNX,
     "simulate": _softmax,
+    "along": lambda node: axes_from(node, node.attrs.get("axis", 1)),
     "cost": costs.normalising(_softmax_rows, 2),
     "saves": saves_result,
 }

@@ -172,6 +172,8 @@ class Op:
     view: bool = False  # it renames elements and computes nothing
     removed: bool = False  # PopART takes it out of the graph
     exact: bool = False  # each result is one of its inputs' values, so it needs no rounding
+    # The axes of its first operand along which it combines or reorders elements, though their lengths may stay.
+    along: Callable[[Node], Iterable[int]] = lambda node: ()
     natural: bool = False  # its results are never negative
     random: bool = False
     acts: bool = False  # on the host, so it runs even if nothing reads its result

@@ -13,12 +13,15 @@ from ipu.serve.program import Arrays, Layout, Program, rows_of
 from ipu.serve.tracing import trace
 
 
-def find_layout(program: Program, axes: Mapping[str, int], single: Callable[[], Program] | None = None) -> Layout:
+def find_layout(
+    program: Program, axes: Mapping[str, int], single: Callable[[], Program] | None = None, *, is_open: bool = False
+) -> Layout:
     """The graph is traced, and then the program is tried on seeded data.
 
     Args:
         axes: where the inputs seem to have their rows.
         single: makes the model for one row. With it, the size of the batch must not matter either.
+        is_open: a request can run at its own shape instead, which it does in case of doubt.
     """
     axes = {name: axis for name, axis in axes.items() if name in program.inputs}
     if program.keeps_state:
@@ -42,6 +45,9 @@ def find_layout(program: Program, axes: Mapping[str, int], single: Callable[[], 
     layout = Layout(size, axes, outputs, mixes=True)
     if size > 1 and (reason := _tried(program, layout, found.guessed, single)):
         return Layout(reason=reason)
+    if found.shifts:
+        reason = f"its {found.shifts} takes rows from their places"
+        return Layout(reason=reason) if is_open else layout._replace(mixes=False, reason=reason)
     if found.looks_up:  # an index out of range would not fail, and would read a neighbour's row
         return layout._replace(mixes=False, reason=f"its {found.looks_up} can read any row that the data names")
     return layout

@@ -41,7 +41,8 @@ class ServedTranscriber(Worker[_Recording]):
         self.isolating(jobs, self._transcribe)
 
     def _transcribe(self, jobs: Sequence[_Recording]) -> None:
-        transcripts = self.transcriber.transcribe_all([io.BytesIO(job.content) for job in jobs], **jobs[0].options)
+        files, options = [io.BytesIO(job.content) for job in jobs], jobs[0].options
+        transcripts = self.transcriber.transcribe_all(files, abandoned=lambda x: jobs[x].future.done(), **options)
         for number, transcript in enumerate(transcripts):
             self.metrics.rows.inc()
             jobs[number].finish(transcript)

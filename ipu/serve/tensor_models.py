@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Mapping, Sequence, Tuple
@@ -147,8 +148,15 @@ class OpenOnnxModel(_Batched):
         shapes = {name: arrays[name].shape for name in self.inputs}
         program = self._programs.find(self._batch_key(shapes) or tuple(shapes.values()))
         if program is None:
+            self._check_size(shapes)
             program = await asyncio.wrap_future(self._compiler.submit(self._program, shapes))
         return await self._run(program, arrays)
+
+    def _check_size(self, shapes: Shapes) -> None:
+        """Before a compile. An empty tensor may name any other sizes, for which it sends nothing."""
+        for name, shape in shapes.items():
+            if 0 in shape and math.prod(filter(None, shape)) > self._service.max_body // 8:
+                raise Refused(f"The input {name!r} is empty, and its other sizes, {list(shape)}, are too large.", 413)
 
     def _batch_key(self, shapes: Shapes) -> tuple[Any, ...]:
         """What requests that share a program by rows have in common. It is empty if this one runs whole."""
@@ -191,7 +199,7 @@ class OpenOnnxModel(_Batched):
         tried = program
         with suppress(CompileError, ShapeError):  # one row cannot show whether a request may be split
             tried = simulated(2) if size == 1 else program
-        layout = find_layout(tried, self._axes, None if self._size_is_checked else lambda: simulated(1))
+        layout = find_layout(tried, self._axes, None if self._size_is_checked else lambda: simulated(1), is_open=True)
         program.layout = layout._replace(size=size)
         self._size_is_checked |= bool(layout.inputs)
         summary, self.summary = self.summary, _describe(program.layout)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -32,6 +32,7 @@ class Trace:
         reached: the values that depend on the rows at all.
         combines: the first node that works across the rows.
         looks_up: the first that reads among all the rows, at places which the data decides.
+        shifts: the first that takes rows apart, or moves them to other places.
         guessed: whether the rule of some op that computes did not tell.
     """
 
@@ -40,6 +41,7 @@ class Trace:
     reached: set[Value] = field(default_factory=set)
     combines: Node | None = None
     looks_up: Node | None = None
+    shifts: Node | None = None
     guessed: bool = False
 
     def axis(self, value: Value) -> int | None:
@@ -57,12 +59,37 @@ def _after(shape: Sequence[int], axis: int) -> int:
 
 def trace(graph: Graph, axes: Mapping[Value, int], rows: int) -> Trace:
     found = Trace(rows, {value: _after(value.info.shape, axis) for value, axis in axes.items()}, set(axes))
+    _walk(graph, found)
+    return found
+
+
+def _walk(graph: Graph, found: Trace) -> None:
     for node in graph.nodes:
         if not found.reached.isdisjoint(node.reads) and record_of(node).reads_values:
             found.reached.update(node.outputs)
-            if rows > 1 and not found.combines and not _follow(node, found):
+            if found.rows > 1 and not found.combines and not _follow(node, found):
                 found.combines = node
-    return found
+            for body in node.bodies.values():
+                _enter(node, body, found)
+
+
+def _enter(node: Node, body: Graph, found: Trace) -> None:
+    """A loop's body is walked twice, since its state may get its rows only from the first iteration."""
+
+    def hand_over(sources: Sequence[Value], targets: Sequence[Value]) -> None:
+        for source, target in zip(sources, targets):
+            if source in found.reached:
+                found.reached.add(target)
+                if source in found.strides and source.info == target.info:
+                    found.strides[target] = found.strides[source]
+
+    control: Any = record_of(node).control
+    hand_over(node.inputs, body.inputs)
+    _walk(body, found)
+    if control.state:
+        hand_over(body.outputs[control.state[1] :], body.inputs[control.state[0] :])
+        _walk(body, found)
+    hand_over(body.outputs[len(body.outputs) - len(node.outputs) :], node.outputs)
 
 
 def _follow(node: Node, found: Trace) -> bool:
@@ -74,7 +101,7 @@ def _follow(node: Node, found: Trace) -> bool:
     axes = {value: axis for value in node.reads if (axis := found.axis(value)) is not None}
     if _along(node, axes):
         return False
-    grown = _grown(node, axes) if axes and not node.bodies else None
+    grown = (_grown(node, axes) or _grown_with_a_constant(node, axes, found)) if axes and not node.bodies else None
     moves = record_of(node).exact  # it copies elements, and trials show whether to another row
     if grown is not None and (any(len(each) > 1 for each in grown.values()) or not (moves or any(grown.values()))):
         return False
@@ -83,6 +110,8 @@ def _follow(node: Node, found: Trace) -> bool:
         if alone and not any(alone.values()):  # the other operands choose among its rows
             found.looks_up = found.looks_up or node
             del axes[table]
+    if axes and not found.shifts and _shifts(node, axes, grown, found):
+        found.shifts = node
     found.guessed |= not moves and not (grown and all(grown.values()))
     for result in filter(None, node.outputs):
         shape, strides = result.info.shape, set()
@@ -108,11 +137,32 @@ def _reshapes(node: Node) -> bool:
 
 
 def _along(node: Node, axes: Mapping[Value, int]) -> bool:
-    """Whether it keeps the shape and works along the rows, as a softmax over the batch does."""
-    if not node.inputs or node.inputs[0] not in axes or record_of(node).exact:
+    """Whether it works along the rows, as a softmax over the batch does."""
+    if not node.inputs or node.inputs[0] not in axes:
         return False
-    shape, axis = node.inputs[0].info.shape, node.attrs.get("axis")
-    return shape == node.outputs[0].info.shape and axis is not None and axis % len(shape) == axes[node.inputs[0]]
+    return axes[node.inputs[0]] in (axis % len(node.inputs[0].info.shape) for axis in record_of(node).along(node))
+
+
+def _shifts(node: Node, axes: Mapping[Value, int], grown: Mapping[Value, list[int]] | None, found: Trace) -> bool:
+    """Whether it cuts, pads or reorders the axis of the rows. If it can be computed, it is, on the rows' numbers."""
+    record, lengths = record_of(node), {value.info.shape[axis] for value, axis in axes.items()}
+    if grown and all(each and value.info.shape[each[0]] in lengths for value, each in grown.items()):
+        return False
+    if not (record.exact and record.compute):
+        return bool(grown and all(grown.values())) and node.inputs[0] in axes
+
+    def numbers(shape: Sequence[int], stride: int) -> np.ndarray:
+        cycle = np.arange(1, found.rows + 1, dtype=np.min_scalar_type(found.rows)).repeat(stride)
+        return np.resize(cycle, shape)
+
+    if any(value not in axes and value.weight is None for value in filter(None, node.inputs)):
+        return False
+    operands = [x and (numbers(x.info.shape, found.strides[x]) if x in axes else x.weight) for x in node.inputs]
+    if node.inputs[0] not in axes:  # constants are joined to them, or the rows are what chooses among the constants
+        return bool(grown and all(grown.values()))
+    result = np.ravel(record.compute(node, *operands))
+    stride = int(np.argmax(result != 1)) if result.size else 0
+    return not (stride and result.size % (stride * found.rows) == 0 and (result == numbers(result.shape, stride)).all())
 
 
 def _grown(node: Node, axes: Mapping[Value, int]) -> dict[Value, list[int]] | None:
@@ -131,3 +181,11 @@ def _grown(node: Node, axes: Mapping[Value, int]) -> dict[Value, list[int]] | No
         for value, info in zip(node.outputs, infos)
         if value
     }
+
+
+def _grown_with_a_constant(node: Node, axes: Mapping[Value, int], found: Trace) -> dict[Value, list[int]] | None:
+    """Another operand may be as long as the rows, as a matrix that mixes them is."""
+    lengths = {value.info.shape[axis] for value, axis in axes.items()}
+    others = (value for value in filter(None, node.inputs) if value not in found.reached)
+    wider = ({**axes, x: axis} for x in others for axis, size in enumerate(x.info.shape) if size in lengths)
+    return next(filter(None, (_grown(node, each) for each in wider)), None)

@@ -22,6 +22,18 @@ def test_assigned_variables_outlast_the_other_sessions_turn():
         assert (tens.weights(), ones.weights()) == ({"total": 30}, {"total": 3})
 
 
+def test_with_one_size_only_the_ipus_in_use_are_attached():
+    with Device("sim", one_size=True) as device:
+        ones = ipu.Session(*counter(1), device=device)
+        assert ones.run() == 1
+        with bF.Graph() as graph:
+            y = -bF.placeholder("float32", [], "x")
+        wide = ipu.Session(graph, y, replicas=2, device=device)
+        for session, feeds, result, attached in [(wide, {"x": 3}, -3, 2), (ones, {}, 2, 1), (wide, {"x": 4}, -4, 2)]:
+            assert session.run(feeds) == result
+            assert [total for total, held in device._held.items() if held.isAttached] == [attached]
+
+
 @pytest.mark.parametrize("optimizer", [bF.optimizers.Adam(lambda step: 0.1 / (1 + step)), bF.optimizers.EGDD(0.1, 0.9)])
 def test_training_goes_on_after_an_evaluation(optimizer):
     with bF.Graph() as graph:

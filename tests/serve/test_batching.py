@@ -79,7 +79,21 @@ CONSTANTS = {
     "flat": np.array([-1, 2]),
     "back": np.array([-1, 4]),
     "wide": np.array([4, -1]),
+    "last": np.array([-1]),
+    "end": np.array([99]),
+    "start": np.array([-99]),
+    "pads": np.array([1, 0, 0, 0]),
+    "upright": np.array([1, 1, -1, 4]),
+    "kernel": np.ones((1, 1, 3, 1), np.float32),
+    "sizes": np.array([1, 1, 8]),
+    "roi": np.float32([]),
+    "unit": np.float32(1),
+    "true": np.array(True),
 }
+RARE = "e = Equal(x, big)\n f = Cast<to = 1>(e)\n {}\n y = Add(x, m)"  # trials see f as zeros, whatever is done to it
+LOOP = """s = Shape(x)\n z = Expand(tiny, s)\n l = ReduceMax<keepdims = 0>(end)\n m = Loop(l, true, z) <
+    body = b (int64 i, bool c, float[n, 4] old) => (bool d, float[n, 4] new) {{
+        d = Identity(c)\n most = ReduceMax(old, {})\n new = Max(f, most) }}>"""
 DEPENDENT = {
     "mean": "m = ReduceMean(x, zero)\n y = Sub(x, m)",
     "softmax": "y = Softmax<axis = 0>(x)",
@@ -89,6 +103,21 @@ DEPENDENT = {
     "reshaped": "r = Reshape(x, wide)\n y = Transpose(r)",
     "below rounding": "m = ReduceSum(x)\n t = Mul(m, tiny)\n y = Add(x, t)",
     "one rare value": "e = Equal(x, big)\n f = Cast<to = 1>(e)\n m = ReduceMax(f)\n y = Add(x, m)",
+    "rare in the first row": RARE.format("m = Slice(f, zero, one, zero)"),
+    "rare flipped": RARE.format("m = Slice(f, last, start, zero, last)"),
+    "rare rolled": RARE.format(
+        "a = Slice(f, one, end, zero)\n b = Slice(f, zero, one, zero)\n m = Concat<axis = 0>(a, b)"
+    ),
+    "rare shifted": RARE.format("p = Pad(f, pads)\n m = Slice(p, zero, last, zero)"),
+    "rare running sum": RARE.format("m = CumSum(f, axis)"),
+    "rare normalised": RARE.format("m = LayerNormalization<axis = 0>(f, unit)"),
+    "rare convolved": RARE.format(
+        "u = Reshape(f, upright)\n c = Conv<pads = [1, 0, 1, 0]>(u, kernel)\n m = Reshape(c, back)"
+    ),
+    "rare in a loop": RARE.format(LOOP.format("zero")),
+    "rare constant matrix": RARE.format(
+        "s = Shape<end = 1>(x)\n q = Concat<axis = 0>(s, s)\n o = Expand(unit, q)\n m = MatMul(o, f)"
+    ),
     "size of the batch": "s = Shape<end = 1>(x)\n f = Cast<to = 1>(s)\n y = Div(x, f)",
     "place": "s = Shape(x)\n c = Expand(tiny, s)\n p = CumSum(c, axis)\n q = Div(p, tiny)\n y = Add(x, q)",
 }
@@ -97,6 +126,11 @@ INDEPENDENT = {
     "mean": "m = ReduceMean(x, one)\n y = Sub(x, m)",
     "merged axes": "r = Reshape(x, flat)\n s = Softmax(r)\n y = Reshape(s, back)",
     "transposed": "t = Transpose(x)\n m = ReduceMax(t, zero)\n d = Sub(t, m)\n y = Transpose(d)",
+    "loop": RARE.format(LOOP.format("one")),
+    "flipped": RARE.format("m = Slice(f, last, start, one, last)"),
+    "resized": """s = Shape<end = 1>(x)\n u = Unsqueeze(x, one)\n v = Unsqueeze(u, one)\n t = Concat<axis = 0>(s, sizes)
+        r = Resize<mode = "linear">(v, roi, roi, t)\n p = MaxPool<kernel_shape = [1, 2], strides = [1, 2]>(r)
+        y = Reshape(p, back)""",
     "expanded": "m = ReduceMax(x, one)\n s = Shape(x)\n e = Expand(m, s)\n y = Mul(x, e)",
 }
 
@@ -191,6 +225,12 @@ def test_other_open_axes_are_compiled_when_seen_and_few_are_kept(tmp_path):
         with pytest.raises(InferenceServerException, match=r"(?s)400.*Add"):
             endpoint.infer({"x": rows(1, 7)})
         assert endpoint.infer({"x": rows(1, 3)}) and endpoint.metric("ipu_batches_total") == 7
+
+
+def test_an_empty_tensor_cannot_ask_for_a_huge_program(tmp_path):
+    path = saved(tmp_path, "g (float[n, t] x) => (float[n, t] y) { y = Neg(x) }")
+    _, (huge, usual), metric = together(path, requests=[{"x": np.empty((0, size), np.float32)} for size in (10**7, 3)])
+    assert (huge.status, usual["y"].shape, metric("ipu_compilations_total")) == (413, (0, 3), 1)
 
 
 def test_state_sees_each_request_once_and_no_padding(tmp_path):

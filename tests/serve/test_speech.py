@@ -1,6 +1,7 @@
 """Whisper through OpenAI's own client gives what the Transcriber gives."""
 
 import io
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 openai = pytest.importorskip("openai")
 soundfile = pytest.importorskip("soundfile")
 
-from support.serving import serving
+from urllib3 import encode_multipart_formdata
+
+from support.serving import serving, until
 
 pytestmark = pytest.mark.slow
 NAME = "openai/whisper-tiny"
@@ -72,3 +75,22 @@ def test_a_file_that_is_only_named_is_not_opened(endpoint, tmp_path):
     form = {"Content-Type": "application/x-www-form-urlencoded"}
     status, answer = endpoint.call("/v1/audio/transcriptions", f"model=whisper-1&file={tmp_path}/a.flac", form)
     assert status == 400 and "No path or URL is opened" in answer["error"]["message"]
+
+
+def test_a_recording_ends_when_its_client_leaves(endpoint, create, monkeypatch):
+    session, left, runs = endpoint.service.model.transcriber.session, threading.Event(), []
+    usual = session.run
+
+    def run(feeds, subgraph):
+        runs.append(subgraph)
+        assert left.wait(30)
+        return usual(feeds, subgraph=subgraph)
+
+    monkeypatch.setattr(session, "run", run)
+    body, kind = encode_multipart_formdata({"model": NAME, "file": recording(60)})
+    with endpoint.connect() as connection:
+        connection.request("POST", "/v1/audio/transcriptions", body, {"Content-Type": kind})
+        until(lambda: runs)
+    until(lambda: not endpoint.service.model.pending())
+    left.set()
+    assert create(file=recording(1, loudness=0)).text == "" and runs == ["encode", "decode"]

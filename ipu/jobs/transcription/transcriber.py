@@ -7,7 +7,7 @@ import os
 import threading
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, Generator, Iterable, Iterator
+from typing import Any, Callable, Generator, Iterable, Iterator
 
 import numpy as np
 
@@ -44,6 +44,7 @@ def is_speech_model(source: PathLike) -> bool:
 class _Slot:
     number: int  # of its recording
     listener: Generator[Need, Any, Transcript]
+    abandoned: Callable[[int], bool]
     token: int = 0
     position: int = 0
     found: Found | None = None
@@ -127,6 +128,7 @@ class Transcriber:
         language: str | None = None,
         translate: bool = False,
         timestamps: bool = True,
+        abandoned: Callable[[int], bool] = lambda number: False,
     ) -> Iterator[Transcript]:
         """Yield a transcript for each, in order. Another thread's call waits until this one has ended.
 
@@ -135,6 +137,7 @@ class Transcriber:
             language: a code such as "de". By default that of the first window with speech.
             translate: write English, whatever is spoken.
             timestamps: without them, a segment is a whole window, and a word may be cut where two meet.
+            abandoned: whether the recording of that number is no longer wanted. It then ends, with no text.
         """
         code = language.lower() if isinstance(language, str) else language
         if code is not None and code not in self.languages:
@@ -146,7 +149,7 @@ class Transcriber:
             Listener(self._sizes, self._tokens, self._tokenizer.decode, asked).listen(_samples(audio, self._max_hours))
             for audio in recordings
         )
-        return self._run(_Slot(*each) for each in enumerate(listeners))
+        return self._run(_Slot(number, listener, abandoned) for number, listener in enumerate(listeners))
 
     def _run(self, waiting: Iterator[_Slot]) -> Iterator[Transcript]:
         slots: list[_Slot | None] = [None] * self.batch
@@ -169,6 +172,8 @@ class Transcriber:
 
     def _advance(self, slot: _Slot, place: int) -> Transcript | None:
         """Until it has a token to decode, or has ended."""
+        if slot.abandoned(slot.number):
+            return Transcript("", None, 0, [])
         try:
             need = slot.listener.send(slot.found)
             while isinstance(need, np.ndarray):
