@@ -22,7 +22,7 @@ _FORMATS = {".txt": "text", ".json": "json", ".jsonl": "json", ".srt": "srt", ".
 @click.command("transcribe")
 @click.argument("audio", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, allow_dash=True))
 @click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A Whisper: a hub name[@revision] or a folder.")
-@click.option("--language", metavar="CODE", help="What is spoken, such as de. By default it is detected.")
+@click.option("--language", metavar="CODE", help="What is spoken, such as de or German. By default it is detected.")
 @click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
 @click.option("--timestamps/--no-timestamps", default=True, help="Without them, a segment is a whole window of 30 s.")
 @click.option("--format", "form", type=click.Choice(["text", "json", "srt", "vtt"]), help="By default, that of --out.")

@@ -96,7 +96,7 @@ def _decode(audio: bytes) -> np.ndarray:
         if sound.frames > MAX_HOURS * 3600 * SAMPLE_RATE:
             raise DataError(f"its header gives no length, or over {MAX_HOURS} hours. Split or re-encode it.")
         # Asked for int16, libsndfile would round a float file's samples to -1, 0 and 1.
-        samples, promised = sound.read(dtype="float32"), sound.frames
+        samples, promised = sound.read(sound.frames, "float32"), sound.frames
     if len(samples) != promised:
         raise DataError(f"its audio is damaged: it ends after {len(samples)} of {promised} samples.")
     return (samples * 32768).round().clip(-32768, 32767).astype(np.int16)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import reprlib
+import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Container, Mapping, Sequence
 
 from tokenizers import Tokenizer
 
@@ -19,6 +21,14 @@ from ipu.weights.hub import at_revision, fetch, fetch_if_any, pinned, read_confi
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 TOKENIZER_CONFIG, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+GENERATION, SPECIAL_TOKENS = "generation_config.json", "special_tokens_map.json"
+# What transformers applies even to greedy decoding, each with the value at which it changes nothing.
+_STEERING: dict[str, Any] = {
+    **dict.fromkeys(("repetition_penalty", "num_beams", "guidance_scale"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"), 0),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+}
 
 
 class Published:
@@ -45,6 +55,22 @@ class Published:
     def table(self, name: str) -> dict[str, Any]:
         """The fields of a JSON file, or none without it."""
         return read_config(self.path(name)) if self.has(name) else {}
+
+    def generation_settings(self, applied: Container[str] = ()) -> dict[str, Any]:
+        """The publisher's advice on decoding. What is not `applied`, and would change the tokens, gets a warning."""
+        settings = self.table(GENERATION)
+        unused = [
+            f"{field} = {reprlib.repr(settings[field])}"
+            for field, neutral in _STEERING.items()
+            if field not in applied and settings.get(field) not in (None, [], neutral)
+        ]
+        if unused:
+            warnings.warn(
+                f"{self.name}: {GENERATION} has {', '.join(unused)}, which is not applied, so the tokens may differ "
+                "from those of transformers.",
+                stacklevel=2,
+            )
+        return settings
 
     def text(self, name: str) -> str:
         try:

@@ -98,6 +98,7 @@ def decoder_config(config: Mapping[str, Any], source: str = "config.json") -> Co
         if field not in defaults and config.get(field) not in (None, neutral) and not _is_idle(field, config):
             raise refusal(source, field, config[field], _ADVICE.get(field, ""))
     values = {field: config.get(family.spellings.get(field, field), default) for field, default in defaults.items()}
+    values.update((field, config[field]) for field in _ANY_FAMILY if config.get(field) is not None)
     given = checked(_Given, values, source, family.spellings)
     heads, count = given.num_attention_heads, given.num_hidden_layers
     key_heads, depth = given.num_key_value_heads or heads, given.head_dim or given.hidden_size // heads
@@ -136,6 +137,8 @@ def decoder_config(config: Mapping[str, Any], source: str = "config.json") -> Co
     )
 
 
+# transformers takes these names in every family, before its own.
+_ANY_FAMILY = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 _ADVICE = {"quantization_config": 'Use the model that it was made from; precision="int8" quantises that.'}
 
 

@@ -14,7 +14,7 @@ from ipu.models.transformer.config import Config
 from ipu.models.transformer.parameters import ACTIVATIONS, Parameters
 from ipu.models.transformer.rotary import rotation
 from ipu.models.transformer.shares import in_turn, shared_heads
-from ipu.models.transformer.vocabulary import Vocabulary
+from ipu.models.transformer.vocabulary import both_ends
 
 # For scoring, the logits would be the largest tensor by far. In shards, only one shard's are alive at a time.
 SHARD_ROWS = 4192
@@ -40,16 +40,11 @@ class Decoder:
     ) -> None:
         self.config, self._names = config, config.family.names
         embedding = f"{self._names['embedding']}.weight"
-        found = [name for name in weights or () if name == embedding or name.endswith(f".{embedding}")]
-        prefix = found[0][: -len(embedding)] if found else "model."
-        self._p = p = Parameters(weights, precision, replicas, prefix)
+        self._p = p = Parameters(weights, precision, replicas, f"{self._names['layer']}.0.{self._names['down']}.weight")
         self._heads = shared_heads(config.heads, config.key_heads, config.depth, replicas)
         self._columns = in_turn(config.inner, replicas)
         shape = (config.vocabulary, config.width)
-        self._embedding = self._output = Vocabulary(p, embedding, shape, shard)
-        head = next((name for name in weights or () if f".{name}".endswith(".lm_head.weight")), None)
-        if not config.tied or (head and _differ(p.stored(f"/{head}", shape), p.stored(embedding, shape))):
-            self._output = Vocabulary(p, f"/{head or 'lm_head.weight'}", shape, shard)
+        self._embedding, self._output = both_ends(p, embedding, "lm_head.weight", shape, config.tied, shard)
 
     def caches(self, slots: int, longest: int, chunk: int) -> list[Cache]:
         return [
@@ -144,9 +139,3 @@ class Decoder:
         if role not in self._names:
             return x
         return self._p.norm(scope + self._names[role], x, self.config.family.norm, self.config.epsilon)
-
-
-def _differ(head: Any, embedding: Any) -> bool:
-    """Training can untie an output layer and leave the config as it was. A sample of rows tells."""
-    rows = range(0, len(head), max(len(head) // 16, 1))
-    return any(not np.array_equal(head[row : row + 1].read(), embedding[row : row + 1].read()) for row in rows)

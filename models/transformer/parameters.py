@@ -54,17 +54,23 @@ class Parameters:
 
     Args:
         weights: by name. With None the variables have no values, which is enough to plan.
-        prefix: what stands before the names in the file.
+        landmark: a tensor's name. What stands before it in the file stands before the others too.
     """
 
-    def __init__(self, weights: Mapping[str, Any] | None, precision: str, replicas: int = 1, prefix: str = "") -> None:
+    def __init__(self, weights: Mapping[str, Any] | None, precision: str, replicas: int, landmark: str) -> None:
         if precision not in PRECISIONS:
             raise CompileError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}")
         self.dtype, self.replicas = PRECISIONS[precision], replicas
-        self._weights, self._prefix, self.quantises = weights, prefix, precision == "int8"
+        self._weights, self.quantises = weights, precision == "int8"
+        self._prefix = (self.find(landmark) or f"/model.{landmark}")[1 : -len(landmark)]
         self._source = getattr(weights, "source", "the weights")
         self._made: dict[str, Any] = {}
         self._read: set[str] = set()
+
+    def find(self, name: str) -> str | None:
+        """What `stored` calls the file's tensor whose name ends so, if there is one."""
+        found = (f"/{each}" for each in self._weights or () if f".{each}".endswith(f".{name}"))
+        return min(found, key=len, default=None)
 
     def stored(self, name: str, shape: Sequence[int]) -> Weight:
         """A tensor of the file, which must have this shape. A name that starts with "/" has no prefix."""

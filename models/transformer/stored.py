@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import Iterator
 
 import numpy as np
 
@@ -12,6 +13,14 @@ from ipu.ir.weights import Box, Derived, Weight
 
 _LARGEST = 127
 _ROWS = 4096  # that are read at a time
+
+
+def _blocks(matrix: Weight) -> Iterator[np.ndarray]:
+    return (matrix[first : first + _ROWS].read() for first in range(0, len(matrix), _ROWS))
+
+
+def are_equal(a: Weight, b: Weight) -> bool:
+    return all(map(np.array_equal, _blocks(a), _blocks(b)))
 
 
 class Picked(Derived):
@@ -68,8 +77,7 @@ class ColumnSizes(Derived):
 
     @cached_property
     def _sizes(self) -> np.ndarray:
-        blocks = (self.source[first : first + _ROWS].read() for first in range(0, len(self.source), _ROWS))
-        sizes = np.max([np.abs(block).max(0) for block in blocks], 0).astype(FLOAT32)
+        sizes = np.max([np.abs(block).max(0) for block in _blocks(self.source)], 0).astype(FLOAT32)
         return np.where(sizes == 0, FLOAT32.type(1), sizes)
 
     def part(self, box: Box) -> np.ndarray:

@@ -11,7 +11,7 @@ from ipu import builder as bF
 from ipu.ir.dtypes import FLOAT32
 from ipu.models.transformer.parameters import Matrix, Parameters
 from ipu.models.transformer.shares import in_turn
-from ipu.models.transformer.stored import ColumnSizes, Levelled
+from ipu.models.transformer.stored import ColumnSizes, Levelled, are_equal
 
 
 class Vocabulary:
@@ -59,3 +59,16 @@ class Vocabulary:
         if self._parameters.replicas > 1:
             own = bF.all_gather(own).swapaxes(0, 1).flatten(1)[:, : self.size]
         return bF.cast(own, FLOAT32)
+
+
+def both_ends(
+    p: Parameters, embedding: str, head: str, shape: tuple[int, int], tied: bool, shard: int | None = None
+) -> tuple[Vocabulary, Vocabulary]:
+    """The embedding and the output layer. Of a tied pair a file may have either, or both after training untied them."""
+    stored = p.find(head)
+    if tied and stored and not p.find(embedding):
+        embedding = stored
+    elif not tied or (stored and not are_equal(p.stored(stored, shape), p.stored(embedding, shape))):
+        return Vocabulary(p, embedding, shape, shard), Vocabulary(p, stored or f"/{head}", shape, shard)
+    one = Vocabulary(p, embedding, shape, shard)
+    return one, one

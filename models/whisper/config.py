@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import reprlib
-from typing import Any, Dict, List, Mapping, Optional
+from typing import Any, Dict, List, Literal, Mapping, Optional
 
 from ipu.errors import DataError
 from ipu.models.transformer.families import NEUTRAL
 from ipu.models.transformer.fields import Fields, Layers, Size, Token, checked, refusal
 from ipu.models.transformer.parameters import ACTIVATIONS
+from ipu.models.whisper.languages import language_code
 
 
 class Sizes(Fields):
@@ -38,6 +39,21 @@ class Tokens(Fields):
     suppress_tokens: List[Token] = []  # noqa: RUF012
     begin_suppress_tokens: List[Token] = []  # noqa: RUF012
     max_initial_timestamp_index: Optional[Token] = None
+    # A fine-tuned model may say which language and task it is for, by name or, in older files, by token.
+    language: Optional[str] = None
+    task: Literal["transcribe", "translate", None] = None
+    forced_decoder_ids: List[List[Optional[Token]]] = []  # noqa: RUF012
+
+    @property
+    def usual(self) -> tuple[str | None, str]:
+        """The language, if it is not to be detected, and the task."""
+        if not self.languages:
+            return None, "transcribe"
+        if self.language or self.task:
+            return self.language and language_code(self.language), self.task or "transcribe"
+        forced = [token for pair in self.forced_decoder_ids for token in pair[1:]]
+        language = next((code for code, token in self.languages.items() if token in forced), None)
+        return language, next((task for task, token in self.task_to_id.items() if token in forced), "transcribe")
 
     @property
     def languages(self) -> dict[str, int]:
@@ -88,4 +104,6 @@ def whisper_tokens(settings: Mapping[str, Any], sizes: Sizes, source: str) -> To
         raise DataError(
             f"{source}: its special tokens do not lie as Whisper's do in a vocabulary of {sizes.vocab_size}."
         )
+    if tokens.usual[0] not in (None, *tokens.languages):
+        raise DataError(f"{source} has language = {reprlib.repr(tokens.language)}, which is not in its lang_to_id.")
     return tokens

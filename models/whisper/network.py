@@ -16,7 +16,7 @@ from ipu.models.transformer.cache import Cache, Step
 from ipu.models.transformer.generation import feeds_of
 from ipu.models.transformer.parameters import ACTIVATIONS, Parameters
 from ipu.models.transformer.shares import Heads, in_turn, shared_heads
-from ipu.models.transformer.vocabulary import Vocabulary
+from ipu.models.transformer.vocabulary import both_ends
 from ipu.models.whisper.config import Sizes, Tokens
 
 ENTRIES = ("decode", "encode")
@@ -31,8 +31,8 @@ class _Network:
             for heads in (sizes.encoder_attention_heads, sizes.decoder_attention_heads)
         )
         shape = (sizes.vocab_size, sizes.d_model)
-        self._embedding = Vocabulary(p, "decoder.embed_tokens.weight", shape)
-        self._output = self._embedding if sizes.tie_word_embeddings else Vocabulary(p, "/proj_out.weight", shape)
+        names = ("decoder.embed_tokens.weight", "proj_out.weight")
+        self._embedding, self._output = both_ends(p, *names, shape, sizes.tie_word_embeddings)
         self._audio, self._text = (
             [Cache(f"{name}/{index}", self._writing, slots, length, p.dtype) for index in range(sizes.decoder_layers)]
             for name, length in (("audio", sizes.max_source_positions), ("text", sizes.max_target_positions))
@@ -103,9 +103,9 @@ class _Network:
 def whisper_graph(
     sizes: Sizes, tokens: Tokens, weights: Mapping[str, Any], batch: int, tensor_parallel: int, precision: str
 ) -> bF.Graph:
-    prefix, end = "model." * ("model.encoder.conv1.weight" in weights), tokens.eos_token_id
+    end = tokens.eos_token_id
     with bF.Graph() as graph:
-        parameters = Parameters(weights, precision, tensor_parallel, prefix)
+        parameters = Parameters(weights, precision, tensor_parallel, "encoder.conv1.weight")
         network = _Network(sizes, parameters, batch)
 
         encoding = feeds_of("encode", slot=())

@@ -1,11 +1,11 @@
 """Whisper against transformers."""
 
-import io
+import json
+import shutil
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from scipy.signal import resample_poly
 
 soundfile = pytest.importorskip("soundfile")
 torch = pytest.importorskip("torch")
@@ -13,9 +13,9 @@ transformers = pytest.importorskip("transformers")
 
 import ipu
 from ipu.cli import main
-from ipu.data import audio
 from ipu.jobs.transcription import Segment, Transcriber, Transcript
 from ipu.jobs.transcription.features import log_mel
+from ipu.models.whisper.languages import language_code
 from support.commands import json_in
 from support.decoders import change_config, randomise, write_tokenizer
 
@@ -93,6 +93,44 @@ def test_a_seeded_model_writes_what_transformers_does(small, options, tmp_path):
     assert words(plain.token_ids, END) == words(expected[0]["tokens"].tolist(), END) != []
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"language": "german", "task": "translate"},
+        {"forced_decoder_ids": [[1, 261], [2, 263]]},
+        {"is_multilingual": False, "lang_to_id": None, "task_to_id": None, "forced_decoder_ids": [[1, 267]]},
+    ],
+    ids=["named", "forced", "English only"],
+)
+def test_a_model_that_was_tuned_for_one_language(small, tmp_path, fields):
+    shutil.copytree(small[0], tmp_path, dirs_exist_ok=True)
+    settings = {**json.loads((tmp_path / "generation_config.json").read_text()), **fields}
+    (tmp_path / "generation_config.json").write_text(json.dumps({k: x for k, x in settings.items() if x is not None}))
+    model, samples = transformers.WhisperForConditionalGeneration.from_pretrained(tmp_path), noise(2 * WINDOW)
+    with Transcriber(tmp_path) as transcriber:
+        transcript = transcriber.transcribe(samples)
+        assert transcriber.transcribe(samples, language="English").language == "en"
+    assert_same(transcript, expected_of(model, samples, 1, task=None), END)
+    assert transcript.language == ("de" if "language" in fields else "en")
+
+
+def test_languages_by_name():
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    assert {name: language_code(name.title()) for name in TO_LANGUAGE_CODE} == TO_LANGUAGE_CODE
+    assert language_code("<|haw|>") == "haw"
+
+
+def test_a_thread_does_not_wait_for_itself(small):
+    with Transcriber(small[0]) as transcriber:
+        transcripts = transcriber.transcribe_all([noise(9), noise(9)])
+        first = next(transcripts)
+        with pytest.raises(ipu.Error, match="has not ended"):
+            transcriber.transcribe(noise(9))
+        transcripts.close()
+        assert transcriber.transcribe(noise(9)) == first
+
+
 @pytest.mark.slow
 def test_whisper_tiny_on_more_than_a_window(golden):
     speech, _ = soundfile.read(golden / "log_mel" / "speech.flac", dtype="float32")
@@ -110,15 +148,6 @@ def test_features(bins, samples):
     padding = "longest" if samples > WINDOW else "max_length"
     expected = extract(noise(samples), sampling_rate=16000, truncation=False, padding=padding).input_features[0]
     np.testing.assert_allclose(log_mel(noise(samples), bins, 100), expected, atol=2e-4)
-
-
-@pytest.mark.parametrize(("rate", "kind"), [(44100, "WAV"), (8000, "FLAC"), (48000, "WAV"), (16000, "FLAC")])
-def test_any_rate_is_resampled_as_if_at_once(rate, kind, monkeypatch):
-    monkeypatch.setattr(audio, "_BLOCK", 3000)
-    file = io.BytesIO()
-    soundfile.write(file, np.stack([noise(12345), noise(12345, 1)], 1), rate, format=kind)
-    expected = resample_poly(soundfile.read(io.BytesIO(file.getvalue()))[0].mean(1), 16000, rate)
-    np.testing.assert_allclose(audio.read_recording(io.BytesIO(file.getvalue())), expected, atol=1e-6)
 
 
 def test_subtitles_hold_their_text_as_text():

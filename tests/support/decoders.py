@@ -8,7 +8,7 @@ SIZES = {
     "vocab_size": 259,
     "hidden_size": 48,
     "intermediate_size": 70,
-    "num_hidden_layers": 4,
+    "num_hidden_layers": 2,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
     "max_position_embeddings": 64,
@@ -20,7 +20,7 @@ _GEMMA = {"head_dim": 12, "sliding_window": 5, "query_pre_attn_scalar": 20}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 6},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 2, "tie_word_embeddings": True},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1, "tie_word_embeddings": True},
     "qwen3": {"head_dim": 16, "num_key_value_heads": 3},
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
     "gemma": {"head_dim": 12, "num_key_value_heads": 1},

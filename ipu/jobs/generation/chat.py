@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ipu.errors import DataError
 
 MAX_CHARACTERS = 2**25
+_ASKED = {"add_generation_prompt": True, "tools": None, "documents": None}
 
 
 class _Generation(Extension):
@@ -52,7 +53,7 @@ class ChatTemplate:
         """Up to where the assistant's answer starts."""
         parts, size = [], 0
         try:
-            for part in self._template.generate(messages=messages, add_generation_prompt=True, tools=None):
+            for part in self._template.generate(messages=messages, **_ASKED):
                 parts.append(part)
                 size += len(part)
                 if size > MAX_CHARACTERS:

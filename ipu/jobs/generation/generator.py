@@ -108,7 +108,7 @@ class Generator:
             temperature: 0 takes the likeliest token each time.
             top_k: draw only among that many of the likeliest; 0 is all.
             top_p: and only among the fewest of those whose probabilities sum to this.
-            stop: strings that end the text, and are left out of it.
+            stop: strings that end the text, and are left out of it. One may spell a special token.
             seed: makes the draws repeatable. Each prompt starts from it, whatever else is in the batch.
         """
         options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "stop": stop, "seed": seed}
@@ -172,7 +172,7 @@ class Generator:
             raise DataError(f"{self.name} has no tokeniser, so it cannot stop at a string.")
         ids = self._prompts.encode(prompt)
         text = TextStream(self._prompts.decode, () if chat else ids, stops)
-        return Request(ids, min(most, self.max_length - len(ids)), sampler, text, self._prompts.end_tokens(chat))
+        return Request(ids, min(most, self.max_length - len(ids)), sampler, text, self._prompts.end_tokens(chat, stops))
 
     def submit(self, request: Request) -> None:
         if request.submitted:

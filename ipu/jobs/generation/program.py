@@ -17,7 +17,7 @@ from ipu.errors import DataError
 from ipu.files import PathLike
 from ipu.ir.record import changing
 from ipu.jobs.generation.sampling import require_number
-from ipu.jobs.published import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Published, model_type
+from ipu.jobs.published import GENERATION, SPECIAL_TOKENS, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Published, model_type
 from ipu.models.transformer.config import Config, decoder_config, is_decoder
 from ipu.models.transformer.generation import ENTRIES, Layout, generation_graph
 from ipu.models.transformer.shares import replicas_for
@@ -28,7 +28,7 @@ USUAL_LENGTH, USUAL_CHUNK = 2048, 64
 LIMITS = {"max_length": 2**22, "batch": 1024, "chunk": 8192, "tensor_parallel": 256}
 _BYTES = {"float32": 4, "float16": 2, "int8": 1}  # of a weight
 _SETTINGS = "generator.json"
-_BESIDE = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, "special_tokens_map.json", "generation_config.json")
+_BESIDE = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, SPECIAL_TOKENS, GENERATION)
 
 
 class Program(NamedTuple):

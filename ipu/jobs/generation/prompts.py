@@ -7,14 +7,14 @@ import reprlib
 import uuid
 from functools import cached_property
 from numbers import Integral
-from typing import Any, Mapping
+from typing import Any, Container, Mapping
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from ipu.errors import DataError
 from ipu.jobs.generation.chat import ChatTemplate, checked_messages
-from ipu.jobs.published import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Published
+from ipu.jobs.published import GENERATION, SPECIAL_TOKENS, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Published
 from ipu.models.transformer.config import Config
 from ipu.nested import map_leaves
 
@@ -43,22 +43,24 @@ class Prompts:
         self._settings = files.table(TOKENIZER_CONFIG)
         self._tokens = {
             key: token
-            for key, value in {**files.table("special_tokens_map.json"), **self._settings}.items()
+            for key, value in {**files.table(SPECIAL_TOKENS), **self._settings}.items()
             if key.endswith("_token")
             and isinstance(token := value.get("content") if isinstance(value, dict) else value, str)
         }
-        given = files.table("generation_config.json").get("eos_token_id")
+        given = files.generation_settings().get("eos_token_id")
         ends = config.end_tokens if given is None else given if isinstance(given, list) else [given]
         if not all(type(token) is int for token in ends):
-            raise DataError(
-                f"{files.name}: eos_token_id in generation_config.json must be whole numbers, not {given!r}."
-            )
+            raise DataError(f"{files.name}: eos_token_id in {GENERATION} must be whole numbers, not {given!r}.")
         self._ends = list(ends)
 
-    def end_tokens(self, chat: bool) -> frozenset[int]:
-        """A template ends a turn with the tokeniser's end token, which some configs do not list."""
+    def end_tokens(self, chat: bool, stops: Container[str]) -> frozenset[int]:
+        """A template ends a turn with the tokeniser's end token, which some configs do not list.
+
+        A special token has no text, so one that a stop string spells is an end token too.
+        """
         own = self._tokenizer.token_to_id(self._tokens.get("eos_token", "")) if chat and self._tokenizer else None
-        return frozenset(self._ends if own is None else [*self._ends, own])
+        spelt = (token for text, token in self._special_ids.items() if text in stops)
+        return frozenset([*self._ends, *spelt, *([] if own is None else [own])])
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids) if self._tokenizer else ""
@@ -129,9 +131,14 @@ class Prompts:
         return ChatTemplate(text, self._tokens, f"{self._files.name}/{TOKENIZER_CONFIG}")
 
     @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
+        return {token.content: number for number, token in added.items() if token.special}
+
+    @cached_property
     def _specials(self) -> re.Pattern[str]:
-        tokens = [token.content for token in self._needed().get_added_tokens_decoder().values() if token.special]
-        return re.compile("({})".format("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"))
+        tokens = sorted(self._special_ids, key=len, reverse=True)
+        return re.compile("({})".format("|".join(map(re.escape, tokens)) or "(?!)"))
 
     @cached_property
     def _literal(self) -> Tokenizer:

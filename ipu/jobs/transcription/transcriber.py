@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import threading
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Generator, Iterable, Iterator
@@ -19,19 +20,20 @@ from ipu.files import PathLike
 from ipu.ir.dtypes import Info
 from ipu.jobs.generation.program import LIMITS
 from ipu.jobs.generation.sampling import require_number
-from ipu.jobs.published import TOKENIZER, Published, model_type
+from ipu.jobs.published import GENERATION, TOKENIZER, Published, model_type
 from ipu.jobs.transcription.listening import Asked, Listener, Need
 from ipu.jobs.transcription.rules import Found
 from ipu.jobs.transcription.transcript import Transcript
 from ipu.models.transformer.shares import replicas_for
 from ipu.models.whisper.config import whisper_sizes, whisper_tokens
+from ipu.models.whisper.languages import language_code
 from ipu.models.whisper.network import ENTRIES, whisper_graph
 from ipu.runtime import Device, Session
 from ipu.weights import open_weights
 
 DEFAULT_MODEL = "openai/whisper-tiny"
 VERSION = 1
-_SETTINGS, _TOKENS, _FEATURES = "transcriber.json", "generation_config.json", "preprocessor_config.json"
+_SETTINGS, _FEATURES = "transcriber.json", "preprocessor_config.json"
 _USUAL_FEATURES = {"sampling_rate": 16000, "n_fft": 400, "hop_length": 160, "dither": 0}
 _LOUDEST = 16  # times full scale
 
@@ -74,8 +76,11 @@ class Transcriber:
     ) -> None:
         self._files = files = Published(model, revision)
         self.name, self._max_hours, self._lock = files.name, max_hours, threading.Lock()
+        self._user: threading.Thread | None = None
         self._sizes = whisper_sizes(files.config, str(files.config_path))
-        self._tokens = whisper_tokens({**files.config, **files.table(_TOKENS)}, self._sizes, str(files.path(_TOKENS)))
+        older = {key: value for key, value in files.config.items() if key.endswith(("_token_id", "_tokens"))}
+        given = {**older, **files.generation_settings(applied=("suppress_tokens", "begin_suppress_tokens"))}
+        self._tokens = whisper_tokens(given, self._sizes, str(files.path(GENERATION)))
         for key, usual in _USUAL_FEATURES.items():
             if (value := files.table(_FEATURES).get(key, usual)) != usual:
                 raise DataError(f"{files.path(_FEATURES)} has {key} = {value!r}, and only {usual} is implemented.")
@@ -113,7 +118,7 @@ class Transcriber:
     def save(self, folder: PathLike) -> None:
         """Write the bundle and, beside it, the tokeniser and the settings."""
         own = {_SETTINGS: {"version": VERSION, **self._settings}}
-        self._files.save(self.bundle, folder, "encode", (TOKENIZER, _TOKENS, _FEATURES), own)
+        self._files.save(self.bundle, folder, "encode", (TOKENIZER, GENERATION, _FEATURES), own)
 
     def transcribe(self, audio: Any, **options: Any) -> Transcript:
         """One recording, with the options of `transcribe_all`."""
@@ -132,16 +137,18 @@ class Transcriber:
 
         Args:
             recordings: each a path, a binary file, or an array of 16 kHz mono samples: int16, or floats from -1 to 1.
-            language: a code such as "de". By default that of the first window with speech.
+            language: a code such as "de", or an English name. By default the one that the model was tuned for, or
+                else that of the first window with speech.
             translate: write English, whatever is spoken.
             timestamps: without them, a segment is a whole window, and a word may be cut where two meet.
         """
-        code = language.lower() if isinstance(language, str) else language
+        usual, task = self._tokens.usual
+        code = usual if language is None else language_code(str(language))
         if code is not None and code not in self.languages:
             raise DataError(f"{self.name} does not know the language {language!r}. It has {', '.join(self.languages)}.")
-        asked = Asked(code, "translate" if translate else "transcribe", timestamps)
+        asked = Asked(code, "translate" if translate else task, timestamps)
         if self._tokens.languages and asked.task not in self._tokens.task_to_id:
-            raise DataError(f"{self._files.path(_TOKENS)} has no token for {asked.task!r} in task_to_id.")
+            raise DataError(f"{self._files.path(GENERATION)} has no token for {asked.task!r} in task_to_id.")
         listeners = (
             Listener(self._sizes, self._tokens, self._tokenizer.decode, asked).listen(_samples(audio, self._max_hours))
             for audio in recordings
@@ -152,7 +159,7 @@ class Transcriber:
         slots: list[_Slot | None] = [None] * self.batch
         done: dict[int, Transcript] = {}
         due = 0
-        with self._lock:
+        with self._turn():
             while True:
                 for place in range(self.batch):
                     while slot := slots[place] or next(waiting, None):
@@ -166,6 +173,17 @@ class Transcriber:
                 if not any(slots):
                     return
                 self._decode(slots)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._user is threading.current_thread():  # which would wait for itself
+            raise Error("An earlier transcribe_all has not ended. Read all its transcripts, or close it, first.")
+        with self._lock:
+            self._user = threading.current_thread()
+            try:
+                yield
+            finally:
+                self._user = None
 
     def _advance(self, slot: _Slot, place: int) -> Transcript | None:
         """Until it has a token to decode, or has ended."""

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -64,7 +65,7 @@ SCALINGS = {
 
 @pytest.mark.parametrize("kind", SCALINGS)
 def test_rotary_scalings_in_the_older_spelling(kind, tmp_path):
-    context = {"max_position_embeddings": 16 if kind == "dynamic" else 64, "num_hidden_layers": 2}
+    context = {"max_position_embeddings": 16 if kind == "dynamic" else 64, "num_hidden_layers": 1}
     scaling = {"rope_type": kind, "rope_theta": 100.0, **SCALINGS[kind]}
     model = write_decoder(tmp_path, "llama", rope_parameters=scaling, **context)
     expected = []
@@ -73,8 +74,8 @@ def test_rotary_scalings_in_the_older_spelling(kind, tmp_path):
         expected.append(greedy(model, prompt, NEW))
     change_config(tmp_path, rope_parameters=None, rope_theta=100, rope_scaling={"type": kind, **SCALINGS[kind]})
     assert generated(tmp_path, batch=2)[0] == expected
-    change_config(tmp_path, rope_scaling=None, max_position_embeddings=64)
-    assert generated(tmp_path, batch=2)[0] != expected
+    plain = write_decoder(tmp_path, "llama", rope_parameters={"rope_type": "default", "rope_theta": 100.0}, **context)
+    assert any(greedy(plain, prompt, NEW) != tokens for prompt, tokens in zip(PROMPTS[::-1], expected[::-1]))
 
 
 def test_bfloat16_in_several_files(tmp_path):
@@ -85,9 +86,36 @@ def test_bfloat16_in_several_files(tmp_path):
     assert generated(tmp_path)[0] == [greedy(model, prompt, NEW) for prompt in PROMPTS]
 
 
-def test_the_text_of_a_gemma_that_takes_pictures(tmp_path):
-    from safetensors.numpy import load_file, save_file
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 8}),
+        ("gpt2", {"num_attention_heads": 3}),
+    ],
+    ids=["Mistral's types of layer", "GPT-2's heads by the common name"],
+)
+def test_configs_as_others_write_them(tmp_path, family, fields):
+    before = write_decoder(tmp_path, family)
+    change_config(tmp_path, **fields)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert generated(tmp_path, [PROMPTS[1]])[0] == [greedy(model, PROMPTS[1], NEW)] != [greedy(before, PROMPTS[1], NEW)]
 
+
+@pytest.mark.parametrize("both", [False, True], ids=["the head alone", "untied in one row"])
+def test_a_tied_head_in_the_file(tmp_path, both):
+    model = write_decoder(tmp_path, "qwen2", num_hidden_layers=1)
+    weights = load_file(tmp_path / "model.safetensors")
+    head = weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
+    if both:
+        head[1] = 2 * head[greedy(model, PROMPTS[1], 1)[0]]
+    else:
+        del weights["model.embed_tokens.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    model.lm_head.weight = torch.nn.Parameter(torch.tensor(head))
+    assert generated(tmp_path, [PROMPTS[1]])[0] == [greedy(model, PROMPTS[1], NEW)]
+
+
+def test_the_text_of_a_gemma_that_takes_pictures(tmp_path):
     model = write_decoder(tmp_path, "gemma3_text")
     weights = {f"language_model.{name}": x for name, x in load_file(tmp_path / "model.safetensors").items()}
     save_file({**weights, "vision_tower.x": np.ones(1, np.float32)}, tmp_path / "model.safetensors")

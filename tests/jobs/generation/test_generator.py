@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import ipu
 from ipu.cli import main
+from ipu.jobs.generation.chat import ChatTemplate
 from support.decoders import change_config, write_tokenizer
 from support.gpt2 import write_tiny_gpt2
 
@@ -133,6 +134,23 @@ def test_finish_reasons(model, generator, tmp_path):
     assert (ended.token_ids, ended.finish_reason) == (whole.token_ids[:5], "stop")
 
 
+def test_a_stop_string_may_spell_a_special_token(generator):
+    options = {"temperature": 100, "max_new_tokens": 40}
+    results = (generator.generate("A", **options, top_k=63, seed=seed)[0] for seed in range(50))
+    seed, whole = next((seed, x) for seed, x in enumerate(results) if {256, 257} & set(x.token_ids[:-1]))
+    (stopped,) = generator.generate("A", **options, top_k=63, seed=seed, stop=["<pad>", "<s>"])
+    assert stopped.token_ids == whole.token_ids[: [token > 255 for token in whole.token_ids].index(True) + 1]
+    assert stopped.finish_reason == "stop"
+
+
+def test_advice_on_decoding_that_is_not_followed_is_named(tmp_path):
+    folder, _ = write(tmp_path)
+    settings = {"repetition_penalty": 1.1, "num_beams": 1, "bad_words_ids": [], "do_sample": True, "min_length": 3}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    with pytest.warns(UserWarning, match="has repetition_penalty = 1.1, min_length = 3, which is not applied"):
+        ipu.Generator(folder).close()
+
+
 def test_streaming_gives_the_same_text_and_frees_its_slot(generator):
     pieces, results = list(generator.stream(PROMPTS, **WARM)), generator.generate(PROMPTS, **WARM)
     assert ["".join(x for x in pieces if x.number == number) for number in range(4)] == [x.text for x in results]
@@ -193,10 +211,13 @@ def test_bad_requests(generator, prompts, options, message):
     ],
 )
 def test_templates_run_in_the_sandbox(template, message):
-    from ipu.jobs.generation.chat import ChatTemplate
-
     with pytest.raises(ipu.Error, match=f"chat.jinja .*{message}"):
         ChatTemplate(template, {}, "chat.jinja").render([{"role": "user", "content": "hi"}])
+
+
+def test_a_template_is_given_neither_tools_nor_documents():
+    template = ChatTemplate("{{ tools is none and documents is none and add_generation_prompt }}", {}, "chat.jinja")
+    assert template.render([]) == "True"
 
 
 LLAMA = {"model_type": "llama", "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
