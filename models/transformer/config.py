@@ -36,7 +36,7 @@ class _Given(Fields):
     attn_logit_softcapping: Optional[Positive] = None
     final_logit_softcapping: Optional[Positive] = None
     sliding_window: Optional[Size] = None
-    use_sliding_window: bool = True
+    use_sliding_window: bool = False
     layer_types: Optional[List[Literal["full_attention", "sliding_attention"]]] = None
     max_window_layers: int = 0
     sliding_window_pattern: Size = 1
@@ -173,7 +173,7 @@ def _layer(family: Family, given: _Given, index: int, depth: int, source: str) -
     scale = (given.query_pre_attn_scalar or depth) ** -0.5 if given.scale_attn_weights else 1.0
     rotates = "positions" not in family.names and given.rotates(index)
     return Layer(
-        given.sliding_window if slides and given.use_sliding_window else None,
+        given.sliding_window if slides else None,
         _rotary(given, slides, depth, source) if rotates else None,
         scale / (index + 1) if given.scale_attn_by_inverse_layer_idx else scale,
     )

@@ -90,15 +90,17 @@ def test_bfloat16_in_several_files(tmp_path):
     ("family", "fields"),
     [
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 8}),
+        ("smollm3", {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": False}),
         ("gpt2", {"num_attention_heads": 3}),
     ],
-    ids=["Mistral's types of layer", "GPT-2's heads by the common name"],
+    ids=["Mistral's types of layer", "SmolLM3's", "GPT-2's heads by the common name"],
 )
 def test_configs_as_others_write_them(tmp_path, family, fields):
     before = write_decoder(tmp_path, family)
     change_config(tmp_path, **fields)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert generated(tmp_path, [PROMPTS[1]])[0] == [greedy(model, PROMPTS[1], NEW)] != [greedy(before, PROMPTS[1], NEW)]
+    expected = [greedy(model, prompt, NEW) for prompt in PROMPTS]
+    assert generated(tmp_path)[0] == expected != [greedy(before, prompt, NEW) for prompt in PROMPTS]
 
 
 @pytest.mark.parametrize("both", [False, True], ids=["the head alone", "untied in one row"])
