@@ -139,7 +139,7 @@ class Transcriber:
             recordings: each a path, a binary file, or an array of 16 kHz mono samples: int16, or floats from -1 to 1.
             language: a code such as "de", or an English name. By default the one that the model was tuned for, or
                 else that of the first window with speech.
-            translate: write English, whatever is spoken.
+            translate: write English, whatever is spoken. A model that was tuned for that always does.
             timestamps: without them, a segment is a whole window, and a word may be cut where two meet.
         """
         usual, task = self._tokens.usual
