@@ -11,13 +11,14 @@ from ipu.errors import Error
 from ipu.nested import NestedMap
 
 __version__ = "0.1.0"
-__all__ = ["Bundle", "Error", "Generator", "NestedMap", "Session", "compile", "load"]
+__all__ = ["Bundle", "Error", "Generator", "InferenceSession", "NestedMap", "Session", "compile", "load"]
 
 # Imported on first use, so that `import ipu` and `ipu --help` stay quick.
 _HOMES = {"Session": "runtime", "Bundle": "compiler", "compile": "compiler", "load": "compiler"}
-_HOMES["Generator"] = "jobs.generation"
+_HOMES.update(Generator="jobs.generation", InferenceSession="runtime.inference_session")
 _SUBPACKAGES = (
-    "builder compiler custom_ops data infeed instances jobs metrics models runtime sim testing torch weights"
+    "builder compiler custom_ops data infeed instances jobs metrics models onnxruntime runtime sim testing torch "
+    "weights"
 ).split()
 
 # ONNX Runtime would start a thread to upload usage data, and a forked child would wait for that thread at exit.
