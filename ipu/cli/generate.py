@@ -21,7 +21,7 @@ _MOST_SLOTS = 8
 @click.command("generate")
 @click.argument("model")
 @click.argument("prompts", metavar="[PROMPT]...", nargs=-1)
-@click.option("--max-new-tokens", type=click.IntRange(min=0), default=256, show_default=True)
+@click.option("--max-new-tokens", type=click.IntRange(min=0), default=256, show_default=True, help="For each answer.")
 @click.option("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token each time.")
 @click.option("--top-k", type=int, default=0, help="Draw only among this many of the likeliest tokens.")
 @click.option("--top-p", type=float, default=1.0, help="Draw only among the likeliest whose probabilities sum to this.")

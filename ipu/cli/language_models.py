@@ -39,7 +39,7 @@ def language_options(function: Callable[..., None]) -> Callable[..., None]:
 def is_language_model(model: Path) -> bool:
     """By its files alone, so that an unknown architecture is refused as one. Other jobs' bundles are just bundles."""
     if (model / manifest.NAME).exists():
-        return (model / "generator.json").exists()
+        return any((model / name).exists() for name in ("generator.json", "transcriber.json"))
     return (model / "config.json").exists() or (model.is_file() and model.suffix == ".json") or is_hub_name(model)
 
 
@@ -68,6 +68,9 @@ def take_layout(model: Path, settings: MutableMapping[str, Any], also: Collectio
 
 
 def speeds(plan: Plan, layout: Layout) -> str:
+    if "encode" in plan.entry_seconds:
+        window, step = (duration(plan.entry_seconds[name]) for name in ("encode", "decode"))
+        return f"With a batch of {layout.batch}, in {layout.precision}: {window} for a window, and {step} for a token."
     token, chunk = plan.entry_seconds["decode"], plan.entry_seconds["prefill"]
     return (
         f"With a batch of {layout.batch} and {layout.max_length:,} tokens for each, in {layout.precision}: "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import click
 
@@ -21,9 +21,6 @@ from ipu.compiler.losses import with_loss
 from ipu.compiler.planning import report
 from ipu.compiler.planning.chips import find_chip
 from ipu.compiler.planning.plan import OverflowEstimate
-
-if TYPE_CHECKING:
-    from ipu.jobs.generation.program import Program
 
 PLACING = ("ipus", "layers_per_ipu", "memory_proportion", "partials")  # the options that place a language model
 
@@ -104,14 +101,18 @@ def compile_model(
     return bundle
 
 
-def compile_language_model(
-    settings: dict[str, Any], layout: dict[str, Any], *, weights: bool, hidden: Any = ()
-) -> Program:
-    """As `compile_model`. Without `weights`, only the model's config is read."""
+def compile_language_model(settings: dict[str, Any], layout: dict[str, Any], *, weights: bool, hidden: Any = ()) -> Any:
+    """As `compile_model`, to a generator's or a transcriber's Program. Without `weights`, none are read."""
     from ipu.jobs.generation import compile_generator
+    from ipu.jobs.transcription.program import compile_transcriber, is_speech_model
 
     placing = {name: settings[name] for name in ("chip", "layers_per_ipu")}
     placing.update(ipus=settings["ipus"] or "auto", settings=settings["chosen"].arguments()["settings"])
+    if is_speech_model(settings["model"]):
+        if any([layout.pop("max_length"), layout.pop("chunk")]):
+            raise click.UsageError("--max-length and --chunk do not apply to Whisper, whose lengths are fixed.")
+        with noting_warnings(hidden):
+            return compile_transcriber(settings["model"], weights=weights, **layout, **placing)
     with noting_warnings(hidden):
         return compile_generator(settings["model"], weights=weights, **layout, **placing)
 

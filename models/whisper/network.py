@@ -101,7 +101,7 @@ class _Network:
 
 
 def whisper_graph(
-    sizes: Sizes, tokens: Tokens, weights: Mapping[str, Any], batch: int, tensor_parallel: int, precision: str
+    sizes: Sizes, tokens: Tokens, weights: Mapping[str, Any] | None, batch: int, tensor_parallel: int, precision: str
 ) -> bF.Graph:
     end = tokens.eos_token_id
     with bF.Graph() as graph:

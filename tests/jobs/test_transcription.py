@@ -200,3 +200,15 @@ def test_the_command(small, tmp_path):
     assert (tmp_path / "a.srt").read_text() == Transcript("", None, 2, segments).srt() != ""
     assert run(small[0], "--out", tmp_path / "a.wav").exit_code == 1
     assert len(soundfile.read(tmp_path / "a.wav")[0]) == 2 * WINDOW
+
+
+def test_it_is_planned_and_compiled_as_other_models_are(small, tmp_path):
+    def run(*arguments):
+        return CliRunner().invoke(main, [arguments[0], str(small[0]), "--ipus", "2", *arguments[1:]])
+
+    assert "for a window" in run("plan", "--precision", "int8").output
+    assert "do not apply to Whisper" in run("plan", "--max-length", "9").output
+    assert run("compile", "--batch", "2", "-o", str(tmp_path / "bundle")).exit_code == 0
+    with Transcriber(tmp_path / "bundle") as transcriber:
+        assert (transcriber.batch, len(transcriber.plan.ipus)) == (2, 2)
+        assert_same(transcriber.transcribe(noise(WINDOW)), expected_of(small[1], noise(WINDOW), 1), END)

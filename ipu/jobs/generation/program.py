@@ -98,9 +98,7 @@ def compile_generator(
     asked = dict(zip(Layout._fields, (max_length, batch, chunk, tensor_parallel, precision)))
     asked = {name: value for name, value in asked.items() if value is not None}
     if files.is_saved:
-        bundle = load(model)
-        is_placed = options.get("ipus") in (None, "auto") and not any(x for key, x in options.items() if key != "ipus")
-        layout, bundle = _saved_layout(files, config, asked), bundle if is_placed else prepare(bundle, **options)
+        layout, bundle = _saved_layout(files, config, asked), placed(load(model), options)
     else:
         layout = layout_for(config, **asked)
         graph = generation_graph(config, open_weights(files.source) if weights else None, layout)
@@ -113,6 +111,12 @@ def compile_generator(
             raise
         raise PlanError(error.reason, error.plan, functools.partial(program.advice, error.plan)) from None
     return program
+
+
+def placed(saved: Bundle, options: dict[str, Any]) -> Bundle:
+    """A saved bundle keeps its stages, unless the options ask for others."""
+    keeps = options.get("ipus") in (None, "auto") and not any(x for key, x in options.items() if key != "ipus")
+    return saved if keeps else prepare(saved, **options)
 
 
 def layout_for(config: Config, **asked: Any) -> Layout:

@@ -6,40 +6,27 @@ import io
 import os
 import threading
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from numbers import Integral
+from dataclasses import dataclass
 from typing import Any, Generator, Iterable, Iterator
 
 import numpy as np
 
-from ipu.compiler import Plan, load
-from ipu.compiler.compilation import prepare
+from ipu.compiler import Plan
 from ipu.data.audio import MAX_HOURS, read_recording
 from ipu.errors import DataError, Error
 from ipu.files import PathLike
 from ipu.ir.dtypes import Info
-from ipu.jobs.generation.program import LIMITS
-from ipu.jobs.generation.sampling import require_number
-from ipu.jobs.published import GENERATION, TOKENIZER, Published, model_type
+from ipu.jobs.published import GENERATION
 from ipu.jobs.transcription.listening import Asked, Listener, Need
+from ipu.jobs.transcription.program import compile_transcriber
 from ipu.jobs.transcription.rules import Found
 from ipu.jobs.transcription.transcript import Transcript
-from ipu.models.transformer.shares import replicas_for
-from ipu.models.whisper.config import whisper_sizes, whisper_tokens
 from ipu.models.whisper.languages import language_code
-from ipu.models.whisper.network import ENTRIES, whisper_graph
+from ipu.models.whisper.network import ENTRIES
 from ipu.runtime import Device, Session
-from ipu.weights import open_weights
 
 DEFAULT_MODEL = "openai/whisper-tiny"
-VERSION = 1
-_SETTINGS, _FEATURES = "transcriber.json", "preprocessor_config.json"
-_USUAL_FEATURES = {"sampling_rate": 16000, "n_fft": 400, "hop_length": 160, "dither": 0}
 _LOUDEST = 16  # times full scale
-
-
-def is_speech_model(source: PathLike) -> bool:
-    return model_type(source) == "whisper"
 
 
 @dataclass
@@ -74,42 +61,18 @@ class Transcriber:
         revision: str | None = None,
         max_hours: float = MAX_HOURS,
     ) -> None:
-        self._files = files = Published(model, revision)
-        self.name, self._max_hours, self._lock = files.name, max_hours, threading.Lock()
+        layout: Any = {"batch": batch, "tensor_parallel": tensor_parallel, "precision": precision}
+        self._program = program = compile_transcriber(model, **layout, revision=revision, ipus=ipus, chip=chip)
+        self._files, self._sizes, self._tokens, (self.batch, *_), self.bundle = program
+        self.name, self._max_hours, self._lock = self._files.name, max_hours, threading.Lock()
         self._user: threading.Thread | None = None
-        self._sizes = whisper_sizes(files.config, str(files.config_path))
-        older = {key: value for key, value in files.config.items() if key.endswith(("_token_id", "_tokens"))}
-        given = {**older, **files.generation_settings(applied=("suppress_tokens", "begin_suppress_tokens"))}
-        self._tokens = whisper_tokens(given, self._sizes, str(files.path(GENERATION)))
-        for key, usual in _USUAL_FEATURES.items():
-            if (value := files.table(_FEATURES).get(key, usual)) != usual:
-                raise DataError(f"{files.path(_FEATURES)} has {key} = {value!r}, and only {usual} is implemented.")
-        self._tokenizer = files.tokenizer(specials=True)
-        self._settings = settings = self._settled(batch=batch, tensor_parallel=tensor_parallel, precision=precision)
-        if files.is_saved:
-            saved = load(model)
-            self.bundle = saved if ipus in (None, "auto") and not chip else prepare(saved, ipus=ipus, chip=chip)
-        else:
-            graph = whisper_graph(self._sizes, self._tokens, open_weights(files.source), **settings)
-            floats = "float32" if settings["precision"] == "float32" else "float16"
-            self.bundle = replace(prepare(graph, ipus=ipus, chip=chip), precision=floats)
-        self.batch, self.session = settings["batch"], Session(self.bundle, subgraph=ENTRIES, device=device)
-
-    def _settled(self, **given: Any) -> dict[str, Any]:
-        files, usual = self._files, {"batch": 1, "tensor_parallel": 1, "precision": "float32"}
-        saved = files.settings(_SETTINGS, VERSION, "transcriber") if files.is_saved else usual
-        settings: Any = {name: saved.get(name) if value is None else value for name, value in given.items()}
-        for name in ("batch", "tensor_parallel"):
-            require_number(name, settings[name], Integral, LIMITS[name], least=1)
-        settings.update(batch=int(settings["batch"]), tensor_parallel=replicas_for(int(settings["tensor_parallel"])))
-        if files.is_saved and settings != saved:
-            raise DataError(f"{files.name} was compiled with {saved}. Leave those out, or compile the model again.")
-        return settings
+        self._tokenizer = self._files.tokenizer(specials=True)
+        self.session = Session(self.bundle, subgraph=ENTRIES, device=device)
 
     @property
     def plan(self) -> Plan:
         """The stages, with their estimated time and memory."""
-        return self.bundle.subgraph(ENTRIES).plan
+        return self._program.plan
 
     @property
     def languages(self) -> list[str]:
@@ -117,8 +80,7 @@ class Transcriber:
 
     def save(self, folder: PathLike) -> None:
         """Write the bundle and, beside it, the tokeniser and the settings."""
-        own = {_SETTINGS: {"version": VERSION, **self._settings}}
-        self._files.save(self.bundle, folder, "encode", (TOKENIZER, GENERATION, _FEATURES), own)
+        self._program.save(folder)
 
     def transcribe(self, audio: Any, **options: Any) -> Transcript:
         """One recording, with the options of `transcribe_all`."""
