@@ -56,7 +56,9 @@ class _Network:
         x, writes = bF.cast(p.norm("encoder.layer_norm", x, "layer", _EPSILON), p.dtype), []
         for index, (audio, text) in enumerate(zip(self._audio, self._text)):
             with bF.name_scope(name := f"decoder.layers.{index}"):
-                writes += audio.fill(slot, self._pair(f"{name}.encoder_attn", x, 1, self._writing)) + text.clear(slot)
+                # In the order in which `decode` uses them, or no stage could end between two layers.
+                writes += text.clear(slot)
+                writes += audio.fill(slot, self._pair(f"{name}.encoder_attn", x, 1, self._writing))
         return writes
 
     def decode(self, ids: bF.Tensor, step: Step) -> bF.Tensor:

@@ -212,3 +212,17 @@ def test_it_is_planned_and_compiled_as_other_models_are(small, tmp_path):
     with Transcriber(tmp_path / "bundle") as transcriber:
         assert (transcriber.batch, len(transcriber.plan.ipus)) == (2, 2)
         assert_same(transcriber.transcribe(noise(WINDOW)), expected_of(small[1], noise(WINDOW), 1), END)
+
+
+def test_the_layers_of_a_large_whisper_are_shared_out(small, tmp_path):
+    from ipu.jobs.transcription.program import compile_transcriber
+
+    for name in ("config.json", "generation_config.json"):
+        (tmp_path / name).write_bytes((small[0] / name).read_bytes())
+    sizes = {"layers": 3, "attention_heads": 32, "ffn_dim": 16384}
+    change_config(
+        tmp_path, d_model=2048, **{f"{x}_{key}": n for x in ("encoder", "decoder") for key, n in sizes.items()}
+    )
+    plan = compile_transcriber(tmp_path, weights=False, ipus=8).plan
+    assert plan.verdict == "fits"
+    assert sum(each.memory.weights for each in plan.ipus) > 2 * plan.capacity
