@@ -17,7 +17,7 @@ from ipu.errors import DataError
 from ipu.files import PathLike
 from ipu.ir.record import changing
 from ipu.jobs.generation.sampling import require_number
-from ipu.jobs.published import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Published, model_type
+from ipu.jobs.published import GENERATION, SPECIAL_TOKENS, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Published, model_type
 from ipu.models.transformer.config import Config, decoder_config, is_decoder
 from ipu.models.transformer.generation import ENTRIES, Layout, generation_graph
 from ipu.models.transformer.shares import replicas_for
@@ -28,7 +28,7 @@ USUAL_LENGTH, USUAL_CHUNK = 2048, 64
 LIMITS = {"max_length": 2**22, "batch": 1024, "chunk": 8192, "tensor_parallel": 256}
 _BYTES = {"float32": 4, "float16": 2, "int8": 1}  # of a weight
 _SETTINGS = "generator.json"
-_BESIDE = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, "special_tokens_map.json", "generation_config.json")
+_BESIDE = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, SPECIAL_TOKENS, GENERATION)
 
 
 class Program(NamedTuple):
@@ -98,9 +98,7 @@ def compile_generator(
     asked = dict(zip(Layout._fields, (max_length, batch, chunk, tensor_parallel, precision)))
     asked = {name: value for name, value in asked.items() if value is not None}
     if files.is_saved:
-        bundle = load(model)
-        is_placed = options.get("ipus") in (None, "auto") and not any(x for key, x in options.items() if key != "ipus")
-        layout, bundle = _saved_layout(files, config, asked), bundle if is_placed else prepare(bundle, **options)
+        layout, bundle = _saved_layout(files, config, asked), placed(load(model), options)
     else:
         layout = layout_for(config, **asked)
         graph = generation_graph(config, open_weights(files.source) if weights else None, layout)
@@ -113,6 +111,12 @@ def compile_generator(
             raise
         raise PlanError(error.reason, error.plan, functools.partial(program.advice, error.plan)) from None
     return program
+
+
+def placed(saved: Bundle, options: dict[str, Any]) -> Bundle:
+    """A saved bundle keeps its stages, unless the options ask for others."""
+    keeps = options.get("ipus") in (None, "auto") and not any(x for key, x in options.items() if key != "ipus")
+    return saved if keeps else prepare(saved, **options)
 
 
 def layout_for(config: Config, **asked: Any) -> Layout:
