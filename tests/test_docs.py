@@ -90,6 +90,12 @@ def test_pages_and_files_that_are_named_outside_the_sites_links_exist():
     assert [name for name in named if not (ROOT / name).exists()] == []
 
 
+def test_included_files_are_spelt_as_mkdocs_reads_them():
+    """A formatter may take the line for Python, and MkDocs then shows it in place of the file."""
+    lines = re.findall(r"^--8.*", "\n".join(PAGES.values()), re.MULTILINE)
+    assert lines and all(re.fullmatch(r'--8<-- "[\w/.]+"', line) for line in lines)
+
+
 @pytest.mark.parametrize("module", ["ipu", *(f"ipu.{name}" for name in PUBLIC.split())])
 def test_every_public_name_has_an_entry_in_the_reference(module, reference):
     entries, found = set(re.findall(r"\{#ipu[\w.]*\.(\w+)\}", reference)), importlib.import_module(module)

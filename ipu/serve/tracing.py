@@ -99,6 +99,7 @@ def _follow(node: Node, found: Trace) -> bool:
             found.strides[node.outputs[0]] = found.strides[node.inputs[0]]
         return True
     axes = {value: axis for value in node.reads if (axis := found.axis(value)) is not None}
+    regrouped = any(value in found.strides and value not in axes for value in node.reads)  # over several axes
     if _along(node, axes):
         return False
     grown = (_grown(node, axes) or _grown_with_a_constant(node, axes, found)) if axes and not node.bodies else None
@@ -110,7 +111,7 @@ def _follow(node: Node, found: Trace) -> bool:
         if alone and not any(alone.values()):  # the other operands choose among its rows
             found.looks_up = found.looks_up or node
             del axes[table]
-    if axes and not found.shifts and _shifts(node, axes, grown, found):
+    if not found.shifts and (regrouped or (axes and _shifts(node, axes, grown, found))):
         found.shifts = node
     found.guessed |= not moves and not (grown and all(grown.values()))
     for result in filter(None, node.outputs):

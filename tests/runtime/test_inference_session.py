@@ -94,12 +94,20 @@ def test_lists_and_ort_values_and_bindings():
     assert_same(results, expected)
 
 
+def test_importing_everything_brings_onnx_runtimes_names_too():
+    names = {}
+    exec("from ipu.onnxruntime import *", names)
+    assert (names["InferenceSession"], names["SessionOptions"]) == (ipu.InferenceSession, onnxruntime.SessionOptions)
+
+
 def test_a_script_needs_only_another_import(tmp_path):
     def script(module):
         options = module.SessionOptions()
         options.graph_optimization_level = module.GraphOptimizationLevel.ORT_ENABLE_ALL
         assert "CPUExecutionProvider" in module.get_available_providers()
         session = module.InferenceSession(tmp_path / "m.onnx", options, providers=[("CPUExecutionProvider", {})])
+        session.enable_fallback()
+        assert session.end_profiling() == ""
         return session.run([session.get_outputs()[0].name], feeds, module.RunOptions())
 
     onnx.save(MODEL, tmp_path / "m.onnx")

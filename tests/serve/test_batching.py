@@ -87,6 +87,8 @@ CONSTANTS = {
     "kernel": np.ones((1, 1, 3, 1), np.float32),
     "sizes": np.array([1, 1, 8]),
     "roi": np.float32([]),
+    "halves": np.array([2, -1]),
+    "across": np.array(1),
     "unit": np.float32(1),
     "true": np.array(True),
 }
@@ -114,6 +116,7 @@ DEPENDENT = {
     "rare convolved": RARE.format(
         "u = Reshape(f, upright)\n c = Conv<pads = [1, 0, 1, 0]>(u, kernel)\n m = Reshape(c, back)"
     ),
+    "rare in pairs": RARE.format("p = Reshape(f, halves)\n q = CumSum(p, across)\n m = Reshape(q, back)"),
     "rare in a loop": RARE.format(LOOP.format("zero")),
     "rare constant matrix": RARE.format(
         "s = Shape<end = 1>(x)\n q = Concat<axis = 0>(s, s)\n o = Expand(unit, q)\n m = MatMul(o, f)"
