@@ -147,10 +147,11 @@ def _along(node: Node, axes: Mapping[Value, int]) -> bool:
 def _shifts(node: Node, axes: Mapping[Value, int], grown: Mapping[Value, list[int]] | None, found: Trace) -> bool:
     """Whether it cuts, pads or reorders the axis of the rows. If it can be computed, it is, on the rows' numbers."""
     record, lengths = record_of(node), {value.info.shape[axis] for value, axis in axes.items()}
-    if grown and all(each and value.info.shape[each[0]] in lengths for value, each in grown.items()):
+    result, longer = next(iter(grown.items())) if grown else (node.outputs[0], [])  # later ones may be statistics
+    if longer and result.info.shape[longer[0]] in lengths:
         return False
     if not (record.exact and record.compute):
-        return bool(grown and all(grown.values())) and node.inputs[0] in axes
+        return bool(longer) and node.inputs[0] in axes
 
     def numbers(shape: Sequence[int], stride: int) -> np.ndarray:
         cycle = np.arange(1, found.rows + 1, dtype=np.min_scalar_type(found.rows)).repeat(stride)
@@ -160,10 +161,10 @@ def _shifts(node: Node, axes: Mapping[Value, int], grown: Mapping[Value, list[in
         return False
     operands = [x and (numbers(x.info.shape, found.strides[x]) if x in axes else x.weight) for x in node.inputs]
     if node.inputs[0] not in axes:  # constants are joined to them, or the rows are what chooses among the constants
-        return bool(grown and all(grown.values()))
-    result = np.ravel(record.compute(node, *operands))
-    stride = int(np.argmax(result != 1)) if result.size else 0
-    return not (stride and result.size % (stride * found.rows) == 0 and (result == numbers(result.shape, stride)).all())
+        return bool(longer)
+    owners = np.ravel(record.compute(node, *operands))
+    stride = int(np.argmax(owners != 1)) if owners.size else 0
+    return not (stride and owners.size % (stride * found.rows) == 0 and (owners == numbers(owners.shape, stride)).all())
 
 
 def _grown(node: Node, axes: Mapping[Value, int]) -> dict[Value, list[int]] | None:

@@ -112,7 +112,7 @@ DEPENDENT = {
     ),
     "rare shifted": RARE.format("p = Pad(f, pads)\n m = Slice(p, zero, last, zero)"),
     "rare running sum": RARE.format("m = CumSum(f, axis)"),
-    "rare normalised": RARE.format("m = LayerNormalization<axis = 0>(f, unit)"),
+    "rare normalised": RARE.format("s = Shape(x)\n g = Expand(unit, s)\n m = LayerNormalization<axis = 0>(f, g)"),
     "rare convolved": RARE.format(
         "u = Reshape(f, upright)\n c = Conv<pads = [1, 0, 1, 0]>(u, kernel)\n m = Reshape(c, back)"
     ),
@@ -170,6 +170,19 @@ def test_inputs_whose_first_axes_are_open_but_differ(tmp_path):
     path = saved(tmp_path, "g (float[a, 4] x, float[b, 4] z) => (float[a, b] y) { y = Gemm<transB = 1>(x, z) }")
     requests = [{"x": rows(a), "z": rows(b)} for a, b in [(2, 3), (2, 2), (2, 2)]]
     assert_right(path, requests, together(path, requests=requests)[1])
+
+
+def test_a_norms_statistics_are_not_taken_for_moved_rows(tmp_path):
+    with bF.Graph() as graph:
+        y = bF.group_norm(bF.placeholder("float32", [4, 4, 3], "x"), 2)
+    ipu.compile(graph, {"y": y}).save(tmp_path / "bundle")
+    assert "share batches of 4" in together(tmp_path / "bundle", requests=[])[0]
+
+
+def test_a_fixed_batch_whose_rows_are_sliced_is_never_shared(tmp_path):
+    path = saved(tmp_path, f"g (float[4, 4] x) => (float[4, 4] y) {{ {DEPENDENT['rare rolled']} }}", **CONSTANTS)
+    requests = [{"x": rows(1)}, {"x": np.full((1, 4), 1e6, np.float32)}]
+    np.testing.assert_array_equal(together(path, requests=requests)[1][0]["y"], requests[0]["x"])
 
 
 def test_a_fixed_batch_of_dependent_rows_takes_only_its_own_shape(tmp_path):
