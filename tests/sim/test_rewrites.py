@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 from ipu import builder as bF
+from ipu.engine import onnx_runtime
 from ipu.engine.rewrites.blocks import block_size
 from support.graphs import assert_matches, evaluate, normal
 
@@ -19,7 +19,7 @@ F = torch.nn.functional
 def kernels(monkeypatch, tmp_path):
     """The ops that the newest session runs. Also checks that ONNX Runtime leaves every graph as it was given."""
     block_size()
-    ops, real = [], onnxruntime.InferenceSession
+    ops, real = [], onnx_runtime.InferenceSession
 
     def session(model, options, providers):
         options.optimized_model_filepath = str(tmp_path / "run.onnx")
@@ -29,7 +29,7 @@ def kernels(monkeypatch, tmp_path):
         assert given == ops
         return made
 
-    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    monkeypatch.setattr(onnx_runtime, "InferenceSession", session)
     return ops
 
 

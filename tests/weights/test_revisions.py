@@ -54,9 +54,10 @@ def test_all_of_a_models_files_come_from_one_commit(asked, monkeypatch, job, fil
         raise EOFError
 
     monkeypatch.setattr(detector, "Detr", stop)
-    monkeypatch.setattr(scoring.LanguageModel, "_build", stop)
-    monkeypatch.setattr(scoring, "_read_config", lambda *arguments: {})
-    monkeypatch.setattr(scoring, "_read_tokenizer", lambda path: None)
+    monkeypatch.setattr(scoring, "open_weights", lambda source: stop(load_weights(source)))
+    monkeypatch.setattr(scoring, "decoder_config", lambda *arguments: None)
+    monkeypatch.setattr(scoring, "_edges", lambda *arguments: (0, 0))
+    monkeypatch.setattr(scoring.Published, "tokenizer", lambda files, specials: files.path("tokenizer.json"))
     with pytest.raises(EOFError):
         job("owner/model", revision=revision)
     assert [found for _, found in asked] == [commit] * files
