@@ -193,6 +193,7 @@ def test_options_that_would_lose_data_are_refused(options, status, message):
 
 @pytest.mark.slow
 def test_two_mpi_instances_write_what_one_would(folder):
+    pytest.importorskip("mpi4py")
     run("-o one/t --output-shards 3")
     command = [sys.executable, "-m", "ipu", "data", "asr-features", "a.tar.gz", "-o", "two/t", "--output-shards=3"]
     launched = [*Job([], 2, 2, 1).mpirun({}), *command, "--transcripts=text.json", "--json"]
