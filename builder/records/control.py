@@ -209,7 +209,16 @@ def _run_loop(node: Node, machine: Machine) -> Any:
 nested(
     "",
     "Loop",
-    Control(_loop_parameters, _trips, aliases=True, trains=False, expand=_expand_loop, counted=_counted, state=(2, 1)),
+    Control(
+        _loop_parameters,
+        _trips,
+        aliases=True,
+        trains=False,
+        expand=_expand_loop,
+        counted=_counted,
+        state=(2, 1),
+        hands_on=True,
+    ),
     shape=_loop_shape,
     cost=lambda node: _repeating(node, _trips(node)),
     host=_run_loop,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, Iterator, Sequence
 
 import click
 
 from ipu.cli.options import decoder_precision_option, device_option, ipus_option, tensor_parallel_option
 from ipu.cli.output import note, print_json
+from ipu.compiler.bundle import manifest
 from ipu.errors import DataError
 from ipu.jobs.generation import Generator, Result
 from ipu.jobs.generation.sampling import Sampler
@@ -48,7 +48,7 @@ def command(model: str, prompts: Sequence[str], chat: bool, system: str | None, 
     sampling = {**drawing, "max_new_tokens": options.pop("max_new_tokens"), "stop": options.pop("stop")}
     opening = [] if system is None else [{"role": "system", "content": system}]
     texts = [_stdin().read() if prompt == "-" else prompt for prompt in prompts]
-    if options["batch"] is None and texts[1:] and not Path(model, "generator.json").exists():
+    if options["batch"] is None and texts[1:] and not manifest.is_bundle(model):
         options["batch"] = min(len(texts), _MOST_SLOTS)
     with Generator(model, **{**options, "ipus": options["ipus"] or "auto"}) as generator:
         chats = chat or bool(opening) or (not texts and generator.chats)

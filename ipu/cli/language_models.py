@@ -38,7 +38,7 @@ def language_options(function: Callable[..., None]) -> Callable[..., None]:
 
 def is_language_model(model: Path) -> bool:
     """By its files alone, so that an unknown architecture is refused as one. Other jobs' bundles are just bundles."""
-    if (model / manifest.NAME).exists():
+    if manifest.is_bundle(model):
         return any((model / name).exists() for name in ("generator.json", "transcriber.json"))
     return (model / "config.json").exists() or (model.is_file() and model.suffix == ".json") or is_hub_name(model)
 

@@ -138,11 +138,6 @@ chip_option = click.option(
     type=click.Choice(["gc200", "bow", "c600"], case_sensitive=False),
     help="The IPU to plan for. [default: bow]",
 )
-any_precision_option = click.option(
-    "--precision",
-    type=click.Choice(["float32", "float16", "int8"]),
-    help="int8 is for a language model: 8-bit weights in float16 arithmetic. [default: float32]",
-)
 layers_option = click.option(
     "--layers-per-ipu", metavar="0,4,4,4", callback=_layers, help="Split by hand: how many layers each IPU takes."
 )

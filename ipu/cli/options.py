@@ -39,7 +39,7 @@ precision_option = click.option(
 decoder_precision_option = click.option(
     "--precision",
     type=click.Choice(["float32", "float16", "int8"]),
-    help="int8 is 8-bit weights in float16 arithmetic.  [default: float32]",
+    help="int8 is for a language model or Whisper: 8-bit weights in float16 arithmetic. [default: float32]",
 )
 tensor_parallel_option = click.option(
     "--tensor-parallel", type=click.IntRange(min=1), metavar="N", help="Split each layer over N replicas."

@@ -33,7 +33,7 @@ def compile_options(function: Callable[..., None]) -> Callable[..., None]:
         options.ipus_option,
         model_options.layers_option,
         model_options.chip_option,
-        model_options.any_precision_option,
+        options.decoder_precision_option,
         language_options,
         model_options.keep_option,
         model_options.calibrate_option,

@@ -7,7 +7,7 @@ part, Identity, and loops that carry it. Whatever else reads a value on the trai
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Dict, List, Mapping, Sequence
+from typing import Any, Dict, List, Mapping, Sequence
 
 from ipu.ir.graph import Graph, Node, Value
 from ipu.ir.record import assignments, is_assignment, record_of
@@ -85,11 +85,13 @@ class _Finder:
                 value = node.outputs[0]
 
     def _through_loop(self, node: Node, value: Value) -> tuple[Trail, Value] | None:
-        if node.op != "Loop" or value not in node.inputs[2:]:
+        control: Any = record_of(node).control
+        if not control.hands_on or value not in node.inputs[control.state[0] :]:
             return None
-        body, place = node.bodies["body"], node.inputs.index(value)
-        trail = self.follow(body, body.inputs[place], body.outputs[place - 1])
-        return None if trail is None else (trail, node.outputs[place - 2])
+        (body,), (first, first_result) = node.bodies.values(), control.state
+        number = node.inputs.index(value) - first
+        trail = self.follow(body, body.inputs[first + number], body.outputs[first_result + number])
+        return None if trail is None else (trail, node.outputs[number])
 
 
 def _may_share(node: Node) -> bool:

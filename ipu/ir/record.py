@@ -118,6 +118,7 @@ class Control(NamedTuple):
     expand: Callable[..., Any] | None = None  # (node, {value: tensor that replaces it}) to its results, body inlined
     counted: Callable[[Node, int], int | None] = lambda node, most: 1  # how often, up to `most`; None if data decides
     state: tuple[int, int] | None = None  # where what it carries begins, among its inputs and a body's outputs
+    hands_on: bool = False  # whether every input from there on is carried, as the very array, when it is simulated
 
 
 class Division(NamedTuple):

@@ -37,7 +37,7 @@ _FORMS = (
 
 
 def is_imported(model: PathLike) -> bool:
-    return os.fspath(model).lower().endswith(".onnx") or os.path.exists(os.path.join(model, manifest.NAME))
+    return os.fspath(model).lower().endswith(".onnx") or manifest.is_bundle(model)
 
 
 class ImportedDetector:

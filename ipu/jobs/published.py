@@ -40,7 +40,7 @@ class Published:
         self.config_path = Path(model) if is_file else fetch(model, CONFIG)
         self.source = self.config_path.parent if is_file else pinned(model, self.config_path)
         self.config = read_config(self.config_path)
-        self.is_saved = not is_file and Path(model, manifest.NAME).exists()
+        self.is_saved = not is_file and manifest.is_bundle(model)
         self._found: dict[str, Path | None] = {CONFIG: self.config_path}
 
     def has(self, name: str) -> bool:
@@ -114,7 +114,7 @@ class Published:
         contents = {name: self.path(name).read_bytes() if self.has(name) else None for name in (CONFIG, *names)}
         contents.update((name, json.dumps(table, indent=1).encode()) for name, table in own.items())
         with own_folder(folder, again=True):
-            saved = manifest.read(Path(folder)).get("subgraphs", ()) if Path(folder, manifest.NAME).exists() else ()
+            saved = manifest.read(Path(folder)).get("subgraphs", ()) if manifest.is_bundle(folder) else ()
             if not any(record["name"].startswith(entry) for record in saved):
                 for path in (path for name in contents if (path := Path(folder, name)).exists()):
                     raise DataError(f"{path} is not part of a bundle, and would be overwritten. Choose another folder.")

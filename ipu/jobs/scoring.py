@@ -18,6 +18,7 @@ from ipu.jobs.published import CONFIG, TOKENIZER, Published
 from ipu.models.gpt2 import with_sizes
 from ipu.models.transformer.config import Config, decoder_config
 from ipu.models.transformer.decoder import SHARD_ROWS, Decoder
+from ipu.models.transformer.parameters import PRECISIONS
 from ipu.nested import NestedMap
 from ipu.weights import open_weights
 
@@ -73,7 +74,7 @@ class LanguageModel:
             self.bundle = compile(saved, ipus=ipus, precision=precision)
         else:
             bundle = compile(self._build(config, precision, max_length), ipus=ipus)
-            self.bundle = replace(bundle, precision="float32" if precision == "float32" else "float16")
+            self.bundle = replace(bundle, precision=PRECISIONS[precision].name)
         if ipus == "auto":  # the shapes take turns on one device, so the largest decides
             self.bundle = compile(self.bundle, ipus=max(len(s.plan.stages) for s in self.bundle.subgraphs.values()))
         self._subgraphs = {

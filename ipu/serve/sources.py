@@ -53,17 +53,13 @@ def _loader(source: str) -> tuple[str, Callable[..., Served]]:
         return "a language model", _language
     if is_speech_model(source):
         return "Whisper", _speech
-    if _is_bundle(source):
+    if manifest.is_bundle(source):
         return "a bundle", _bundle
     config = fetch(source, "config.json")  # which says why, if it cannot
     raise Error(
         f"{source} is a {read_config(config).get('model_type')!r} model, and not a language model or Whisper that is "
         "known here. Serve an ONNX file or a bundle of it, or `detect --model` if it is a detector."
     )
-
-
-def _is_bundle(source: str) -> bool:
-    return os.path.exists(os.path.join(source, manifest.NAME))
 
 
 def _bundle(
@@ -135,7 +131,7 @@ def _language(
     tensor_parallel: int | None,
     precision: str | None,
 ) -> Served:
-    batch = batch if _is_bundle(source) else batch or DEFAULT_BATCH
+    batch = batch if manifest.is_bundle(source) else batch or DEFAULT_BATCH
     options: Any = {"device": device, "ipus": ipus or "auto", "tensor_parallel": tensor_parallel}
     return ServedGenerator(
         service, Generator(source, max_length=max_length, batch=batch, precision=precision, **options)

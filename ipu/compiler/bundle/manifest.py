@@ -55,6 +55,7 @@ from typing import Any, Iterable, Mapping
 import numpy as np
 
 from ipu.errors import CompileError, DataError
+from ipu.files import PathLike
 from ipu.ir.dtypes import Info
 from ipu.ir.weight_files import WeightsFile
 from ipu.ir.weights import InFile
@@ -67,6 +68,10 @@ MAX_BYTES = 2**26
 
 class BundleError(DataError):
     """A folder that cannot be loaded as a bundle, or saved as one."""
+
+
+def is_bundle(folder: PathLike) -> bool:
+    return Path(folder, NAME).exists()
 
 
 def damaged(folder: Path, problem: str) -> BundleError:

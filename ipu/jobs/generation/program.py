@@ -20,6 +20,7 @@ from ipu.jobs.generation.sampling import require_number
 from ipu.jobs.published import GENERATION, SPECIAL_TOKENS, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Published, model_type
 from ipu.models.transformer.config import Config, decoder_config, is_decoder
 from ipu.models.transformer.generation import ENTRIES, Layout, generation_graph
+from ipu.models.transformer.parameters import PRECISIONS
 from ipu.models.transformer.shares import replicas_for
 from ipu.weights import open_weights
 
@@ -102,7 +103,7 @@ def compile_generator(
     else:
         layout = layout_for(config, **asked)
         graph = generation_graph(config, open_weights(files.source) if weights else None, layout)
-        bundle = replace(prepare(graph, **options), precision="float32" if layout.precision == "float32" else "float16")
+        bundle = replace(prepare(graph, **options), precision=PRECISIONS[layout.precision].name)
     program = Program(files, config, layout, bundle)
     try:
         program.plan  # noqa: B018  (the bundle keeps the program of all entry points)

@@ -13,6 +13,7 @@ from ipu.files import PathLike
 from ipu.jobs.generation.program import LIMITS, placed
 from ipu.jobs.generation.sampling import require_number
 from ipu.jobs.published import GENERATION, TOKENIZER, Published, model_type
+from ipu.models.transformer.parameters import PRECISIONS
 from ipu.models.transformer.shares import replicas_for
 from ipu.models.whisper.config import Sizes, Tokens, whisper_sizes, whisper_tokens
 from ipu.models.whisper.network import ENTRIES, whisper_graph
@@ -69,7 +70,7 @@ def compile_transcriber(
     if files.is_saved:
         return Program(files, sizes, tokens, layout, placed(load(model), options))
     graph = whisper_graph(sizes, tokens, open_weights(files.source) if weights else None, *layout)
-    floats = "float32" if layout.precision == "float32" else "float16"
+    floats = PRECISIONS[layout.precision].name
     return Program(files, sizes, tokens, layout, replace(prepare(graph, **options), precision=floats))
 
 
